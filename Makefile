@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint
+
+train: .venv/.train
+	$(BIN)/widthwise train $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# mypy and import-linter need the four folders under one package, as they are once installed.
+lint: .venv/.dev
+	mkdir -p build/links/widthwise
+	touch build/links/widthwise/__init__.py
+	for part in conf model trainer launch; do ln -sfn ../../../$$part build/links/widthwise/$$part; done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/links $(BIN)/lint-imports --no-cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.train: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.train

@@ -1,0 +1,1 @@
+"""Hydra values: defaults in config.yaml, presets in one folder a group."""

@@ -1,0 +1,104 @@
+# Every key and its default. A group (model=1b, schedule=wsd, ...) changes only the keys that it names.
+defaults:
+  - _self_
+  - model: small
+  - data: stdlib
+  - optim: adamw
+  - schedule: cosine
+  - launch: local
+  - experiment: null
+
+seed: 0
+precision: auto               # auto, fp32, bf16 or fp16; auto is bf16 where the hardware has it
+compile: auto                 # auto, true or false; auto compiles on a GPU
+deterministic: false          # GPU kernels that repeat bit for bit, at some cost in speed
+
+run:
+  root: runs                  # new run folders go here
+  name: null                  # default: the date and time
+  dir: null                   # default: <root>/<name>
+
+model:
+  width: 128
+  depth: 4
+  head_dim: 32                # heads = width / head_dim
+  seq_len: 128
+  kv_group: 1                 # query heads that share one key-value head
+  mlp_ratio: 3.0              # SwiGLU width / model width, rounded to a multiple of 16
+  vocab_size: null            # default: the tokenizer's
+  rope_base: 10000.0
+  norm_eps: 1.0e-5
+  qk_norm: false
+  tie_embeddings: false
+  z_loss: 0.0                 # weight of log^2 Z; 1e-4 is usual
+  parametrization: mup        # mup or standard
+  base_width: 128             # the width at which muP equals standard
+  base_head_dim: null         # default: head_dim
+  init_std: 0.02              # null: 1 / sqrt(width), with the base width under muP
+  scale_residual_init: true   # attention-output and MLP-down init x 1 / sqrt(2 depth)
+  input_mult: 1.0
+  output_mult: 1.0
+
+data:
+  train: null                 # a text, JSON Lines or Parquet file; default: Python's standard library
+  val: null                   # default: held out from the training data
+  val_fraction: 0.1           # the share that is held out, at most 10M tokens
+  tokenizer: bytes
+  encoding: utf-8             # of text files
+  text_column: null           # default: "text", or the only column of text
+  cache: null                 # token shards; default: ~/.cache/widthwise
+
+train:
+  steps: 1500
+  tokens: null                # the length in tokens, in place of steps
+  batch_size: 32              # sequences a step, over all ranks
+  micro_batch_size: null      # most sequences in one pass on one rank; default: by model size
+  stop_after: null            # this launch saves and stops at that step
+  attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
+
+optim:
+  lr: 3.0e-3                  # the peak rate; under muP, at the base width
+  embedding_lr_mult: 1.0
+  beta1: 0.9
+  beta2: 0.95
+  eps: 1.0e-8
+  weight_decay: 0.1
+  clip: 1.0                   # on the global gradient norm; null or 0 turns it off
+
+schedule:
+  kind: cosine                # cosine or wsd (warm-up, stable, decay)
+  warmup: null                # steps, or a share of the run if under 1; default: 2%, more in a short run
+  floor: 0.1                  # the last rate as a share of the peak
+  decay_fraction: 0.2         # wsd: the share of the run spent decaying
+
+parallel:
+  sharding: full              # full, hybrid or replicated
+  shard_size: null            # hybrid: ranks that share one copy; default: the ranks of one machine
+  reshard_after_forward: auto # free gathered weights between forward and backward; auto: above 2B parameters
+  activation_checkpointing: false
+
+eval:
+  every: 250                  # steps; null: only at the end
+  tokens: 131072              # most validation tokens scored, spread evenly over the split
+  sample_tokens: 200          # length of the text sample at the end; 0 for none
+  prompt: null                # default: the start of the validation split
+
+checkpoint:
+  every: 250                  # steps
+  keep: 3
+
+log:
+  every: 1                    # steps between metrics rows
+
+wandb:
+  mode: auto                  # auto, online, offline or disabled; auto is online when logged in
+  project: widthwise
+  entity: null
+  group: null
+
+launch:
+  device: auto                # auto, cpu or cuda
+  nproc: null                 # ranks; default: every GPU, or two CPU ranks
+  nodes: 1
+  threads: null               # CPU threads a rank; default: the cores, shared out
+  timeout: 1800               # seconds that a rank may wait for the others

@@ -1,0 +1,2 @@
+# Your own text: data=text data.train=FILE
+train: ???

@@ -1,0 +1,2 @@
+# CPU ranks, even where there is a GPU.
+device: cpu

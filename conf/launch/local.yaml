@@ -1,0 +1,2 @@
+# This machine: every GPU, or two CPU ranks.
+device: auto

@@ -1,0 +1,9 @@
+width: 2048
+depth: 16
+head_dim: 128
+seq_len: 4096
+kv_group: 2
+vocab_size: 50304
+rope_base: 500000.0
+qk_norm: true
+z_loss: 1.0e-4

@@ -1,0 +1,10 @@
+width: 3072
+depth: 24
+head_dim: 128
+seq_len: 4096
+kv_group: 4
+mlp_ratio: 3.25
+vocab_size: 50304
+rope_base: 500000.0
+qk_norm: true
+z_loss: 1.0e-4

@@ -1,0 +1,2 @@
+# 0.9M parameters: the default, sized for two CPU cores. Its values are those of config.yaml.
+{}

@@ -1,0 +1,2 @@
+# Warm-up, stable, linear decay. Unlike a cosine, it can be extended later.
+kind: wsd

@@ -1,0 +1,63 @@
+"""The `widthwise` command. It imports a command's code only to run it, so --help is instant."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from ..trainer.errors import RunError, UserError
+from ..trainer.files import finite
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="widthwise",
+        description="Train language models on sharded ranks. Settings are Hydra overrides: KEY=VALUE.",
+        epilog="`widthwise train --cfg job` lists every key.",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, composes: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document")
+        if composes:
+            sub.epilog = "Settings follow as Hydra overrides, such as model=124m optim.lr=0.002."
+            sub.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and do nothing")
+            sub.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always does
+            sub.add_argument("--config-dir", "-cd", metavar="DIR", help="your own groups and config files")
+            sub.add_argument("--config-name", "-cn", metavar="NAME", help="a config file in that folder")
+        return sub
+
+    train = command("train", "train a model")
+    train.add_argument("--multirun", "-m", action="store_true", help="one run for each value of KEY=A,B,C")
+    resume = command("resume", "go on with a run from its last whole checkpoint", composes=False)
+    resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
+    command("bench", "time the training step beside transformers' Llama")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, overrides = parser.parse_known_args(argv)
+    if flags := [word for word in overrides if word.startswith("-")]:
+        parser.error(f"unknown option {flags[0]}; settings are written KEY=VALUE, with no dashes")
+    from .commands import dispatch
+
+    try:
+        outcome = dispatch(args, tuple(overrides))
+    except (UserError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        code = 1 if isinstance(error, RunError) else 2
+        if args.json:
+            print(json.dumps({"error": str(error)}))
+        return code
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    print(json.dumps(finite(outcome.data), indent=2) if args.json else outcome.text)
+    return 0 if outcome.succeeded else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""From composed values to a Config in which nothing is left to `auto`, checked against this machine."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+from ..trainer import hardware
+from ..trainer.config import Config, LaunchConfig, parse
+from ..trainer.data.tokenizer import load_tokenizer
+from ..trainer.errors import UserError
+from ..trainer.layout import shard_size
+from ..trainer.schedule import warmup_steps
+from .compose import Request, Values, compose
+
+# Sections that belong to a command, and not to the run.
+TOOL_SECTIONS = ("bench",)
+
+
+def to_config(values: Values) -> Config:
+    """Check the values, and fill in those that follow from the others on any machine."""
+    values = copy.deepcopy({key: value for key, value in values.items() if key not in TOOL_SECTIONS})
+    for section in ("model", "data"):
+        if not isinstance(values.get(section), dict):
+            raise UserError(f"{section} must be a section of keys")
+    vocab = load_tokenizer(values["data"].get("tokenizer", "")).vocab_size
+    if values["model"].get("vocab_size") is None:
+        values["model"]["vocab_size"] = vocab
+    config = parse(Config, values)
+    if config.model.vocab_size < vocab:
+        raise UserError(f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids")
+    train, data = config.train, config.data
+    if train.tokens is not None:
+        train = replace(train, steps=-(-train.tokens // config.batch_tokens), tokens=None)
+    warmup = warmup_steps(config.schedule, train.steps)
+    data = replace(data, train=_absolute(data.train), val=_absolute(data.val), cache=_absolute(data.cache))
+    return replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup))
+
+
+def _absolute(name: str | None) -> str | None:
+    return None if name is None else str(Path(name).expanduser().absolute())
+
+
+def requested(request: Request) -> Config:
+    values = compose(request)
+    if {"train.steps", "train.tokens"} <= request.keys() and values["train"]["tokens"] is not None:
+        raise UserError("train.steps and train.tokens both set the run's length; give one")
+    if "train.steps" in request.keys():  # noqa: SIM118
+        values["train"]["tokens"] = None  # the command line beats a config file's token count
+    return to_config(values)
+
+
+def _placed(launch: LaunchConfig) -> LaunchConfig:
+    if launch.nodes != 1:
+        raise UserError(f"launch.nodes={launch.nodes}: a job runs on one machine; use launch.nodes=1")
+    gpus = 0 if launch.device == "cpu" else hardware.gpu_count()
+    if launch.device == "cuda" and not gpus:
+        raise UserError("launch.device is cuda, but PyTorch sees no GPU here; use launch.device=cpu")
+    if gpus and (launch.nproc or 0) > gpus:
+        raise UserError(f"launch.nproc={launch.nproc}, but there are {gpus} GPUs; use launch.nproc={gpus}")
+    return replace(launch, device="cuda" if gpus else "cpu", nproc=launch.nproc or gpus or 2)
+
+
+def settled(config: Config, launch: LaunchConfig, has_bf16: bool) -> Config:
+    """The config as it would run with that launch."""
+    config = replace(
+        config,
+        launch=launch,
+        precision=("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision,
+        compile=launch.device == "cuda" if config.compile == "auto" else config.compile,
+    )
+    if launch.ranks % shard_size(config):
+        fits = [n for n in range(1, launch.ranks + 1) if launch.ranks % n == 0]
+        raise UserError(f"parallel.shard_size must divide the {launch.ranks} ranks; use one of {fits}")
+    return config
+
+
+def on_this_machine(config: Config) -> Config:
+    launch = _placed(config.launch)
+    return settled(config, launch, hardware.has_bf16(launch.device))

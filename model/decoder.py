@@ -1,0 +1,135 @@
+"""A pre-norm decoder: RMSNorm, RoPE, grouped-query attention, SwiGLU, no biases.
+
+Shapes: B sequences, T positions, D width, H heads, K head size, V vocabulary.
+
+Each layer casts its weight to the dtype of its input. Under FSDP2 the gathered weight has that dtype
+already, so one rank and many ranks do the same arithmetic, with no autocast.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .loss import Scores, output_loss, softmax_rows
+from .parametrization import attention_scale, logit_scale
+from .shape import Shape
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+
+
+def rope_tables(shape: Shape, length: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each [T, 1, K/2]. The angles are fp32: bf16 cannot tell 256 from 257."""
+    exponents = torch.arange(0, shape.head_dim, 2, device=device, dtype=torch.float32) / shape.head_dim
+    positions = torch.arange(length, device=device, dtype=torch.float32)
+    angles = positions[:, None, None] / shape.rope_base**exponents
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, H, K] -> the same
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.head_dim = shape.head_dim
+        self.grouped = shape.kv_group > 1
+        self.scale = attention_scale(shape)
+        self.qkv = Linear(shape.width, shape.qkv_width)
+        self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.out = Linear(shape.width, shape.width)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, D] -> the same
+        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # [B, H, T, K]
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=self.grouped)
+        return self.out(y.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_up = Linear(shape.width, 2 * shape.mlp_width)
+        self.down = Linear(shape.mlp_width, shape.width)
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, T, D] -> the same
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, recompute: bool) -> None:
+        super().__init__()
+        self.recompute = recompute
+        self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.attention = Attention(shape)
+        self.mlp_norm = RMSNorm(shape.width, shape.norm_eps)
+        self.mlp = MLP(shape)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, D] -> the same
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._branches, x, cos, sin, use_reentrant=False, preserve_rng_state=False)
+        return self._branches(x, cos, sin)
+
+    def _branches(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Decoder(nn.Module):
+    """Its weights start empty: see `init.initial_rows`. `dtype` is that of the arithmetic."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype = torch.float32, recompute: bool = False) -> None:
+        super().__init__()
+        self.shape = shape
+        self.dtype = dtype
+        self.embedding = nn.Parameter(torch.empty(shape.padded_vocab, shape.width))
+        self.blocks = nn.ModuleList(Block(shape, recompute) for _ in range(shape.depth))
+        self.norm = RMSNorm(shape.width, shape.norm_eps)
+        # A tied model has no second name for the matrix, so nothing can untie it or count it twice.
+        self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
+        self._softmax = softmax_rows
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Scores:  # [B, T] each
+        """Logits [B, T, V] or, given targets, their scores."""
+        shape = self.shape
+        x = (F.embedding(tokens, self.embedding).to(self.dtype)) * shape.input_mult
+        cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype)
+        for block in self.blocks:
+            x = block(x, cos, sin)
+        x = self.norm(x) * logit_scale(shape)
+        head = self.embedding if self.head is None else self.head
+        if targets is None:
+            return F.linear(x, head.to(x.dtype))[..., : shape.vocab_size]
+        return output_loss(x, head, targets, shape.vocab_size, shape.z_loss, self._softmax)
+
+    def compile_parts(self) -> None:
+        """Compile one block's graph, which all blocks share, and the loss's softmax.
+
+        Only `forward` is replaced, so parameter names stay and FSDP2's hooks run outside the graph.
+        """
+        for part in (*self.blocks, self.norm):
+            part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False)
+        self._softmax = torch.compile(softmax_rows, fullgraph=True, dynamic=False)

@@ -1,0 +1,91 @@
+"""A model's settings, and the sizes and costs that follow from them. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt
+
+Count = Annotated[int, Gt(0)]
+Positive = Annotated[float, Gt(0)]
+
+# Tensor cores want the output matrix's rows in whole tiles.
+VOCAB_MULTIPLE = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The `model` section of the config; conf/config.yaml explains each key."""
+
+    width: Count
+    depth: Count
+    head_dim: Count
+    seq_len: Count
+    kv_group: Count
+    mlp_ratio: Positive
+    vocab_size: Count
+    rope_base: Positive
+    norm_eps: Positive
+    qk_norm: bool
+    tie_embeddings: bool
+    z_loss: Annotated[float, Ge(0)]
+    parametrization: Literal["mup", "standard"]
+    base_width: Count
+    base_head_dim: Count | None
+    init_std: Positive | None
+    scale_residual_init: bool
+    input_mult: Positive
+    output_mult: Positive
+
+    def __post_init__(self) -> None:
+        if self.head_dim % 2:
+            raise ValueError(f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs")
+        if self.width % self.width_step:
+            below = self.width // self.width_step * self.width_step
+            near = " or ".join(str(w) for w in (below, below + self.width_step) if w)
+            raise ValueError(
+                f"model.width={self.width} must be a multiple of model.head_dim x model.kv_group "
+                f"= {self.width_step}; try {near}"
+            )
+
+    @property
+    def width_step(self) -> int:
+        """A model widens by whole groups of heads."""
+        return self.head_dim * self.kv_group
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_dim
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // self.kv_group
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+    @property
+    def mlp_width(self) -> int:
+        return 16 * max(1, round(self.width * self.mlp_ratio / 16))
+
+    @property
+    def padded_vocab(self) -> int:
+        return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    @property
+    def block_matmul_parameters(self) -> int:
+        return self.width * (self.qkv_width + self.width + 3 * self.mlp_width)
+
+    @property
+    def parameters(self) -> int:
+        """Every stored weight, vocabulary padding included; a tied matrix counts once."""
+        gains = 2 * self.width + (2 * self.head_dim if self.qk_norm else 0)
+        tables = 1 if self.tie_embeddings else 2
+        blocks = self.depth * (self.block_matmul_parameters + gains)
+        return blocks + self.width + tables * self.padded_vocab * self.width
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward. Padding and recomputation are not useful work, so they do not count."""
+        matmul = self.depth * self.block_matmul_parameters + self.vocab_size * self.width
+        return 6 * matmul + 12 * self.depth * self.width * self.seq_len

@@ -1,0 +1,41 @@
+"""From a config to a sharded, initialised model and its optimizer."""
+
+import torch
+
+from ..model.decoder import Decoder
+from ..model.init import initial_rows
+from ..model.parametrization import rule_for
+from . import parallel
+from .config import Config
+from .optim import AdamW, Factors
+from .optim.shards import local
+from .world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def empty_model(config: Config, world: World) -> Decoder:
+    """Built on the meta device and sharded first, so a rank allocates only its own rows."""
+    with torch.device("meta"):
+        model = Decoder(config.model, DTYPES[config.precision], config.parallel.activation_checkpointing)
+    if config.compile is True:
+        model.compile_parts()
+    parallel.shard(model, config, world)
+    return model.to_empty(device=world.device)
+
+
+@torch.no_grad()
+def initialise(model: Decoder, seed: int) -> None:
+    for name, weight in model.named_parameters():
+        local(weight).copy_(initial_rows(name, weight.shape, parallel.held_rows(weight), model.shape, seed))
+
+
+def build_optimizer(model: Decoder, config: Config) -> AdamW:
+    optim = config.optim
+    factors = {}
+    for name, _ in model.named_parameters():
+        rule = rule_for(name, model.shape)
+        extra = optim.embedding_lr_mult if name == "embedding" else 1.0
+        factors[name] = Factors(rule.lr * extra, rule.weight_decay, rule.eps)
+    betas = (optim.beta1, optim.beta2)
+    return AdamW(model.named_parameters(), optim.lr, betas, optim.eps, optim.weight_decay, factors=factors)

@@ -1,0 +1,208 @@
+"""A run's resolved settings, as frozen dataclasses. conf/config.yaml has the defaults and their meanings.
+
+A key added after a release needs a default here that keeps older run folders behaving as they did.
+"""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from annotated_types import Ge, Gt, Le, Lt
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from ..model.shape import Count, Positive, Shape
+from .errors import UserError
+
+NonNegative = Annotated[float, Ge(0)]
+Whole = Annotated[int, Ge(0)]
+Beta = Annotated[float, Ge(0), Lt(1)]
+Share = Annotated[float, Gt(0), Le(1)]
+T = TypeVar("T")
+
+strictly = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    root: str
+    name: str | None
+    dir: str | None
+
+
+@strictly
+@dataclass(frozen=True)
+class DataConfig:
+    train: str | None
+    val: str | None
+    val_fraction: Annotated[float, Gt(0), Lt(1)]
+    tokenizer: str
+    encoding: str
+    text_column: str | None
+    cache: str | None
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count
+    tokens: Count | None
+    batch_size: Count
+    micro_batch_size: Count | None
+    stop_after: Count | None
+    attention: Literal["auto", "cudnn", "flash", "efficient", "math"]
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    lr: Positive
+    embedding_lr_mult: Positive
+    beta1: Beta
+    beta2: Beta
+    eps: Positive
+    weight_decay: NonNegative
+    clip: NonNegative | None
+
+    def __post_init__(self) -> None:
+        product = self.lr * max(1.0, self.embedding_lr_mult) * self.weight_decay
+        if product >= 1:
+            raise ValueError(f"optim.lr x optim.weight_decay is {product:g} and must be under 1; lower one")
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    kind: Literal["cosine", "wsd"]
+    warmup: NonNegative | None
+    floor: Share
+    decay_fraction: Share
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    sharding: Literal["full", "hybrid", "replicated"]
+    shard_size: Count | None
+    reshard_after_forward: bool | Literal["auto"]
+    activation_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: Whole | None
+    tokens: Count
+    sample_tokens: Whole
+    prompt: str | None
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Whole | None
+    keep: Count
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: Count
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: str
+    entity: str | None
+    group: str | None
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    device: Literal["auto", "cpu", "cuda"]
+    nproc: Count | None
+    nodes: Count
+    threads: Count | None
+    timeout: Positive
+
+    @property
+    def ranks(self) -> int:
+        return (self.nproc or 1) * self.nodes
+
+
+@strictly
+@dataclass(frozen=True)
+class Config:
+    seed: Annotated[int, Ge(0), Lt(2**63)]
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    compile: bool | Literal["auto"]
+    deterministic: bool
+    run: RunConfig
+    model: Shape
+    data: DataConfig
+    train: TrainConfig
+    optim: OptimConfig
+    schedule: ScheduleConfig
+    parallel: ParallelConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    log: LogConfig
+    wandb: WandbConfig
+    launch: LaunchConfig
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.train.batch_size * self.model.seq_len
+
+
+def keys_of(kind: Any, prefix: str = "") -> list[str]:
+    """The dotted keys of a config dataclass."""
+    keys = []
+    for field in fields(kind):
+        key = prefix + field.name
+        keys += keys_of(field.type, f"{key}.") if is_dataclass(field.type) else [key]
+    return keys
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat
+
+
+_ELSEWHERE_CALLED = {
+    "learning_rate": "lr",
+    "hidden_size": "width",
+    "layers": "depth",
+    "context": "seq_len",
+    "heads": "head_dim",
+    "kv_heads": "kv_group",
+}
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    """The message for a key that does not exist, with the nearest ones that do."""
+    known = list(known)
+    leaf = key.rpartition(".")[2]
+    leaf = _ELSEWHERE_CALLED.get(leaf, leaf)
+    near = [k for k in known if k.rpartition(".")[2] == leaf] or difflib.get_close_matches(key, known, 1)
+    hint = f"did you mean {' or '.join(near)}?" if near else "`widthwise train --cfg job` lists the keys"
+    return f"there is no config key {key}; {hint}"
+
+
+def parse(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """Plain values into the dataclass `kind`, or a UserError that names each bad key."""
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as invalid:
+        keys = keys_of(kind, prefix)
+        problems: dict[str, str] = {}
+        for error in invalid.errors():
+            path = prefix + ".".join(map(str, error["loc"]))
+            key = next((k for k in keys if path.startswith(f"{k}.")), path)  # drop a union's branch
+            if error["type"] == "unexpected_keyword_argument":
+                problems[key] = unknown_key(key, keys)
+            elif error["type"] == "value_error":
+                problems[key] = str(error["ctx"]["error"])
+            elif error["type"] == "missing":
+                problems[key] = f"{key} is not set"
+            else:
+                wanted = error["msg"].removeprefix("Input ")
+                before = problems.get(key)
+                problems[key] = f"{before}, or {wanted}" if before else f"{key}={error['input']!r} {wanted}"
+        raise UserError("\n".join(problems.values())) from None

@@ -1,0 +1,1 @@
+"""Sources -> token shards -> (seed, cursor) -> one rank's batch."""

@@ -1,0 +1,9 @@
+"""Errors that are shown as one message, with no traceback."""
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The message gives the cause and the fix. Exit code 2."""
+
+
+class RunError(Exception):
+    """A run cannot go on, and starting it again unchanged would not help. Exit code 1."""

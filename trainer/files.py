@@ -1,0 +1,54 @@
+"""JSON files that are whole or absent, and that carry their format's version."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError
+
+
+def finite(value: Any) -> Any:
+    """The value with each NaN or infinity as None, since JSON has no spelling for them."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's entries, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(finite({"version": version, **content}), indent=2) + "\n")
+
+
+def versioned(content: Any, version: int, path: Path) -> dict[str, Any]:
+    """The content without its version, which must be one that this release reads."""
+    if not isinstance(content, dict) or not isinstance(content.get("version"), int):
+        raise ValueError(f"{path} has no format version")
+    if content["version"] > version:
+        raise UserError(f"{path} has format version {content['version']}; upgrade Widthwise to read it")
+    return {key: value for key, value in content.items() if key != "version"}
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    return versioned(json.loads(path.read_bytes()), version, path)

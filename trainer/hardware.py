@@ -1,0 +1,84 @@
+"""What the cards can do, and what this machine has. Imports torch only to look at the machine."""
+
+import os
+import resource
+import sys
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    marks: tuple[str, ...]  # words in the name that the driver reports
+    memory_gib: float  # as the driver reports it
+    tflops: float  # dense 16-bit datasheet rate
+    capability: tuple[int, int]
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
+
+
+# The first match wins, so a variant stands before its plain name.
+CARDS = (
+    Card("b200", ("B200",), 178.4, 2250, (10, 0)),
+    Card("h200-nvl", ("H200", "NVL"), 139.8, 835, (9, 0)),
+    Card("h200", ("H200",), 139.8, 989, (9, 0)),
+    Card("h100-nvl", ("H100", "NVL"), 93.1, 835, (9, 0)),
+    Card("h100-pcie", ("H100", "PCIE"), 79.1, 756, (9, 0)),
+    Card("h100", ("H100",), 79.1, 989, (9, 0)),
+    Card("a100-40gb", ("A100", "40GB"), 39.4, 312, (8, 0)),
+    Card("a100", ("A100",), 79.1, 312, (8, 0)),
+    Card("l40s", ("L40S",), 44.4, 362, (8, 9)),
+    Card("l4", ("L4",), 22.0, 121, (8, 9)),
+    Card("rtx4090", ("RTX", "4090"), 23.5, 165, (8, 9)),
+    Card("rtx3090", ("RTX", "3090"), 23.5, 71, (8, 6)),
+    Card("v100", ("V100", "32GB"), 31.7, 125, (7, 0)),
+    Card("t4", ("T4",), 14.6, 65, (7, 5)),
+)
+
+
+def card_named(device_name: str) -> Card | None:
+    words = set(device_name.upper().replace("-", " ").split())
+    # A MIG slice has an unknown share of its card.
+    return next((card for card in CARDS if words.issuperset(card.marks) and "MIG" not in words), None)
+
+
+def mfu(tokens_per_s: float, flops_per_token: int, device_name: str, devices: int) -> float | None:
+    """Model FLOPs utilisation, or None for a device whose peak rate is not in the table."""
+    card = card_named(device_name)
+    return tokens_per_s * flops_per_token / (card.tflops * 1e12 * devices) if card else None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_name(device_type: str) -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if device_type == "cuda" else "cpu"
+
+
+def has_bf16(device_type: str) -> bool:
+    """Whether bf16 runs on units made for it. Emulated, it is several times slower than fp32."""
+    import torch
+
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def peak_memory(device_type: str) -> int:
+    """Bytes at this process's peak: of tensors on a GPU, of resident memory on a CPU."""
+    import torch
+
+    if device_type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

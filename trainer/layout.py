@@ -1,0 +1,28 @@
+"""How a config divides its work: shards a copy, and rows a pass. Imports no torch."""
+
+from .config import Config
+
+
+def shard_size(config: Config) -> int:
+    """The ranks that share one copy of the training state."""
+    if config.parallel.sharding == "hybrid":
+        return config.parallel.shard_size or config.launch.nproc or 1
+    return config.launch.ranks if config.parallel.sharding == "full" else 1
+
+
+def reshards(config: Config) -> bool:
+    """Whether a block's gathered weights are freed after forward, and gathered again for backward."""
+    asked = config.parallel.reshard_after_forward
+    return config.model.parameters > 2e9 if asked == "auto" else bool(asked)
+
+
+def micro_batch(config: Config) -> tuple[int, int]:
+    """Passes a step and rows a pass, on each rank. Rows beyond the global batch are unscored padding."""
+    shape = config.model
+    # By default about 16 GB of activations on a GPU, and 2 GB on a CPU.
+    activations = 2**29 if config.launch.device == "cuda" else 2**25
+    tokens = min(2**16, activations // (shape.width * shape.depth))
+    most = config.train.micro_batch_size or max(1, tokens // shape.seq_len)
+    each = -(-config.train.batch_size // config.launch.ranks)
+    passes = -(-each // most)
+    return passes, -(-each // passes)

@@ -1,0 +1,101 @@
+"""Checks that need no tensor values: names and hyperparameters."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from .errors import (
+    DuplicateNameError,
+    EmptyNameError,
+    ExtraNameError,
+    HyperparameterError,
+    MissingNameError,
+    OptimizerError,
+    OverlapError,
+    PartitionError,
+)
+from .update import Hyper
+
+
+def _distinct(names: Iterable[str], where: str) -> set[str]:
+    if isinstance(names, str):
+        raise PartitionError(f"{where} must be a collection of names, not the string {names!r}")
+    counts = Counter(names)
+    for name, count in counts.items():
+        if not isinstance(name, str):
+            raise PartitionError(f"{where} must hold names, not a {type(name).__name__}")
+        if not name:
+            raise EmptyNameError(f"{where} has an empty name")
+        if count > 1:
+            raise DuplicateNameError(f"{where} repeats {name!r}")
+    return set(counts)
+
+
+def by_name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """The parameters in the order of their names, which is the order of every sum and check."""
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise OptimizerError("expected (name, parameter) pairs: pass model.named_parameters()")
+    _distinct([name for name, _ in pairs], "named_parameters")
+    first_name: dict[int, str] = {}
+    for name, parameter in pairs:
+        if first_name.setdefault(id(parameter), name) != name:
+            raise DuplicateNameError(f"{first_name[id(parameter)]!r} and {name!r} are the same tensor")
+        if parameter.is_complex():
+            raise OptimizerError(f"{name}: complex parameters are not supported")
+    return dict(sorted(pairs, key=lambda pair: pair[0]))
+
+
+def known(names: Collection[str], parameters: Collection[str], where: str) -> set[str]:
+    group = _distinct(names, where)
+    if extra := sorted(group.difference(parameters)):
+        raise ExtraNameError(f"{where} names no parameter with {extra}")
+    return group
+
+
+def undecayed(
+    parameters: dict[str, Tensor], decay: Collection[str] | None, no_decay: Collection[str] | None
+) -> set[str]:
+    """The no-decay group. A group left out is the rest; with neither, it is the gains and biases."""
+    if decay is None and no_decay is None:
+        return {name for name, parameter in parameters.items() if parameter.ndim < 2}
+    off = None if no_decay is None else known(no_decay, parameters, "no_decay")
+    if decay is None:
+        return off or set()
+    on = known(decay, parameters, "decay")
+    rest = parameters.keys() - on
+    if off is not None:
+        if both := sorted(on & off):
+            raise OverlapError(f"in both decay and no_decay: {both}")
+        if neither := sorted(name for name in rest - off if parameters[name].requires_grad):
+            raise MissingNameError(f"in neither decay nor no_decay: {neither}")
+    return rest
+
+
+def check_hyper(hyper: Hyper, dtypes: Collection[torch.dtype]) -> None:
+    lr, decay = hyper.lr, hyper.weight_decay
+    for what, value, valid, rule in (
+        ("lr", lr, lr > 0, "above 0"),
+        ("beta1", hyper.beta1, 0 <= hyper.beta1 < 1, "in [0, 1)"),
+        ("beta2", hyper.beta2, 0 <= hyper.beta2 < 1, "in [0, 1)"),
+        ("eps", hyper.eps, hyper.eps > 0, "above 0"),
+        ("weight_decay", decay, decay >= 0, "0 or more"),
+    ):
+        if not (valid and math.isfinite(value)):
+            raise HyperparameterError(f"{what} must be finite and {rule}, not {value}")
+    for dtype in dtypes if decay else ():
+        if not 0 < (product := torch.tensor(lr * decay, dtype=dtype, device="cpu").item()) < 1:
+            raise HyperparameterError(
+                f"lr x weight_decay must lie strictly between 0 and 1, "
+                f"but {lr} x {decay} rounds to {product} in {dtype}"
+            )
+
+
+def check_transform(scale: float, clip: float | None) -> None:
+    if not 0 <= scale <= 1:
+        raise HyperparameterError(f"scale must be in [0, 1], not {scale}")
+    if clip is not None and not 0 < clip < math.inf:
+        raise HyperparameterError(f"clip must be finite and above 0, or None, not {clip}")

@@ -1,0 +1,134 @@
+"""One parameter's update, twice over: stage by stage, and through PyTorch's fused kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# While |g~| <= TAME, the moments stay within |m| <= TAME and 0 <= v <= TAME^2, being averages.
+TAME = 1e9
+_ROOM = 1e37  # under fp32's largest value, with space for a sum
+
+
+class Hyper(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+    def cannot_overflow(self, step: int) -> bool:
+        """Whether tame moments and weights are sure to give finite values at every stage, in fp32."""
+        corrected_first = TAME / (1 - self.beta1**step)
+        corrected_second = TAME**2 / (1 - self.beta2**step)
+        delta = max(self.lr, 1.0) * corrected_first / min(self.eps, 1.0)
+        return max(corrected_second, delta, self.eps) < _ROOM
+
+
+class Slot(NamedTuple):
+    """This rank's part of one parameter, as plain tensors."""
+
+    value: Tensor
+    grad: Tensor
+    first: Tensor
+    second: Tensor
+    master: Tensor | None = None  # fp32, for a 16-bit parameter
+
+    @property
+    def fusable(self) -> bool:
+        dense = self.value.is_contiguous() and self.grad.is_contiguous() and self.first.is_contiguous()
+        return dense and self.master is None and self.value.device.type in ("cpu", "cuda")
+
+    def before(self) -> Tensor:
+        if self.master is None:
+            return self.value.clone()
+        # Where the user has written to the parameter since the last step, the parameter is right.
+        return torch.where(self.master.to(self.value.dtype) == self.value, self.master, self.value)
+
+    def write(self, trace: "Trace") -> None:
+        self.value.copy_(trace.after)
+        self.first.copy_(trace.first_moment)
+        self.second.copy_(trace.second_moment)
+        if self.master is not None:
+            self.master.copy_(trace.after)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Each stage of one parameter's step, in order; for a sharded parameter, this rank's rows."""
+
+    before: Tensor
+    gradient: Tensor  # after the clipping transform
+    squared_gradient: Tensor = field(repr=False)
+    first_moment: Tensor
+    second_moment: Tensor
+    corrected_first_moment: Tensor
+    corrected_second_moment: Tensor
+    adaptive_delta: Tensor
+    decay_delta: Tensor
+    after: Tensor
+
+    def faults(self, stored_as: torch.dtype) -> Tensor:
+        """One flag a stage, on the device: whether it holds a non-finite value."""
+        values = [getattr(self, stage) for stage in STAGES[:-1]] + [self.after.to(stored_as)]
+        return ~torch.stack([value.isfinite().all() for value in values])
+
+
+STAGES = [stage.name for stage in fields(Trace)]
+
+
+def adamw_stages(before: Tensor, gradient: Tensor, slot: Slot, hyper: Hyper, step: int) -> Trace:
+    """The definition of the update. It writes nothing."""
+    squared = gradient.square()
+    first = hyper.beta1 * slot.first + (1 - hyper.beta1) * gradient
+    second = hyper.beta2 * slot.second + (1 - hyper.beta2) * squared
+    first_hat = first / (1 - hyper.beta1**step)
+    second_hat = second / (1 - hyper.beta2**step)
+    adaptive = hyper.lr * first_hat / (second_hat.sqrt() + hyper.eps)
+    decay = (hyper.lr * hyper.weight_decay) * before
+    after = before - adaptive - decay
+    return Trace(before, gradient, squared, first, second, first_hat, second_hat, adaptive, decay, after)
+
+
+def _buckets(slots: list[Slot], limit: int) -> Iterator[list[Slot]]:
+    """The slots regrouped, and cut where they are large, to about `limit` elements at a time."""
+    bucket: list[Slot] = []
+    size = 0
+    for slot in slots:
+        pieces = [slot]
+        if slot.value.numel() > limit:
+            cuts = [t.view(-1).split(limit) for t in (slot.value, slot.grad, slot.first, slot.second)]
+            pieces = [Slot(*piece) for piece in zip(*cuts, strict=True)]
+        for piece in pieces:
+            bucket.append(piece)
+            size += piece.value.numel()
+            if size >= limit:
+                yield bucket
+                bucket, size = [], 0
+    if bucket:
+        yield bucket
+
+
+def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> None:
+    """Update fusable slots of one device and dtype in place.
+
+    The kernel's own `grad_scale` overwrites the stored gradients, so clipping scales a copy, a bucket at
+    a time. On a CPU the bucket stays in cache and costs no pass over memory.
+    """
+    device = slots[0].value.device
+    counter = torch.full((), step, dtype=torch.float32, device=device)
+    for bucket in [slots] if scale == 1 else _buckets(slots, 2**18 if device.type == "cpu" else 2**25):
+        grads = [slot.grad for slot in bucket]
+        torch._fused_adamw_(
+            [slot.value for slot in bucket],
+            grads if scale == 1 else list(torch._foreach_mul(grads, scale)),
+            [slot.first for slot in bucket],
+            [slot.second for slot in bucket],
+            [],
+            [counter] * len(bucket),
+            **hyper._asdict(),
+            amsgrad=False,
+            maximize=False,
+        )

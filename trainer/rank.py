@@ -1,0 +1,72 @@
+"""The process of one rank: `python -m widthwise.trainer.rank RUN_FOLDER LAUNCHER_PID`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import psutil
+
+from .config import Config
+from .errors import RunError, UserError
+from .tracking.failure import report_failure
+from .tracking.folder import RunFolder
+
+
+def _exit_with(parent_id: int) -> None:
+    """A rank must not go on writing to a folder whose job was killed."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(parent_id)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> None:
+    # Imported here, so that the signal handlers stand before torch's seconds of loading.
+    import torch
+
+    from .loop import Trainer
+    from .world import join
+
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    world = join(config.launch)
+
+    def stop_requested() -> bool:
+        return signalled.is_set() or (world.is_main and folder.stop_request.exists())
+
+    with folder.locked("writer", wait=10) if world.is_main else nullcontext():
+        Trainer(config, folder, world, stop_requested).run()
+    if world.size > 1:
+        world.gather_bytes(b"")  # no rank may leave while another still needs it
+        torch.distributed.destroy_process_group()
+
+
+def main() -> None:
+    signalled = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: signalled.set())
+    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
+    folder = RunFolder(Path(sys.argv[1]))
+    code = 0
+    try:
+        _train(folder.config(), folder, signalled)
+    except Exception as error:
+        traceback.print_exc()
+        known = isinstance(error, RunError | UserError)
+        report_failure(str(error) if known else f"{type(error).__name__}: {error}", final=known)
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An ordinary exit joins threads, and after a failure one may be waiting for a rank that is gone.
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Everything that a checkpoint holds: the tensors by name, and the numbers."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..model.decoder import Decoder
+from .optim import AdamW
+
+_FIRST_LOSS_SCALE = 2.0**16
+_LARGEST_LOSS_SCALE = 2.0**24
+_STEPS_BEFORE_GROWTH = 2000
+
+
+@dataclass
+class Progress:
+    """The numbers, which are stored as JSON. A field added after a release needs a default."""
+
+    step: int = 0  # steps taken, skipped ones included
+    cursor: int = 0  # the global index of the next sample
+    tokens: int = 0
+    updates: int = 0  # steps committed
+    clipped: int = 0  # of those, the ones that were clipped
+    loss_scale: float = 1.0  # above 1 only in fp16
+    steps_at_scale: int = 0
+
+    @classmethod
+    def at_start(cls, precision: str) -> "Progress":
+        return cls(loss_scale=_FIRST_LOSS_SCALE if precision == "fp16" else 1.0)
+
+    def adjust_loss_scale(self, overflowed: bool) -> None:
+        """Halve it on an overflow, and double it after a long stretch without one."""
+        self.steps_at_scale += 1
+        if overflowed or self.steps_at_scale >= _STEPS_BEFORE_GROWTH:
+            scale = self.loss_scale * (0.5 if overflowed else 2.0)
+            self.loss_scale, self.steps_at_scale = min(max(scale, 1.0), _LARGEST_LOSS_SCALE), 0
+
+
+def tensors_of(model: Decoder, optimizer: AdamW) -> dict[str, Tensor]:
+    """The live tensors, under their names in a checkpoint."""
+    tensors = {f"model/{name}": weight for name, weight in optimizer.parameters.items()}
+    tensors |= {f"buffer/{name}": buffer for name, buffer in model.named_buffers()}
+    for name, state in optimizer.state.items():
+        tensors |= {f"{kind}/{name}": tensor for kind, tensor in state.items()}
+    return tensors

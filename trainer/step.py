@@ -1,0 +1,61 @@
+"""One step's gradients: micro-batches in, one reduced measurement out. It commits nothing."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..model.decoder import Decoder
+from ..model.loss import IGNORE
+from . import parallel
+from .config import Config
+from .data.batches import Batch
+from .optim import AdamW, Survey
+from .world import World
+
+_KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def attention_kernels(config: Config) -> AbstractContextManager[object]:
+    """On a GPU, the kernel asked for, or the fastest that takes the shape."""
+    if config.launch.device != "cuda":
+        return nullcontext()
+    if config.train.attention != "auto":
+        return sdpa_kernel(_KERNELS[config.train.attention])
+    # cuDNN's backward pass is not repeatable.
+    order = [kernel for name, kernel in _KERNELS.items() if not (config.deterministic and name == "cudnn")]
+    return sdpa_kernel(order, set_priority=True)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The same on every rank, so that every rank decides alike."""
+
+    loss: float  # mean cross-entropy over the scored tokens of the whole batch
+    grad_norm: float  # before clipping, without the loss scale
+    stop: bool  # whether any rank was asked to stop
+    survey: Survey
+
+
+def measure(model: Decoder, optimizer: AdamW, batch: Batch, world: World, loss_scale: float = 1.0, stop: bool = False) -> Measurement:
+    """Leave in each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`."""
+    optimizer.zero_grad()
+    scored = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
+    # FSDP2 averages over ranks, and a sum is wanted.
+    weight = world.size * loss_scale / scored
+    loss = torch.zeros(1, dtype=torch.float64, device=world.device)
+    for index, (tokens, targets) in enumerate(zip(*batch, strict=True)):
+        parallel.before_micro_batch(model, last=index == len(batch.tokens) - 1)
+        scores = model(tokens, targets)
+        (scores.objective * weight).backward()
+        loss += scores.token_loss.sum(dtype=torch.float64)
+        del scores
+    survey = optimizer.survey(extra=torch.cat((loss / scored, torch.full_like(loss, stop))))
+    mean_loss, stops = survey.extra
+    return Measurement(mean_loss, survey.grad_norm / loss_scale, stops > 0, survey)

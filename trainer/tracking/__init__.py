@@ -1,0 +1,1 @@
+"""The run folder, and the console and W&B views that follow it."""

@@ -1,0 +1,71 @@
+"""The terminal's view of a run: it follows the run folder, and draws on standard error."""
+
+import sys
+import unicodedata
+from typing import Any
+
+from tqdm import tqdm
+
+from .folder import RunFolder
+
+
+def printable(text: str) -> str:
+    """Text from a corpus or a model, without the control characters that a terminal would obey."""
+    return "".join(c if c in "\n\t" or unicodedata.category(c) != "Cc" else "\ufffd" for c in text)
+
+
+class Console:
+    def __init__(self, folder: RunFolder, steps: int) -> None:
+        self._metrics, self._events = folder.metrics.from_now(), folder.events.from_now()
+        self._steps = steps
+        self._bar: tqdm | None = None
+        self._losses: dict[str, str] = {}
+
+    def refresh(self) -> None:
+        rows = list(self._metrics.new_rows())
+        for event in self._events.new_rows():
+            tqdm.write(printable(f"step {event['step']}: {event['message']}"), file=sys.stderr)
+        for row in rows:
+            for key, label in (("train/loss", "loss"), ("val/loss", "val")):
+                if row.get(key) is not None:
+                    self._losses[label] = f"{label} {row[key]:.3f}"
+        if rows:
+            self._draw(rows[-1])
+
+    def _draw(self, row: dict[str, Any]) -> None:
+        facts = ", ".join([*self._losses.values(), f"{row['perf/tokens_per_s']:,.0f} tokens/s"])
+        if self._bar is None:
+            self._bar = tqdm(
+                total=self._steps,
+                initial=row["step"],
+                postfix=facts,
+                bar_format="{percentage:3.0f}%|{bar}| {n}/{total}{postfix}, {remaining} left",
+                dynamic_ncols=True,
+                smoothing=0.05,
+                miniters=0,
+                mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file needs few lines
+            )
+        self._bar.set_postfix_str(facts, refresh=False)
+        self._bar.update(row["step"] - self._bar.n)
+
+    def close(self) -> None:
+        self.refresh()
+        if self._bar is not None:
+            self._bar.close()
+
+
+def describe(summary: dict[str, Any]) -> str:
+    """A run's summary, for people."""
+    lines = [f"Status           {summary['status']} at step {summary['step']:,} of {summary['steps']:,}"]
+    if summary.get("message"):
+        lines.append(f"Cause            {summary['message']}")
+    if summary.get("val_loss") is not None:
+        lines.append(f"Validation loss  {summary['val_loss']:.4f} at step {summary['val_step']:,}")
+    if speed := summary.get("tokens_per_s"):
+        mfu = "unknown for this device" if summary["mfu"] is None else f"{summary['mfu']:.1%}"
+        lines.append(f"Speed            {speed:,.0f} tokens/s, MFU {mfu}")
+    if summary.get("sample"):
+        lines.append("Sample")
+        lines += [f"  | {line}" for line in (summary["prompt"] + summary["sample"]).splitlines()]
+    lines.append(f"Run folder       {summary['dir']}")
+    return printable("\n".join(lines))

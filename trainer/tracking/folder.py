@@ -1,0 +1,108 @@
+"""The run folder: the only store. Imports no torch."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from .. import files
+from ..config import Config, parse
+from ..data.prepare import Corpus, Split
+from ..errors import UserError
+from .lines import Lines
+
+VERSION = 1  # of config.yaml, data.json and summary.json
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def metrics(self) -> Lines:
+        return Lines(self.path / "metrics.jsonl")
+
+    @property
+    def events(self) -> Lines:
+        return Lines(self.path / "events.jsonl")
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def stop_request(self) -> Path:
+        """While this file exists, the ranks save and stop after the step in hand."""
+        return self.path / ".stop"
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / "config.yaml").is_file()
+
+    @contextmanager
+    def locked(self, role: str = "job", wait: float = 0) -> Iterator[None]:
+        """The system drops the lock when its holder dies, so it is never stale."""
+        lock = FileLock(self.path / f".{role}.lock")
+        try:
+            lock.acquire(timeout=wait)
+        except Timeout:
+            raise UserError(f"another job is running in {self.path}; stop it first") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump({"version": VERSION, **asdict(config)}, sort_keys=False, allow_unicode=True)
+        files.write_text(self.path / "config.yaml", text)
+
+    def config(self) -> Config:
+        path = self.path / "config.yaml"
+        try:
+            return parse(Config, files.versioned(yaml.safe_load(path.read_bytes()), VERSION, path))
+        except (ValueError, yaml.YAMLError) as error:
+            raise UserError(f"{path} is not a run's config: {error}") from None
+
+    def write_corpus(self, corpus: Corpus) -> None:
+        files.write_json(self.path / "data.json", VERSION, asdict(corpus))
+
+    def corpus(self) -> Corpus:
+        saved = files.read_json(self.path / "data.json", VERSION)
+        return Corpus(Split(**saved["train"]), Split(**saved["val"]))
+
+    def summary(self) -> dict[str, Any]:
+        path = self.path / "summary.json"
+        return files.read_json(path, VERSION) if path.exists() else {"status": "running", "step": 0, "val_loss": None}
+
+    def update_summary(self, **changes: Any) -> None:
+        files.write_json(self.path / "summary.json", VERSION, {**self.summary(), **changes})
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first. Drafts and damaged checkpoints have other names."""
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def delete_checkpoint(self, step: int) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+        path = self.checkpoint(step)
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleted")))
+
+    def set_aside_checkpoint(self, step: int) -> None:
+        """Keep a damaged checkpoint for inspection, under a name that nothing loads."""
+        path = self.checkpoint(step)
+        target = path.with_suffix(".damaged")
+        shutil.rmtree(target, ignore_errors=True)
+        path.rename(target)
+
+    def clear_drafts(self) -> None:
+        for draft in self.path.glob("checkpoints/.step-*"):
+            shutil.rmtree(draft)

@@ -1,0 +1,37 @@
+"""The one writer of a run's metrics, events and summary. On the other ranks it does nothing."""
+
+import time
+from typing import Any
+
+from .folder import RunFolder
+from .lines import Row
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, active: bool = True) -> None:
+        self._folder, self._active = folder, active
+        self._metrics, self._events = folder.metrics, folder.events
+        self.attempt = -1
+        if active:
+            self._metrics.mend()
+            self._events.mend()
+            self.attempt = max((event["attempt"] for event in self._events.rows()), default=-1)
+
+    def begin_attempt(self, kind: str, step: int, message: str, **details: Any) -> None:
+        """Rows of earlier attempts beyond `step` are abandoned from here on."""
+        self.attempt += 1
+        self.event(kind, step, message, **details)
+
+    def event(self, kind: str, step: int, message: str, **details: Any) -> None:
+        if self._active:
+            head = {"step": step, "attempt": max(0, self.attempt), "kind": kind, "time": round(time.time(), 3)}
+            self._events.append({**head, "message": message, **details})
+
+    def metrics(self, step: int, tokens: int, values: Row) -> None:
+        if self._active:
+            head = {"step": step, "attempt": self.attempt, "tokens": tokens, "time": round(time.time(), 3)}
+            self._metrics.append(head | values)
+
+    def summary(self, **changes: Any) -> None:
+        if self._active:
+            self._folder.update_summary(**changes)
