@@ -34,7 +34,7 @@ model:
   parametrization: mup        # mup or standard
   base_width: 128             # the width at which muP equals standard
   base_head_dim: null         # default: head_dim
-  init_std: 0.02              # null: 1 / sqrt(width), with the base width under muP
+  init_std: null              # such as 0.02; default: 1 / sqrt(width), with the base width under muP
   scale_residual_init: true   # attention-output and MLP-down init x 1 / sqrt(2 depth)
   input_mult: 1.0
   output_mult: 1.0
@@ -49,9 +49,9 @@ data:
   cache: null                 # token shards; default: ~/.cache/widthwise
 
 train:
-  steps: 1500
+  steps: 800
   tokens: null                # the length in tokens, in place of steps
-  batch_size: 32              # sequences a step, over all ranks
+  batch_size: 16              # sequences a step, over all ranks
   micro_batch_size: null      # most sequences in one pass on one rank; default: by model size
   stop_after: null            # this launch saves and stops at that step
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
@@ -78,13 +78,13 @@ parallel:
   activation_checkpointing: false
 
 eval:
-  every: 250                  # steps; null: only at the end
+  every: 200                  # steps; null: only at the end
   tokens: 131072              # most validation tokens scored, spread evenly over the split
   sample_tokens: 200          # length of the text sample at the end; 0 for none
   prompt: null                # default: the start of the validation split
 
 checkpoint:
-  every: 250                  # steps
+  every: 200                  # steps
   keep: 3
 
 log:
@@ -102,3 +102,9 @@ launch:
   nodes: 1
   threads: null               # CPU threads a rank; default: the cores, shared out
   timeout: 1800               # seconds that a rank may wait for the others
+
+bench:
+  rounds: 9                   # timed turns of each contender, after warm-up
+  warmup: 3
+  compiled_baseline: true
+  optimizer_parameters: 32000000  # size of the optimizer comparison; 0 leaves it out

@@ -15,12 +15,16 @@ def _parser() -> argparse.ArgumentParser:
         description="Train language models on sharded ranks. Settings are Hydra overrides: KEY=VALUE.",
         epilog="`widthwise train --cfg job` lists every key.",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON document; progress goes to stderr"
+    )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, composes: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document")
+        sub.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
+        )
         if composes:
             sub.epilog = "Settings follow as Hydra overrides, such as model=124m optim.lr=0.002."
             sub.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and do nothing")
@@ -32,7 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "train a model")
     train.add_argument("--multirun", "-m", action="store_true", help="one run for each value of KEY=A,B,C")
     resume = command("resume", "go on with a run from its last whole checkpoint", composes=False)
-    resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
+    resume.add_argument(
+        "run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow"
+    )
     command("bench", "time the training step beside transformers' Llama")
     return parser
 

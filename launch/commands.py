@@ -42,7 +42,8 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         values = compose(request)
         return Outcome(values, as_yaml(values).rstrip())
     if args.command == "bench":
-        from .bench.run import bench, describe_bench
+        from .bench.report import describe_bench
+        from .bench.run import bench
 
         result = bench(request)
         return Outcome(result, describe_bench(result))

@@ -30,7 +30,9 @@ def _introduce(config: Config, folder: RunFolder) -> None:
     say(f"Run    {folder.path}")
     say(f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}")
     say(f"Data   {split.stop - split.start:,} tokens ({tail} left over at the end), {epochs:.2f} epochs")
-    say(f"Batch  {config.train.batch_size} sequences: {launch.ranks} {launch.device} x {passes} passes x {rows}")
+    say(
+        f"Batch  {config.train.batch_size} sequences: {launch.ranks} {launch.device} x {passes} passes x {rows}"
+    )
 
 
 @contextmanager

@@ -16,7 +16,17 @@ from .job import run_job, say
 from .resolve import on_this_machine, to_config
 
 _MAY_CHANGE = (
-    *("launch.", "parallel.", "optim.", "eval.", "checkpoint.", "log.", "wandb.mode", "compile", "deterministic"),
+    *(
+        "launch.",
+        "parallel.",
+        "optim.",
+        "eval.",
+        "checkpoint.",
+        "log.",
+        "wandb.mode",
+        "compile",
+        "deterministic",
+    ),
     *("train.micro_batch_size", "train.stop_after", "train.attention", "train.steps", "train.tokens"),
     *("data.train", "data.val", "data.cache"),  # they may move; their tokens must be the same
 )
@@ -63,14 +73,18 @@ def _same_corpus(folder: RunFolder, saved: Config, config: Config) -> Corpus:
     corpus = folder.corpus()
     splits = (corpus.train, corpus.val)
     try:
-        if config.data == saved.data and all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits):
+        if config.data == saved.data and all(
+            Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits
+        ):
             return corpus
     except (OSError, ValueError):
         say("The run's token shards are gone from the cache, so they are made again.")
     again = prepare(config.data)
     for key, old, new in zip(("data.train", "data.val"), splits, (again.train, again.val), strict=True):
         if replace(new, folder=old.folder) != old:
-            raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
+            raise UserError(
+                f"the text of {key} is not what this run began with; point {key}= at the original"
+            )
     return again
 
 

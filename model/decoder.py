@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .attend import attend
 from .loss import Scores, output_loss, softmax_rows
 from .parametrization import attention_scale, logit_scale
 from .shape import Shape
@@ -53,7 +54,6 @@ class Attention(nn.Module):
         super().__init__()
         self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
         self.head_dim = shape.head_dim
-        self.grouped = shape.kv_group > 1
         self.scale = attention_scale(shape)
         self.qkv = Linear(shape.width, shape.qkv_width)
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
@@ -63,8 +63,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, D] -> the same
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # [B, H, T, K]
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=self.grouped)
+        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.scale)  # [B, H, T, K]
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -115,7 +114,7 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Scores:  # [B, T] each
         """Logits [B, T, V] or, given targets, their scores."""
         shape = self.shape
-        x = (F.embedding(tokens, self.embedding).to(self.dtype)) * shape.input_mult
+        x = F.embedding(tokens, self.embedding).to(self.dtype) * shape.input_mult
         cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype)
         for block in self.blocks:
             x = block(x, cos, sin)

@@ -1,6 +1,7 @@
 """What the cards can do, and what this machine has. Imports torch only to look at the machine."""
 
 import os
+import platform
 import resource
 import sys
 from dataclasses import dataclass
@@ -64,6 +65,12 @@ def device_name(device_type: str) -> str:
     import torch
 
     return torch.cuda.get_device_name() if device_type == "cuda" else "cpu"
+
+
+def processor(threads: int) -> str:
+    import torch
+
+    return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, {threads} threads"
 
 
 def has_bf16(device_type: str) -> bool:

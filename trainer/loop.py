@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 
+from torch import Tensor
+
 from . import build, checkpoint, evaluate, hardware
 from .config import Config
 from .data.batches import Loader, Sequences
@@ -14,7 +16,7 @@ from .layout import micro_batch
 from .optim import NonFiniteError
 from .schedule import rate_share
 from .state import Progress, tensors_of
-from .step import Measurement, attention_kernels, measure
+from .step import Measurement, accumulate, attention_kernels, measure
 from .tracking.folder import RunFolder
 from .tracking.lines import Row
 from .tracking.recorder import Recorder
@@ -27,7 +29,11 @@ def due(every: int | None, step: int) -> bool:
 
 class Trainer:
     def __init__(
-        self, config: Config, folder: RunFolder, world: World, stop_requested: Callable[[], bool] = lambda: False
+        self,
+        config: Config,
+        folder: RunFolder,
+        world: World,
+        stop_requested: Callable[[], bool] = lambda: False,
     ) -> None:
         self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
         corpus = folder.corpus()
@@ -40,6 +46,7 @@ class Trainer:
         self.saver = checkpoint.Saver(folder, config.checkpoint.keep, world)
         self.record = Recorder(folder, active=world.is_main)
         self.device_name = hardware.device_name(world.device.type)
+        self.step_began = 0.0
 
     def run(self) -> None:
         config = self.config
@@ -47,7 +54,7 @@ class Trainer:
         last = min(config.train.steps, config.train.stop_after or config.train.steps)
         with attention_kernels(config):
             while self.progress.step < last:
-                row, stop = self.step()
+                row, stop = self.update(self.backward())
                 step = self.progress.step
                 ending = stop or step == last
                 if due(config.eval.every, step) or step == last:
@@ -61,18 +68,23 @@ class Trainer:
                     break
             self.finish()
 
-    def step(self) -> tuple[Row, bool]:
-        """Train on one batch. Returns its metrics, and whether any rank was asked to stop."""
+    def backward(self) -> Tensor:
+        """Compute the next batch's gradients. Returns this rank's part of its loss."""
+        self.step_began = time.perf_counter()
+        self.optimizer.zero_grad()
+        batch = self.loader.batch(self.progress.cursor, self.config.train.batch_size)
+        return accumulate(self.model, batch, self.world, self.progress.loss_scale)
+
+    def update(self, loss: Tensor) -> tuple[Row, bool]:
+        """Apply those gradients. Returns the step's metrics, and whether any rank was asked to stop."""
         config, progress = self.config, self.progress
-        began = time.perf_counter()
-        batch = self.loader.batch(progress.cursor, config.train.batch_size)
-        found = measure(self.model, self.optimizer, batch, self.world, progress.loss_scale, self.stop_requested())
+        found = measure(self.optimizer, loss, progress.loss_scale, self.stop_requested())
         progress.step += 1
         progress.cursor += config.train.batch_size
         progress.tokens += config.batch_tokens
         lr = config.optim.lr * rate_share(config.schedule, progress.step, config.train.steps)
         committed = self.commit(found, lr)
-        speed = config.batch_tokens / (time.perf_counter() - began)
+        speed = config.batch_tokens / (time.perf_counter() - self.step_began)
         return {
             "train/loss": found.loss,
             "train/grad_norm": found.grad_norm,
@@ -138,7 +150,12 @@ class Trainer:
             tokenizer = load_tokenizer(config.data.tokenizer)
             prompt = tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
             more = evaluate.generate(
-                self.model, prompt.tolist(), config.eval.sample_tokens, tokenizer.vocab_size, config.seed, self.world
+                self.model,
+                prompt.tolist(),
+                config.eval.sample_tokens,
+                tokenizer.vocab_size,
+                config.seed,
+                self.world,
             )
             self.record.summary(prompt=tokenizer.decode(prompt), sample=tokenizer.decode(more))
         self.record.event(status, step, status)

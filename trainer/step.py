@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..model.decoder import Decoder
@@ -43,19 +44,24 @@ class Measurement:
     survey: Survey
 
 
-def measure(model: Decoder, optimizer: AdamW, batch: Batch, world: World, loss_scale: float = 1.0, stop: bool = False) -> Measurement:
-    """Leave in each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`."""
-    optimizer.zero_grad()
+def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Tensor:
+    """Add to each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`.
+
+    Returns this rank's part of that mean, without reading anything back from the device.
+    """
     scored = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
-    # FSDP2 averages over ranks, and a sum is wanted.
-    weight = world.size * loss_scale / scored
+    weight = world.size * loss_scale / scored  # FSDP2 averages over ranks, and a sum is wanted
     loss = torch.zeros(1, dtype=torch.float64, device=world.device)
     for index, (tokens, targets) in enumerate(zip(*batch, strict=True)):
         parallel.before_micro_batch(model, last=index == len(batch.tokens) - 1)
         scores = model(tokens, targets)
         (scores.objective * weight).backward()
         loss += scores.token_loss.sum(dtype=torch.float64)
-        del scores
-    survey = optimizer.survey(extra=torch.cat((loss / scored, torch.full_like(loss, stop))))
+    return loss / scored
+
+
+def measure(optimizer: AdamW, loss: Tensor, loss_scale: float = 1.0, stop: bool = False) -> Measurement:
+    """The step's one reduction of metrics, and its one host read."""
+    survey = optimizer.survey(extra=torch.cat((loss, torch.full_like(loss, stop))))
     mean_loss, stops = survey.extra
     return Measurement(mean_loss, survey.grad_norm / loss_scale, stops > 0, survey)

@@ -24,7 +24,12 @@ class Recorder:
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
         if self._active:
-            head = {"step": step, "attempt": max(0, self.attempt), "kind": kind, "time": round(time.time(), 3)}
+            head = {
+                "step": step,
+                "attempt": max(0, self.attempt),
+                "kind": kind,
+                "time": round(time.time(), 3),
+            }
             self._events.append({**head, "message": message, **details})
 
     def metrics(self, step: int, tokens: int, values: Row) -> None:

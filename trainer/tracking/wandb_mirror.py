@@ -89,7 +89,9 @@ def _start(folder: RunFolder, run_id: str) -> Any:
 def _log_event(run: Any, event: Row) -> None:
     run.log({"step": event["step"], "attempt": event["attempt"], f"events/{event['kind']}": 1})
     if event.get("alert"):
-        run.alert(title=f"Widthwise: {event['kind']}", text=event["message"][:4000], level="WARN", wait_duration=0)
+        run.alert(
+            title=f"Widthwise: {event['kind']}", text=event["message"][:4000], level="WARN", wait_duration=0
+        )
 
 
 def follow(folder: RunFolder) -> None:

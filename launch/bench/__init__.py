@@ -1,0 +1,1 @@
+"""`widthwise bench`: the real training step beside its baselines."""

@@ -1,0 +1,108 @@
+"""The training steps that are compared. Each gets the same batches, precision and accumulation."""
+
+from pathlib import Path
+
+import torch
+
+from ...model.shape import Shape
+from ...trainer import build
+from ...trainer.config import Config
+from ...trainer.data.batches import Loader
+from ...trainer.data.prepare import Corpus
+from ...trainer.errors import UserError
+from ...trainer.loop import Trainer
+from ...trainer.step import attention_kernels
+from ...trainer.tracking.folder import RunFolder
+from ...trainer.world import World
+from ..train import create
+
+
+class Ours:
+    """The trainer's own step, with its data loading, checks and logging."""
+
+    def __init__(self, config: Config, corpus: Corpus, path: Path, world: World) -> None:
+        path.mkdir()
+        folder = RunFolder(path)
+        self.trainer = Trainer(create(folder, config, corpus), folder, world)
+        self.trainer.restore()
+        self.losses: list[float] = []
+
+    @property
+    def state_bytes(self) -> int:
+        optimizer = self.trainer.optimizer
+        moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
+        return sum(tensor.nbytes for tensor in (*optimizer.parameters.values(), *moments))
+
+    def backward(self) -> torch.Tensor:
+        with attention_kernels(self.trainer.config):
+            return self.trainer.backward()
+
+    def update(self, loss: torch.Tensor) -> None:
+        trainer = self.trainer
+        row, _ = trainer.update(loss)
+        trainer.record.metrics(trainer.progress.step, trainer.progress.tokens, row)
+        self.losses.append(row["train/loss"])
+
+    def step(self) -> None:
+        self.update(self.backward())
+        self.trainer.optimizer.zero_grad()
+
+
+def llama(shape: Shape) -> torch.nn.Module:
+    """transformers' model of the same shape: Llama or, with QK-norm, Qwen3, which is Llama plus that."""
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("the baseline needs transformers: pip install transformers") from None
+    kind = transformers.Qwen3Config if shape.qk_norm else transformers.LlamaConfig
+    config = kind(
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_hidden_layers=shape.depth,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        max_position_embeddings=shape.seq_len,
+        rms_norm_eps=shape.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_base},
+        tie_word_embeddings=shape.tie_embeddings,
+        use_cache=False,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+
+
+class Baseline:
+    """The usual loop: autocast, `clip_grad_norm_`, fused AdamW, and one read of the loss."""
+
+    def __init__(self, config: Config, loader: Loader, device: torch.device, compiled: bool) -> None:
+        self.config, self.loader, self.device, self.cursor = config, loader, device, 0
+        with device:
+            self.model = llama(config.model).train()
+        if compiled:
+            self.model.compile(dynamic=False)
+        betas = (config.optim.beta1, config.optim.beta2)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), 1e-4, betas, weight_decay=config.optim.weight_decay, fused=True
+        )
+
+    @property
+    def state_bytes(self) -> int:
+        return 3 * sum(weight.nbytes for weight in self.model.parameters())
+
+    def step(self) -> float:
+        batch = self.loader.batch(self.cursor, self.config.train.batch_size)
+        self.cursor += self.config.train.batch_size
+        dtype = build.DTYPES[self.config.precision]
+        total = torch.zeros((), device=self.device)
+        for tokens, targets in zip(*batch, strict=True):
+            with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+                loss = self.model(input_ids=tokens, labels=tokens, shift_labels=targets).loss / len(
+                    batch.tokens
+                )
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optim.clip or torch.inf)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total.item()

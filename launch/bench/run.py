@@ -1,0 +1,138 @@
+"""One shape's contenders, timed in turns in this process, on one device."""
+
+import gc
+import platform
+import tempfile
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...model.shape import Count
+from ...trainer import build, hardware
+from ...trainer.config import Config, Whole, parse, strictly
+from ...trainer.data.batches import Loader
+from ...trainer.data.prepare import prepare, require_enough
+from ...trainer.errors import UserError
+from ...trainer.layout import micro_batch
+from ...trainer.world import World
+from ..compose import Request, compose
+from ..job import say
+from ..resolve import on_this_machine, requested
+from . import parts
+from .contenders import Baseline, Ours
+from .timing import alternate, observe, spread
+
+_CPU_CASE = (
+    *("model.width=256", "model.depth=4", "model.head_dim=64", "model.seq_len=256", "model.vocab_size=8192"),
+    "train.batch_size=8",
+)
+_GPU_CASES = (
+    ("model=1b", "train.batch_size=16", "train.micro_batch_size=2"),
+    ("model=124m", "train.batch_size=128", "train.micro_batch_size=32"),
+)
+
+
+@strictly
+@dataclass(frozen=True)
+class BenchConfig:
+    rounds: Count
+    warmup: Count
+    compiled_baseline: bool
+    optimizer_parameters: Whole
+
+
+def _one_device(request: Request) -> Config:
+    config = on_this_machine(requested(request.beneath("launch.nproc=1", "compile=true")))
+    if config.launch.ranks > 1:
+        raise UserError("bench times one device; for several, read perf/tokens_per_s from a short run")
+    return replace(config, train=replace(config.train, steps=max(config.train.steps, 1000)))
+
+
+def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) -> dict[str, Any]:
+    shape, device = config.model, world.device
+    passes, rows = micro_batch(config)
+    say(f"Timing {shape.parameters:,} parameters in {config.precision}; compiling takes a minute or two")
+    corpus = prepare(config.data)
+    require_enough(corpus, shape.seq_len, config.train.batch_size)
+    ours = Ours(config, corpus, scratch, world)
+    contenders: dict[str, Ours | Baseline] = {"widthwise": ours}
+    for name in ("eager", "compiled") if settings.compiled_baseline else ("eager",):
+        loader = Loader(ours.trainer.loader.sequences, config.seed, rows, world)
+        contenders[name] = Baseline(config, loader, device, compiled=name == "compiled")
+    times = alternate(
+        {name: c.step for name, c in contenders.items()}, settings.warmup, settings.rounds, device
+    )
+
+    results = {}
+    for name, contender in contenders.items():
+        speed = spread([config.batch_tokens / taken for taken in times[name]])
+        added, kernel = observe(contender.step, device)
+        results[name] = {
+            "tokens_per_s": speed,
+            "flops": speed["median"] * shape.flops_per_token,
+            "mfu": hardware.mfu(speed["median"], shape.flops_per_token, ours.trainer.device_name, 1),
+            "peak_memory_bytes": contender.state_bytes + added,
+            "attention": kernel,
+        }
+    contenders.clear()
+    del contender
+    _free_memory()
+    speeds = {name: result["tokens_per_s"]["median"] for name, result in results.items()}
+    bookkeeping = parts.bookkeeping_seconds(ours, settings.rounds, device)
+    return {
+        "shape": {
+            key: getattr(shape, key) for key in ("width", "depth", "seq_len", "vocab_size", "parameters")
+        },
+        "batch": {"sequences": config.train.batch_size, "passes": passes},
+        "precision": config.precision,
+        "compile": config.compile,
+        "contenders": results,
+        "tokens_per_s": speeds["widthwise"],
+        "baseline_tokens_per_s": speeds["eager"],
+        "compiled_baseline_tokens_per_s": speeds.get("compiled"),
+        "mfu": results["widthwise"]["mfu"],
+        "bookkeeping_share": bookkeeping * speeds["widthwise"] / config.batch_tokens,
+        "matmul_flops": parts.matmul_flops(build.DTYPES[config.precision], device),
+    }
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def bench(request: Request) -> dict[str, Any]:
+    """The first case's figures stand at the top level, and every case's under `cases`."""
+    values = compose(request)
+    settings = parse(BenchConfig, values["bench"], "bench.")
+    on_gpu = _one_device(request).launch.device == "cuda"
+    if request.config_name or request.keys() & {"model", "experiment"}:
+        requests = [request]
+    elif on_gpu and not any(key.startswith("model.") for key in request.keys()):  # noqa: SIM118
+        requests = [request.beneath(*case) for case in _GPU_CASES]
+    else:
+        requests = [request.beneath(*_CPU_CASE)]
+    configs = [_one_device(one) for one in requests]
+    world = World(device=torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    if threads := configs[0].launch.threads:
+        torch.set_num_threads(threads)
+    cases = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, config in enumerate(configs):
+            cases.append(_case(config, settings, world, Path(scratch) / str(number)))
+            torch.compiler.reset()
+            _free_memory()
+    size = settings.optimizer_parameters
+    return {
+        **cases[0],
+        "cases": cases,
+        "optimizer": parts.optimizer_times(size, 4 * settings.rounds, world.device) if size else None,
+        "hardware": hardware.device_name("cuda") if on_gpu else hardware.processor(torch.get_num_threads()),
+        "versions": {
+            "python": platform.python_version(),
+            **{p: version(p) for p in ("torch", "transformers")},
+        },
+    }

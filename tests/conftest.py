@@ -1,0 +1,35 @@
+import os
+import random
+
+import pytest
+
+# Test files run side by side, one core each.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test sees the developer's caches or W&B login, or reaches a server."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for key in [key for key in os.environ if key.startswith("WANDB_")]:
+            patch.delenv(key)
+        patch.setenv("HOME", str(home))
+        patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """About 60 kB of a toy language with enough structure to learn."""
+    rng = random.Random(0)
+    who = ["the miller", "a heron", "my aunt", "the old clock", "every sailor", "one small dog"]
+    does = ["watches", "forgets", "paints", "carries", "follows", "mends"]
+    where = ["by the river", "at noon", "in the rain", "under a bridge", "again"]
+    lines = [" ".join(rng.choice(part) for part in (who, does, who, where)) + ".\n" for _ in range(1500)]
+    path = tmp_path_factory.mktemp("text") / "toy.txt"
+    path.write_text("".join(lines))
+    return path

@@ -1,0 +1,113 @@
+"""What is refused or answered before any rank starts."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from support import tiny, train_here
+from widthwise.launch.cli import main
+from widthwise.launch.compose import Request, expand
+from widthwise.launch.resolve import requested
+
+
+def contents(path):
+    return {p: p.read_bytes() for p in path.rglob("*") if p.is_file() and p.suffix != ".lock"}
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ("model.widht=64", "did you mean model.width?"),
+        ("lr=0.1", "did you mean optim.lr?"),
+        ("+optim.bata1=0.1", "did you mean optim.beta1?"),
+        ("model=1B", "The choices are"),
+        ("optim.lr=-1", "optim.lr=-1 should be greater than 0"),
+        ("optim.lr=nan", "finite"),
+        ("optim.lr=50", "must be under 1"),
+        ("optim.lr=1,2", "add -m"),
+        ("train.steps=many", "train.steps='many' should be a valid integer"),
+        ("train.tokens=1000", "give one"),
+        ("precision=int4", "'bf16'"),
+        ("model.width=36", "try 32 or 40"),
+        ("model.vocab_size=100", "257"),
+        ("model.seq_len=100000", "too little training text"),
+        ("data.val_fraction=0.0001", "too little validation text"),
+        ("data.train=nowhere.txt", "there is no file"),
+        ("data.val=empty.txt", "is empty"),
+        ("data.tokenizer=words", "data.tokenizer"),
+        ("run.dir=empty.txt", "is a file"),
+        ("hello", "KEY=VALUE"),
+    ],
+)
+def test_mistakes_exit_2_and_leave_nothing(tmp_path, text, monkeypatch, capsys, override, said):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    assert main(["train", *Request(tiny(override)).beneath(f"data.train={text}").overrides]) == 2
+    assert said in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
+
+
+def test_a_run_is_neither_overwritten_nor_changed_in_meaning(tmp_path, text, capsys):
+    folder = train_here(tmp_path / "run", text, "train.stop_after=5").folder
+    before = contents(folder.path)
+    for words, said in (
+        (["train", *tiny(f"run.dir={folder.path}")], "already holds a run"),
+        (["resume", str(folder.path), "model.width=64"], "model.width is 32 in this run"),
+        (["resume", str(folder.path), "train.steps=40"], "warm-up-stable-decay"),
+        (["resume", str(folder.path), "optim.lrr=1"], "optim.lr?"),
+        (["resume", str(folder.path), f"data.train={__file__}"], "not what this run began with"),
+        (["resume", str(tmp_path)], "not a run folder"),
+    ):
+        assert main(words) == 2
+        assert said in capsys.readouterr().err
+    with folder.locked():
+        assert main(["resume", str(folder.path)]) == 2
+    assert "another job" in capsys.readouterr().err
+    assert contents(folder.path) == before
+
+
+def test_the_users_own_groups_and_config_files(tmp_path, capsys):
+    own = tmp_path / "my conf"
+    (own / "model").mkdir(parents=True)
+    (own / "model" / "mine.yaml").write_bytes(b"\xef\xbb\xbfwidth: 96\r\n")
+    (own / "full.yaml").write_text("defaults: [config, _self_]\noptim: {lr: 1e-2}\n")
+    (own / "bare.yaml").write_text("seed: 7\n")
+
+    def shown(*words):
+        assert main(["train", "--cfg", "job", "--config-dir", str(own), *words]) == 0
+        return yaml.safe_load(capsys.readouterr().out)
+
+    assert shown("model=mine", "run.name=007")["model"]["width"] == 96
+    assert shown("run.name=007")["run"]["name"] == "007"
+    full = shown("--config-name", "full", "model=1b")
+    assert (full["optim"]["lr"], full["model"]["width"]) == (0.01, 2048)
+    assert shown("-cn", "bare") == {**shown(), "seed": 7}
+    assert main(["--json", "train", "--cfg", "job", "+experiment=shakespeare", "data.train=a"]) == 0
+    assert json.loads(capsys.readouterr().out)["train"]["steps"] == 800
+
+
+def test_sizes_follow_from_the_others():
+    config = requested(
+        Request(("model.width=512", "train.tokens=1e6", "train.batch_size=10", "model.seq_len=128"))
+    )
+    assert config.model.heads * config.model.head_dim == 512
+    assert config.train.steps == 782
+
+
+def test_multirun_is_the_product_of_its_lists():
+    jobs = expand(Request(("optim.lr=0.1,0.2", "seed=range(2)", "model=tiny")))
+    assert [job.overrides[:2] for job in jobs] == [
+        (f"optim.lr={r}", f"seed={s}") for r in (0.1, 0.2) for s in (0, 1)
+    ]
+
+
+def test_help_imports_no_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "widthwise.launch.cli", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "train" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr

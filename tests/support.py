@@ -1,0 +1,105 @@
+"""Ways to run the product that several test files share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from widthwise.launch.compose import Request
+from widthwise.launch.ranks import rank_command, rank_environment
+from widthwise.launch.resolve import on_this_machine, requested
+from widthwise.launch.train import checked, create
+from widthwise.trainer import build
+from widthwise.trainer.loop import Trainer
+from widthwise.trainer.tracking.folder import RunFolder
+from widthwise.trainer.world import World
+
+TINY = (
+    *("model.width=32", "model.depth=2", "model.head_dim=8", "model.seq_len=32", "model.base_width=32"),
+    *("train.steps=20", "train.batch_size=8", "precision=fp32", "launch.device=cpu", "launch.nproc=1"),
+    *("launch.threads=1", "eval.tokens=2048", "eval.sample_tokens=0", "wandb.mode=disabled"),
+)
+CLI = [sys.executable, "-m", "widthwise.launch.cli"]
+
+
+def tiny(*overrides):
+    """The overrides of a very small run, with these on top."""
+    return Request(tuple(map(str, overrides))).beneath(*TINY).overrides
+
+
+def config_of(*overrides):
+    return on_this_machine(requested(Request(tiny(*overrides))))
+
+
+def model_of(config, world=None):
+    model = build.empty_model(config, world or World())
+    build.initialise(model, config.seed)
+    return model
+
+
+def new_run(path, text, *overrides):
+    folder = RunFolder(Path(path))
+    config, corpus = checked(requested(Request(tiny(f"data.train={text}", *overrides))))
+    folder.path.mkdir(parents=True)
+    create(folder, config, corpus)
+    return folder
+
+
+def train_here(path, text, *overrides, kind=Trainer):
+    """A whole one-rank run in this process."""
+    folder = new_run(path, text, *overrides)
+    trainer = kind(folder.config(), folder, World())
+    trainer.run()
+    return trainer
+
+
+def column(folder, key):
+    """A metric by step, as the last attempt to reach each step had it."""
+    return {row["step"]: row[key] for row in folder.metrics.rows() if key in row}
+
+
+def events(folder, kind):
+    return [event for event in folder.events.rows() if event["kind"] == kind]
+
+
+def stored(folder, step=None):
+    """A checkpoint's whole tensors, put together without the product's loader."""
+    parts = {}
+    for path in sorted(folder.checkpoint(step or folder.checkpoint_steps()[-1]).glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                parts.setdefault(name, []).append(file.get_tensor(name))
+    return {name: torch.cat(pieces) for name, pieces in parts.items()}
+
+
+def identical(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def widthwise(*words, expect=0, **options):
+    """Run the command with --json. Returns its document and its standard error."""
+    done = subprocess.run(
+        [*CLI, *map(str, words), "--json"], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == expect, done.stderr + done.stdout
+    return json.loads(done.stdout), done.stderr
+
+
+def on_ranks(count, script, *arguments, device="cpu"):
+    launch = config_of(f"launch.nproc={count}", f"launch.device={device}").launch
+    environment = rank_environment(launch) | {"PYTHONPATH": str(Path(__file__).parent)}
+    command = rank_command(launch, [str(script), *map(str, arguments)])
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result

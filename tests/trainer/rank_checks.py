@@ -1,0 +1,133 @@
+"""Run on real ranks by test_ranks.py: `rank_checks.py RANKS DEVICE TEXT FOLDER`.
+
+Each check compares the sharded result with one process's, which every rank computes for itself.
+"""
+
+import json
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
+
+from support import config_of, model_of, new_run
+from widthwise.model.loss import IGNORE
+from widthwise.trainer import build, evaluate, optim
+from widthwise.trainer.data.batches import Batch, Sequences
+from widthwise.trainer.data.prepare import prepare
+from widthwise.trainer.loop import Trainer
+from widthwise.trainer.optim.shards import local
+from widthwise.trainer.step import accumulate, measure
+from widthwise.trainer.tracking.folder import RunFolder
+from widthwise.trainer.world import World, join
+
+ranks, device, text, root = int(sys.argv[1]), sys.argv[2], sys.argv[3], Path(sys.argv[4])
+HERE = (f"launch.nproc={ranks}", f"launch.device={device}", "compile=false")
+LAYOUTS = [("parallel.reshard_after_forward=true",), ("parallel.sharding=replicated",)]
+if ranks == 4:
+    LAYOUTS.append(("parallel.sharding=hybrid", "parallel.shard_size=2"))
+world = join(config_of(*HERE).launch)
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+
+
+def uneven_batches_give_the_mean_over_scored_tokens(*layout):
+    options = ("model.seq_len=64", "model.qk_norm=true", "parallel.activation_checkpointing=true")
+    config = config_of(*HERE, *options, *layout)
+    model, alone = model_of(config, world), model_of(config_of(*options))
+    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+        assert torch.equal(whole(ours), theirs)
+    optimizer = build.build_optimizer(model, config)
+    random = torch.Generator().manual_seed(1)
+    tokens, targets = torch.randint(257, (2, 4 * ranks, 64), generator=random)
+    targets[torch.arange(64) >= torch.tensor([1, 7, 30, 64] + [0] * (4 * ranks - 4))[:, None]] = IGNORE
+    expected = F.cross_entropy(alone(tokens).transpose(1, 2), targets, reduction="sum") / 102
+    expected.backward()
+    for passes in (1, 2, 4):
+        mine = torch.randperm(4 * ranks, generator=random)[world.rank :: ranks]
+        batch = Batch(tokens[mine].view(passes, -1, 64), targets[mine].view(passes, -1, 64))
+        optimizer.zero_grad()
+        found = measure(optimizer, accumulate(model, batch.to(world.device), world))
+        assert found.loss == pytest.approx(expected.item(), abs=1e-5)
+        for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(whole(ours.grad), theirs.grad, atol=1e-5, rtol=1e-5)
+
+
+def the_optimizer_is_one_optimizer(*layout):
+    config = config_of(*HERE, *layout)
+    table = model_of(config, world).embedding  # 10,240 entries, laid out as the trainer lays them
+    optimizer = optim.AdamW([("table", table)])
+    ones = (torch.arange(10_240, device=world.device) < 10_000).float().view(320, 32)
+    table.grad = torch.distributed.tensor.distribute_tensor(ones, table.device_mesh, table.placements)
+    reference = whole(table.detach()).clone().requires_grad_()
+    reference.grad = ones.cpu() / 100
+    optimizer.step(clip=1.0)
+    torch.optim.AdamW([reference], betas=(0.9, 0.95), weight_decay=0.1).step()
+    torch.testing.assert_close(whole(table), reference)
+    assert optimizer.report.grad_norm == pytest.approx(100)
+    assert whole(optimizer.state["table"]["exp_avg"]).norm().item() / 0.1 == pytest.approx(1, rel=1e-4)
+
+    before = [local(t).clone() for t in (table, *optimizer.state["table"].values())]
+    for value, stage in ((math.nan, "gradient"), (1e30, "squared_gradient"), (None, "gradient")):
+        if world.rank == 1 and value is None:
+            table.grad = None
+        elif world.rank == 1:
+            local(table.grad)[0, 0] = value
+        with pytest.raises(optim.OptimizerError) as raised:
+            optimizer.step()
+        assert raised.value.stage == stage and optimizer.steps == 1
+        assert all(map(torch.equal, before, map(local, (table, *optimizer.state["table"].values()))))
+
+
+def validation_is_the_single_rank_answer():
+    config = config_of(*HERE, f"data.train={text}")
+    sequences = Sequences(prepare(config.data).val, 32)
+    model, alone = model_of(config, world), model_of(config_of())
+    for count in (22, 3):
+        found = evaluate.validation_loss(model, sequences, 32 * count, 3, world)
+        assert found == pytest.approx(
+            evaluate.validation_loss(alone, sequences, 32 * count, 8, World()), abs=1e-5
+        )
+
+
+def train(name, stop_after, *options):
+    """Begin the run `name`, or go on with it on these ranks, and note what the optimizer and loader did."""
+    folder = RunFolder(root / name)
+    if world.is_main and not folder.holds_run:
+        new_run(folder.path, text, *HERE, *options)
+    world.gather_bytes(b"")
+    config = folder.config()
+    config = replace(
+        config, launch=config_of(*HERE).launch, train=replace(config.train, stop_after=stop_after)
+    )
+    seen = {}
+
+    class Watched(Trainer):
+        def update(self, loss):
+            batch = self.loader.batch(self.progress.cursor, config.train.batch_size)
+            rows = batch.tokens.flatten(0, 1)[(batch.targets != IGNORE).any(-1).flatten()].tolist()
+            result = super().update(loss)
+            seen[self.progress.step] = {"rows": rows, "rate": self.optimizer.report.rates["embedding"]}
+            return result
+
+    trainer = Watched(config, folder, world)
+    trainer.run()
+    state = sum(local(t).numel() for tensors in trainer.optimizer.state.values() for t in tensors.values())
+    note = folder.path / f"seen-{ranks}-{stop_after}-{world.rank}.json"
+    note.write_text(json.dumps({"steps": seen, "state": state}))
+
+
+for layout in LAYOUTS:
+    uneven_batches_give_the_mean_over_scored_tokens(*layout)
+    the_optimizer_is_one_optimizer(*layout)
+validation_is_the_single_rank_answer()
+for name, stop_after, options in json.loads(sys.argv[5]):
+    train(name, stop_after, *options)
+world.gather_bytes(b"")
+torch.distributed.destroy_process_group()

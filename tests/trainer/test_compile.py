@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from support import column, train_here
+
+
+def test_compiled_training_matches_eager_and_a_changing_rate_recompiles_nothing(tmp_path, text):
+    options = ("train.micro_batch_size=3", "eval.every=7", "eval.sample_tokens=3", "model.z_loss=1e-4")
+    eager = train_here(tmp_path / "eager", text, *options)
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        compiled = train_here(tmp_path / "compiled", text, "compile=true", *options)
+    assert counters["stats"]["unique_graphs"] == 3  # the block, the last norm and the softmax
+    assert len(set(column(compiled.folder, "train/lr").values())) == 20
+    assert column(compiled.folder, "train/loss") == pytest.approx(
+        column(eager.folder, "train/loss"), abs=1e-4
+    )

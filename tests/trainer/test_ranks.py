@@ -1,0 +1,69 @@
+"""Real gloo ranks against one process. Three launches carry every check; see rank_checks.py."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import column, identical, on_ranks, stored, train_here
+from widthwise.trainer.tracking.folder import RunFolder
+
+# 32 sequences do not divide among 3 ranks, and 40 steps go well into the second epoch.
+RUN = ["train.steps=40", "train.batch_size=32", "train.micro_batch_size=5", "model.tie_embeddings=true"]
+RUN += ["data.val_fraction=0.6", "model.depth=1"]
+HYBRID = [*RUN, "parallel.sharding=hybrid", "parallel.shard_size=2"]
+PLAN = {
+    4: [("moved", 12, RUN), ("four", None, HYBRID)],
+    2: [("moved", 27, RUN), ("two", None, RUN), *(("broken", step, RUN) for step in (31, 36, None))],
+    3: [("moved", None, RUN)],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, text):
+    root = tmp_path_factory.mktemp("ranks")
+    for ranks, runs in PLAN.items():
+        on_ranks(
+            ranks, Path(__file__).with_name("rank_checks.py"), ranks, "cpu", text, root, json.dumps(runs)
+        )
+    return root
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, text):
+    return train_here(tmp_path_factory.mktemp("alone") / "run", text, *RUN[:2], *RUN[3:])
+
+
+def notes(root, name):
+    return [json.loads(path.read_text()) for path in (root / name).glob("seen-*.json")]
+
+
+@pytest.mark.parametrize("name", ["two", "four", "moved", "broken"])
+def test_any_ranks_train_as_one_does(root, alone, name):
+    folder = RunFolder(root / name)
+    assert column(folder, "train/loss") == pytest.approx(column(alone.folder, "train/loss"), abs=1e-4)
+    assert folder.summary()["val_loss"] == pytest.approx(alone.folder.summary()["val_loss"], abs=1e-4)
+    torch.testing.assert_close(stored(folder), stored(alone.folder), atol=1e-3, rtol=0)
+    for step, rate in column(alone.folder, "train/lr").items():
+        seen = [note["steps"][str(step)] for note in notes(root, name) if str(step) in note["steps"]]
+        expected = [
+            alone.loader.sequences.read(i)[:-1].tolist() for i in alone.loader.ids(32 * (step - 1), 32)
+        ]
+        assert sorted(row for rank in seen for row in rank["rows"]) == sorted(expected)
+        assert {rank["rate"] for rank in seen} == {rate}
+
+
+def test_each_of_two_ranks_holds_half_the_state_and_a_tied_matrix_counts_once(root, alone):
+    parameters = alone.config.model.parameters
+    assert [note["state"] for note in notes(root, "two")] == [parameters, parameters]  # two moments, halved
+    weights = {name: t for name, t in stored(RunFolder(root / "broken")).items() if name.startswith("model/")}
+    assert "model/head" not in weights and sum(t.numel() for t in weights.values()) == parameters
+
+
+def test_stopping_twice_in_the_second_epoch_changes_no_bit(root):
+    unbroken, broken = RunFolder(root / "two"), RunFolder(root / "broken")
+    assert 1 < column(broken, "train/epoch")[31] < column(broken, "train/epoch")[36] < 2
+    assert column(broken, "train/loss") == column(unbroken, "train/loss")
+    assert identical(stored(broken), stored(unbroken))
+    assert {row["attempt"] for row in broken.metrics.rows()} == {0, 1, 2}
