@@ -9,7 +9,7 @@ defaults:
   - experiment: null
 
 seed: 0
-precision: auto               # auto, fp32, bf16 or fp16; auto is bf16 where the hardware has it
+precision: auto               # auto, fp32, bf16, fp16 or fp8; auto is bf16 where the hardware has it
 compile: auto                 # auto, true or false; auto compiles on a GPU
 deterministic: false          # GPU kernels that repeat bit for bit, at some cost in speed
 
@@ -38,6 +38,8 @@ model:
   scale_residual_init: true   # attention-output and MLP-down init x 1 / sqrt(2 depth)
   input_mult: 1.0
   output_mult: 1.0
+  base_depth: null            # set it to transfer across depth as well (CompleteP)
+  without: []                 # muP rules to leave out, to see what each does; see docs/transfer.md
 
 data:
   train: null                 # a text, JSON Lines or Parquet file; default: Python's standard library
@@ -57,6 +59,7 @@ train:
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
 
 optim:
+  algorithm: adamw            # or, for comparison, its ancestors: adam_l2, momentum, sgd
   lr: 3.0e-3                  # the peak rate; under muP, at the base width
   embedding_lr_mult: 1.0
   beta1: 0.9
@@ -103,8 +106,27 @@ launch:
   threads: null               # CPU threads a rank; default: the cores, shared out
   timeout: 1800               # seconds that a rank may wait for the others
 
+fp8:                          # with precision=fp8
+  scaling: dynamic            # dynamic or delayed
+  history: 16                 # delayed: steps of maxima that a scale is taken from
+  emulate: false              # fp8's rounding without its speed, on any device
+
+profile:
+  steps: null                 # trace this many steps after warm-up, or the steps [first,last]
+
+# The sections below belong to the commands of those names, and are not saved with a run.
+
+plan:
+  card: null                  # h100, a100, ...; default: this machine's, or else an 80 GB H100
+  gpus: null                  # default: launch.nproc x launch.nodes, or this machine's, or 1
+  memory_gb: null             # these two describe a card that is not in the table
+  tflops: null
+  mfu: null                   # default: 0.4
+  run: null                   # a run whose measured MFU to use
+
 bench:
-  rounds: 9                   # timed turns of each contender, after warm-up
+  rounds: 15                  # timed turns of each contender, after warm-up
   warmup: 3
   compiled_baseline: true
+  fp8_steps: 300              # on a card with fp8: steps of the loss comparison; 0 leaves fp8 out
   optimizer_parameters: 32000000  # size of the optimizer comparison; 0 leaves it out

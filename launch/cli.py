@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument(
         "run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow"
     )
+    command("plan", "say whether a run fits a card, and how long it will take")
     command("bench", "time the training step beside transformers' Llama")
     return parser
 

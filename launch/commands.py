@@ -41,6 +41,11 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     if args.cfg:
         values = compose(request)
         return Outcome(values, as_yaml(values).rstrip())
+    if args.command == "plan":
+        from .plan import describe_plan, plan
+
+        result = plan(request)
+        return Outcome(result, describe_plan(result))
     if args.command == "bench":
         from .bench.report import describe_bench
         from .bench.run import bench

@@ -14,6 +14,7 @@ from ..trainer.tracking.console import Console
 from ..trainer.tracking.folder import RunFolder
 from ..trainer.tracking.recorder import Recorder
 from ..trainer.tracking.wandb_mirror import Mirror
+from .hazards import hazards
 from .ranks import Ranks
 
 
@@ -33,6 +34,8 @@ def _introduce(config: Config, folder: RunFolder) -> None:
     say(
         f"Batch  {config.train.batch_size} sequences: {launch.ranks} {launch.device} x {passes} passes x {rows}"
     )
+    for warning in hazards(config, hardware.has_bf16(launch.device)):
+        say(f"warning: {warning}")
 
 
 @contextmanager

@@ -1,19 +1,21 @@
 """From composed values to a Config in which nothing is left to `auto`, checked against this machine."""
 
 import copy
+import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
-from ..trainer import hardware
+from ..trainer import hardware, memory
 from ..trainer.config import Config, LaunchConfig, parse
 from ..trainer.data.tokenizer import load_tokenizer
 from ..trainer.errors import UserError
+from ..trainer.hardware import Card
 from ..trainer.layout import shard_size
 from ..trainer.schedule import warmup_steps
 from .compose import Request, Values, compose
 
 # Sections that belong to a command, and not to the run.
-TOOL_SECTIONS = ("bench",)
+TOOL_SECTIONS = ("plan", "bench")
 
 
 def to_config(values: Values) -> Config:
@@ -60,20 +62,38 @@ def _placed(launch: LaunchConfig) -> LaunchConfig:
     return replace(launch, device="cuda" if gpus else "cpu", nproc=launch.nproc or gpus or 2)
 
 
-def settled(config: Config, launch: LaunchConfig, has_bf16: bool) -> Config:
-    """The config as it would run with that launch."""
+def _require_fp8(config: Config, card: Card | None) -> None:
+    if importlib.util.find_spec("torchao") is None:
+        raise UserError("precision=fp8 needs torchao, which is the fp8 extra: pip install torchao")
+    if not (config.fp8.emulate or (card and card.has_fp8)):
+        have = f"{card.name} has {card.capability[0]}.{card.capability[1]}" if card else "a CPU has none"
+        raise UserError(
+            f"precision=fp8 needs fp8 tensor cores, from compute capability 8.9 on, and {have}; "
+            "use precision=bf16, or fp8.emulate=true for the rounding without the speed"
+        )
+    if any(size % 16 for size in (config.model.width, config.model.qkv_width, config.model.seq_len)):
+        raise UserError("precision=fp8 needs model.width, model.head_dim and model.seq_len in multiples of 16")
+
+
+def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
+    """The config as it would run with that launch, on that card or else on this machine's CPU."""
+    has_bf16 = card.has_bf16 if card else hardware.has_bf16("cpu")
     config = replace(
         config,
         launch=launch,
         precision=("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision,
-        compile=launch.device == "cuda" if config.compile == "auto" else config.compile,
+        compile=card is not None if config.compile == "auto" else config.compile,
     )
     if launch.ranks % shard_size(config):
         fits = [n for n in range(1, launch.ranks + 1) if launch.ranks % n == 0]
         raise UserError(f"parallel.shard_size must divide the {launch.ranks} ranks; use one of {fits}")
+    if config.precision == "fp8":
+        _require_fp8(config, card)
+    if card and config.train.micro_batch_size is None and not memory.fits(config, room := card.memory_gib * 2**30):
+        config = memory.with_micro_batch(config, max(1, memory.largest_micro_batch(config, room)))
     return config
 
 
 def on_this_machine(config: Config) -> Config:
     launch = _placed(config.launch)
-    return settled(config, launch, hardware.has_bf16(launch.device))
+    return settled(config, launch, hardware.installed_card() if launch.device == "cuda" else None)

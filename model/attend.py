@@ -4,17 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SHORT = 512
-
-
-def by_products(device_type: str, dtype: torch.dtype, length: int) -> bool:
-    """On a CPU, PyTorch's fused kernel is 2 to 7 times slower in bf16 than two plain products, if short."""
-    return device_type == "cpu" and dtype == torch.bfloat16 and length <= _SHORT
+from .shape import SHORT_CONTEXT
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:  # [B, H or fewer, T, K] -> [B, H, T, K]
     length, group = q.shape[2], q.shape[1] // k.shape[1]
-    if by_products(q.device.type, q.dtype, length):
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and length <= SHORT_CONTEXT:
         mask = torch.full((length, length), -torch.inf, dtype=q.dtype).triu(1).repeat(group, 1)
         queries = q.reshape(-1, group * length, q.shape[3])  # those of one key head, stacked
         weights = torch.baddbmm(mask, queries, k.flatten(0, 1).mT, alpha=scale).softmax(dim=-1)

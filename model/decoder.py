@@ -6,6 +6,8 @@ Each layer casts its weight to the dtype of its input. Under FSDP2 the gathered 
 already, so one rank and many ranks do the same arithmetic, with no autocast.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,14 +15,16 @@ from torch.utils.checkpoint import checkpoint
 
 from .attend import attend
 from .loss import Scores, output_loss, softmax_rows
-from .parametrization import attention_scale, logit_scale
+from .parametrization import attention_scale, branch_scale, logit_scale
 from .shape import Shape
 
+if TYPE_CHECKING:
+    from .fp8 import DelayedScaling
 
-class Linear(nn.Module):
+
+class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        super().__init__(inputs, outputs, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.to(x.dtype))
@@ -82,6 +86,7 @@ class Block(nn.Module):
     def __init__(self, shape: Shape, recompute: bool) -> None:
         super().__init__()
         self.recompute = recompute
+        self.branch_scale = branch_scale(shape)
         self.attention_norm = RMSNorm(shape.width, shape.norm_eps)
         self.attention = Attention(shape)
         self.mlp_norm = RMSNorm(shape.width, shape.norm_eps)
@@ -93,8 +98,8 @@ class Block(nn.Module):
         return self._branches(x, cos, sin)
 
     def _branches(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin)
-        return x + self.mlp(self.mlp_norm(x))
+        x = x.add(self.attention(self.attention_norm(x), cos, sin), alpha=self.branch_scale)
+        return x.add(self.mlp(self.mlp_norm(x)), alpha=self.branch_scale)
 
 
 class Decoder(nn.Module):
@@ -109,6 +114,7 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(shape.width, shape.norm_eps)
         # A tied model has no second name for the matrix, so nothing can untie it or count it twice.
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
+        self.fp8: DelayedScaling | None = None
         self._softmax = softmax_rows
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Scores:  # [B, T] each

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .shape import chunk_rows
+
 IGNORE = -100  # a target that is not scored
 
 Softmax = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
@@ -19,12 +21,6 @@ class Scores(NamedTuple):
     objective: Tensor  # cross-entropy plus z-loss, summed over scored tokens; the one with a gradient
     token_loss: Tensor  # [B, T] cross-entropy, zero where not scored
     top_logit: Tensor  # [B, T] the largest logit, zero where not scored
-
-
-def chunk_rows(vocab: int, device_type: str) -> int:
-    """Tokens in one chunk: cache-sized on a CPU, and on a GPU enough to keep the products efficient."""
-    logits = 2**28 if device_type == "cuda" else 2**21
-    return max(512, logits // vocab // 256 * 256)
 
 
 def softmax_rows(logits: Tensor, scored: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .shape import Shape
+from .shape import MupRule, Shape
 
 
 @dataclass(frozen=True)
@@ -16,29 +16,44 @@ class Rule:
     eps: float
 
 
-def width_ratio(shape: Shape) -> float:
-    """muP's m. Standard parametrization is muP with m = 1 at every width."""
-    return shape.width / shape.base_width if shape.parametrization == "mup" else 1.0
+def _follows(shape: Shape, rule: MupRule) -> bool:
+    return shape.parametrization == "mup" and rule not in shape.without
+
+
+def _m(shape: Shape, rule: MupRule) -> float:
+    """muP's width ratio, as that rule sees it. Standard parametrization has m = 1 at every width."""
+    return shape.width / shape.base_width if _follows(shape, rule) else 1.0
 
 
 def attention_scale(shape: Shape) -> float:
-    if shape.parametrization == "mup":
+    if _follows(shape, "attention_scale"):
         return math.sqrt(shape.base_head_dim or shape.head_dim) / shape.head_dim
     return shape.head_dim**-0.5
 
 
 def logit_scale(shape: Shape) -> float:
-    return shape.output_mult / width_ratio(shape)
+    return shape.output_mult / _m(shape, "logit_scale")
+
+
+def branch_scale(shape: Shape) -> float:
+    """CompleteP's 1 / L on each residual branch."""
+    return shape.base_depth / shape.depth if shape.base_depth else 1.0
+
+
+def base_std(shape: Shape) -> float:
+    return shape.init_std or (shape.base_width if shape.parametrization == "mup" else shape.width) ** -0.5
 
 
 def rule_for(name: str, shape: Shape) -> Rule:
     """The rule for the decoder's parameter of that name."""
-    m = width_ratio(shape)
-    std = shape.init_std or math.sqrt(m / shape.width)
+    in_block = name.startswith("blocks.")
+    eps = (branch_scale(shape) if in_block else 1.0) / _m(shape, "eps")
     if name.endswith("norm.weight"):
-        return Rule(None, lr=1.0, weight_decay=0.0, eps=1 / m)
-    if not name.startswith("blocks."):
-        return Rule(std, lr=1.0, weight_decay=1.0, eps=1 / m)
+        return Rule(None, lr=1.0, weight_decay=0.0, eps=eps)
+    if not in_block:
+        return Rule(base_std(shape), lr=1.0, weight_decay=1.0, eps=eps)
+    std = base_std(shape) / math.sqrt(_m(shape, "hidden_init"))
     if shape.scale_residual_init and name.endswith(("out.weight", "down.weight")):
-        std /= math.sqrt(2 * shape.depth)
-    return Rule(std / math.sqrt(m), lr=1 / m, weight_decay=m, eps=1 / m)
+        # Under CompleteP the branch scale does this job, so the init stays that of the base depth.
+        std /= math.sqrt(2 * (shape.base_depth or shape.depth))
+    return Rule(std, lr=1 / _m(shape, "hidden_lr"), weight_decay=_m(shape, "hidden_decay"), eps=eps)

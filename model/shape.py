@@ -7,9 +7,18 @@ from annotated_types import Ge, Gt
 
 Count = Annotated[int, Gt(0)]
 Positive = Annotated[float, Gt(0)]
+MupRule = Literal["hidden_init", "hidden_lr", "hidden_decay", "logit_scale", "attention_scale", "eps"]
 
 # Tensor cores want the output matrix's rows in whole tiles.
 VOCAB_MULTIPLE = 64
+# Up to this context, a CPU does bf16 attention faster by plain products than by the fused kernel.
+SHORT_CONTEXT = 512
+
+
+def chunk_rows(vocab: int, device_type: str) -> int:
+    """Tokens in one chunk of the loss: cache-sized on a CPU, and on a GPU enough to keep the products efficient."""
+    logits = 2**28 if device_type == "cuda" else 2**21
+    return max(512, logits // vocab // 256 * 256)
 
 
 @dataclass(frozen=True)
@@ -35,8 +44,12 @@ class Shape:
     scale_residual_init: bool
     input_mult: Positive
     output_mult: Positive
+    base_depth: Count | None
+    without: tuple[MupRule, ...]
 
     def __post_init__(self) -> None:
+        if self.base_depth and self.parametrization != "mup":
+            raise ValueError("depth transfer (model.base_depth, sweep.depth) needs model.parametrization=mup")
         if self.head_dim % 2:
             raise ValueError(f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs")
         if self.width % self.width_step:

@@ -11,13 +11,20 @@ from .optim import AdamW, Factors
 from .optim.shards import local
 from .world import World
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def empty_model(config: Config, world: World) -> Decoder:
     """Built on the meta device and sharded first, so a rank allocates only its own rows."""
     with torch.device("meta"):
         model = Decoder(config.model, DTYPES[config.precision], config.parallel.activation_checkpointing)
+        if config.precision == "fp8":
+            from ..model import fp8
+
+            if config.fp8.scaling == "delayed":
+                model.fp8 = fp8.DelayedScaling(model, config.fp8.history, config.fp8.emulate)
+            else:
+                fp8.use_dynamic_scaling(model, config.fp8.emulate)
     if config.compile is True:
         model.compile_parts()
     parallel.shard(model, config, world)
@@ -28,6 +35,8 @@ def empty_model(config: Config, world: World) -> Decoder:
 def initialise(model: Decoder, seed: int) -> None:
     for name, weight in model.named_parameters():
         local(weight).copy_(initial_rows(name, weight.shape, parallel.held_rows(weight), model.shape, seed))
+    for buffer in model.buffers():
+        buffer.zero_()
 
 
 def build_optimizer(model: Decoder, config: Config) -> AdamW:

@@ -54,6 +54,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
+    algorithm: Literal["adamw", "adam_l2", "momentum", "sgd"]
     lr: Positive
     embedding_lr_mult: Positive
     beta1: Beta
@@ -112,6 +113,18 @@ class WandbConfig:
 
 
 @dataclass(frozen=True)
+class Fp8Config:
+    scaling: Literal["dynamic", "delayed"]
+    history: Count
+    emulate: bool
+
+
+@dataclass(frozen=True)
+class ProfileConfig:
+    steps: Whole | tuple[Count, Count] | None
+
+
+@dataclass(frozen=True)
 class LaunchConfig:
     device: Literal["auto", "cpu", "cuda"]
     nproc: Count | None
@@ -128,7 +141,7 @@ class LaunchConfig:
 @dataclass(frozen=True)
 class Config:
     seed: Annotated[int, Ge(0), Lt(2**63)]
-    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"]
     compile: bool | Literal["auto"]
     deterministic: bool
     run: RunConfig
@@ -143,6 +156,8 @@ class Config:
     log: LogConfig
     wandb: WandbConfig
     launch: LaunchConfig
+    fp8: Fp8Config
+    profile: ProfileConfig
 
     @property
     def batch_tokens(self) -> int:

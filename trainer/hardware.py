@@ -19,6 +19,10 @@ class Card:
     def has_bf16(self) -> bool:
         return self.capability >= (8, 0)
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
 
 # The first match wins, so a variant stands before its plain name.
 CARDS = (
@@ -67,6 +71,15 @@ def device_name(device_type: str) -> str:
     return torch.cuda.get_device_name() if device_type == "cuda" else "cpu"
 
 
+def installed_card() -> Card:
+    """This machine's first GPU, as its driver describes it. Its rate is 0 if it is not in the table."""
+    import torch
+
+    found = torch.cuda.get_device_properties(0)
+    known = card_named(found.name)
+    return Card(found.name, (), found.total_memory / 2**30, known.tflops if known else 0, (found.major, found.minor))
+
+
 def processor(threads: int) -> str:
     import torch
 
@@ -77,9 +90,7 @@ def has_bf16(device_type: str) -> bool:
     """Whether bf16 runs on units made for it. Emulated, it is several times slower than fp32."""
     import torch
 
-    if device_type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return installed_card().has_bf16 if device_type == "cuda" else torch.cpu._is_avx512_bf16_supported()
 
 
 def peak_memory(device_type: str) -> int:

@@ -14,9 +14,10 @@ from .data.tokenizer import load_tokenizer
 from .errors import RunError
 from .layout import micro_batch
 from .optim import NonFiniteError
+from .profiling import paced_collector, tracing
 from .schedule import rate_share
 from .state import Progress, tensors_of
-from .step import Measurement, accumulate, attention_kernels, measure
+from .step import Measurement, accumulate, attention_kernels, calibrate_fp8, measure, remember_fp8_maxima
 from .tracking.folder import RunFolder
 from .tracking.lines import Row
 from .tracking.recorder import Recorder
@@ -52,7 +53,12 @@ class Trainer:
         config = self.config
         self.restore()
         last = min(config.train.steps, config.train.stop_after or config.train.steps)
-        with attention_kernels(config):
+        done = self.progress.step
+        with (
+            attention_kernels(config),
+            paced_collector() as collect,
+            tracing(config.profile, self.folder.path / "profile", done, last - done, self.world) as trace,
+        ):
             while self.progress.step < last:
                 row, stop = self.update(self.backward())
                 step = self.progress.step
@@ -64,6 +70,8 @@ class Trainer:
                 if due(config.checkpoint.every, step) or ending:
                     self.save()
                 self.saver.check()
+                collect(step)
+                trace()
                 if stop:
                     break
             self.finish()
@@ -73,6 +81,8 @@ class Trainer:
         self.step_began = time.perf_counter()
         self.optimizer.zero_grad()
         batch = self.loader.batch(self.progress.cursor, self.config.train.batch_size)
+        if self.progress.step == 0:
+            calibrate_fp8(self.model, batch, self.world)
         return accumulate(self.model, batch, self.world, self.progress.loss_scale)
 
     def update(self, loss: Tensor) -> tuple[Row, bool]:
@@ -108,6 +118,7 @@ class Trainer:
         except NonFiniteError as error:
             self.record.event("skip", progress.step, f"skipped: {error}")
             return False
+        remember_fp8_maxima(self.model, self.world)
         progress.updates += 1
         progress.clipped += bool(self.optimizer.report and self.optimizer.report.clipped)
         return True

@@ -13,6 +13,7 @@ import psutil
 
 from .config import Config
 from .errors import RunError, UserError
+from .memory import out_of_memory_advice
 from .tracking.failure import report_failure
 from .tracking.folder import RunFolder
 
@@ -41,8 +42,13 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
     def stop_requested() -> bool:
         return signalled.is_set() or (world.is_main and folder.stop_request.exists())
 
-    with folder.locked("writer", wait=10) if world.is_main else nullcontext():
-        Trainer(config, folder, world, stop_requested).run()
+    try:
+        with folder.locked("writer", wait=10) if world.is_main else nullcontext():
+            Trainer(config, folder, world, stop_requested).run()
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RunError(out_of_memory_advice(config)) from error
+        raise
     if world.size > 1:
         world.gather_bytes(b"")  # no rank may leave while another still needs it
         torch.distributed.destroy_process_group()

@@ -52,12 +52,31 @@ def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1
     scored = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
     weight = world.size * loss_scale / scored  # FSDP2 averages over ranks, and a sum is wanted
     loss = torch.zeros(1, dtype=torch.float64, device=world.device)
+    if model.fp8:
+        model.fp8.begin_step()
     for index, (tokens, targets) in enumerate(zip(*batch, strict=True)):
         parallel.before_micro_batch(model, last=index == len(batch.tokens) - 1)
         scores = model(tokens, targets)
         (scores.objective * weight).backward()
         loss += scores.token_loss.sum(dtype=torch.float64)
+        if model.fp8:
+            model.fp8.after_pass()
     return loss / scored
+
+
+def remember_fp8_maxima(model: Decoder, world: World) -> None:
+    """Taken over all ranks, so that there is one history, whatever the rank count at a resume."""
+    if model.fp8:
+        model.fp8.remember(world.max(model.fp8.seen))
+
+
+def calibrate_fp8(model: Decoder, batch: Batch, world: World) -> None:
+    """Fill the empty history. It takes two passes: a branch's first projection gets a true gradient only
+    once its second has a scale."""
+    for _ in range(2 if model.fp8 else 0):
+        accumulate(model, batch, world)
+        remember_fp8_maxima(model, world)
+        model.zero_grad()
 
 
 def measure(optimizer: AdamW, loss: Tensor, loss_scale: float = 1.0, stop: bool = False) -> Measurement:

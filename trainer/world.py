@@ -35,6 +35,11 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def max(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def gather_bytes(self, own: bytes) -> list[bytes]:
         """Every rank's bytes, over the storage group."""
         if self.size == 1:

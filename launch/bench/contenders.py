@@ -25,7 +25,6 @@ class Ours:
         folder = RunFolder(path)
         self.trainer = Trainer(create(folder, config, corpus), folder, world)
         self.trainer.restore()
-        self.losses: list[float] = []
 
     @property
     def state_bytes(self) -> int:
@@ -41,11 +40,15 @@ class Ours:
         trainer = self.trainer
         row, _ = trainer.update(loss)
         trainer.record.metrics(trainer.progress.step, trainer.progress.tokens, row)
-        self.losses.append(row["train/loss"])
 
     def step(self) -> None:
         self.update(self.backward())
         self.trainer.optimizer.zero_grad()
+
+    def final_loss(self) -> float:
+        for _ in range(self.trainer.config.train.steps):
+            self.step()
+        return self.trainer.validate()
 
 
 def llama(shape: Shape) -> torch.nn.Module:

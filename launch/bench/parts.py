@@ -7,15 +7,15 @@ import torch
 
 from ...trainer.optim import AdamW
 from .contenders import Ours
-from .timing import alternate, seconds, spread
+from .timing import Work, alternate, seconds, spread
 
 
-def matmul_flops(dtype: torch.dtype, device: torch.device) -> float:
-    """The ceiling: FLOP/s of one large product."""
-    size = 8192 if device.type == "cuda" else 1536
+def large_product(dtype: torch.dtype, device: torch.device) -> tuple[Work, int]:
+    """The work that gives the ceiling, and its FLOPs."""
+    size = 8192 if device.type == "cuda" else 2048
     a, b = torch.randn(2, size, size, device=device).to(dtype)
-    times = alternate({"product": lambda: a @ b.T}, 2, 7, device)["product"]
-    return 2 * size**3 / statistics.median(times)
+    out = torch.empty_like(a)
+    return lambda: torch.mm(a, b.T, out=out), 2 * size**3
 
 
 def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[str, Any]:

@@ -37,6 +37,11 @@ def _case(case: dict[str, Any]) -> list[str]:
 
 def describe_bench(result: dict[str, Any]) -> str:
     lines = [line for case in result["cases"] for line in _case(case)]
+    if fp8 := result["fp8"]:
+        lines.append(
+            f"fp8 ({fp8['scaling']}) on the first shape: {fp8['ratio']:.2f}x our bf16's speed, "
+            f"validation loss {fp8['loss_gap']:+.2%} after {fp8['steps']} steps"
+        )
     if optimizer := result["optimizer"]:
         lines.append(
             f"Clip + check + AdamW on {optimizer['parameters'] / 1e6:.0f}M parameters, as a multiple of "

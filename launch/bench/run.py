@@ -5,6 +5,7 @@ import platform
 import tempfile
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class BenchConfig:
     rounds: Count
     warmup: Count
     compiled_baseline: bool
+    fp8_steps: Whole
     optimizer_parameters: Whole
 
 
@@ -62,9 +64,9 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
     for name in ("eager", "compiled") if settings.compiled_baseline else ("eager",):
         loader = Loader(ours.trainer.loader.sequences, config.seed, rows, world)
         contenders[name] = Baseline(config, loader, device, compiled=name == "compiled")
-    times = alternate(
-        {name: c.step for name, c in contenders.items()}, settings.warmup, settings.rounds, device
-    )
+    product, product_flops = parts.large_product(build.DTYPES[config.precision], device)
+    works = {name: c.step for name, c in contenders.items()} | {"product": product}
+    times = alternate(works, settings.warmup, settings.rounds, device)
 
     results = {}
     for name, contender in contenders.items():
@@ -78,7 +80,7 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
             "attention": kernel,
         }
     contenders.clear()
-    del contender
+    del contender, works
     _free_memory()
     speeds = {name: result["tokens_per_s"]["median"] for name, result in results.items()}
     bookkeeping = parts.bookkeeping_seconds(ours, settings.rounds, device)
@@ -95,7 +97,36 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
         "compiled_baseline_tokens_per_s": speeds.get("compiled"),
         "mfu": results["widthwise"]["mfu"],
         "bookkeeping_share": bookkeeping * speeds["widthwise"] / config.batch_tokens,
-        "matmul_flops": parts.matmul_flops(build.DTYPES[config.precision], device),
+        "matmul_flops": product_flops / min(times["product"]),
+    }
+
+
+def _fp8_case(config: Config, settings: BenchConfig, world: World, scratch: Path) -> dict[str, Any]:
+    """fp8 beside our own bf16, from one seed: speed at the case's batch, then the loss at one pass a step."""
+    say(f"Timing fp8 beside bf16, and training each for {settings.fp8_steps} steps")
+    corpus, (_, rows) = prepare(config.data), micro_batch(config)
+    short = replace(config.train, batch_size=rows, steps=settings.fp8_steps)
+    schedule = replace(config.schedule, warmup=None)
+
+    def ours(precision: Any, purpose: str, base: Config) -> Ours:
+        path = scratch / f"{purpose}-{precision}"
+        return Ours(replace(base, precision=precision), corpus, path, world)
+
+    works = {precision: ours(precision, "speed", config).step for precision in ("bf16", "fp8")}
+    times = alternate(works, settings.warmup, settings.rounds, world.device)
+    works.clear()
+    speeds = {name: spread([config.batch_tokens / taken for taken in values]) for name, values in times.items()}
+    losses = {}
+    for precision in ("bf16", "fp8"):
+        _free_memory()
+        losses[precision] = ours(precision, "loss", replace(config, train=short, schedule=schedule)).final_loss()
+    return {
+        "scaling": config.fp8.scaling,
+        "steps": settings.fp8_steps,
+        "tokens_per_s": speeds,
+        "ratio": speeds["fp8"]["median"] / speeds["bf16"]["median"],
+        "val_loss": losses,
+        "loss_gap": losses["fp8"] / losses["bf16"] - 1,
     }
 
 
@@ -119,16 +150,21 @@ def bench(request: Request) -> dict[str, Any]:
     world = World(device=torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
     if threads := configs[0].launch.threads:
         torch.set_num_threads(threads)
-    cases = []
+    cases, fp8 = [], None
+    compare_fp8 = configs[0].fp8.emulate or (on_gpu and hardware.installed_card().has_fp8 and find_spec("torchao"))
     with tempfile.TemporaryDirectory() as scratch:
         for number, config in enumerate(configs):
             cases.append(_case(config, settings, world, Path(scratch) / str(number)))
+            if number == 0 and settings.fp8_steps and compare_fp8:
+                _free_memory()
+                fp8 = _fp8_case(config, settings, world, Path(scratch))
             torch.compiler.reset()
             _free_memory()
     size = settings.optimizer_parameters
     return {
         **cases[0],
         "cases": cases,
+        "fp8": fp8,
         "optimizer": parts.optimizer_times(size, 4 * settings.rounds, world.device) if size else None,
         "hardware": hardware.device_name("cuda") if on_gpu else hardware.processor(torch.get_num_threads()),
         "versions": {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # While |g~| <= TAME, the moments stay within |m| <= TAME and 0 <= v <= TAME^2, being averages.
 TAME = 1e9
+_ALIGN = 16  # elements; the kernel vectorises only aligned tensors
 _ROOM = 1e37  # under fp32's largest value, with space for a sum
 
 
@@ -92,23 +93,19 @@ def adamw_stages(before: Tensor, gradient: Tensor, slot: Slot, hyper: Hyper, ste
     return Trace(before, gradient, squared, first, second, first_hat, second_hat, adaptive, decay, after)
 
 
-def _buckets(slots: list[Slot], limit: int) -> Iterator[list[Slot]]:
-    """The slots regrouped, and cut where they are large, to about `limit` elements at a time."""
+def _scaled_buckets(slots: list[Slot], scale: float, limit: int) -> Iterator[list[Slot]]:
+    """The slots, cut and regrouped to `limit` elements at a time, with scaled gradients in one reused buffer."""
+    scratch = slots[0].grad.new_empty(min(limit, sum(slot.grad.numel() + _ALIGN for slot in slots)))
     bucket: list[Slot] = []
-    size = 0
+    used = 0
     for slot in slots:
-        pieces = [slot]
-        if slot.value.numel() > limit:
-            cuts = [t.view(-1).split(limit) for t in (slot.value, slot.grad, slot.first, slot.second)]
-            pieces = [Slot(*piece) for piece in zip(*cuts, strict=True)]
-        for piece in pieces:
-            bucket.append(piece)
-            size += piece.value.numel()
-            if size >= limit:
+        for value, grad, first, second in zip(*(t.view(-1).split(limit) for t in slot[:4] if t is not None), strict=True):
+            if used + (size := grad.numel()) > limit:
                 yield bucket
-                bucket, size = [], 0
-    if bucket:
-        yield bucket
+                bucket, used = [], 0
+            bucket.append(Slot(value, torch.mul(grad, scale, out=scratch[used : used + size]), first, second))
+            used += -(-size // _ALIGN) * _ALIGN
+    yield bucket
 
 
 def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> None:
@@ -119,11 +116,10 @@ def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> No
     """
     device = slots[0].value.device
     counter = torch.full((), step, dtype=torch.float32, device=device)
-    for bucket in [slots] if scale == 1 else _buckets(slots, 2**18 if device.type == "cpu" else 2**25):
-        grads = [slot.grad for slot in bucket]
+    for bucket in [slots] if scale == 1 else _scaled_buckets(slots, scale, 2**19 if device.type == "cpu" else 2**25):
         torch._fused_adamw_(
             [slot.value for slot in bucket],
-            grads if scale == 1 else list(torch._foreach_mul(grads, scale)),
+            [slot.grad for slot in bucket],
             [slot.first for slot in bucket],
             [slot.second for slot in bucket],
             [],

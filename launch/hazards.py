@@ -1,0 +1,36 @@
+"""The known ways to lose a run that a config can show. `plan` and `train` both print these."""
+
+import math
+
+from ..trainer.config import Config
+
+
+def hazards(config: Config, has_bf16: bool) -> list[str]:
+    optim, found = config.optim, []
+    if (config.schedule.warmup or 0) < min(10, config.train.steps // 10) and optim.lr >= 1e-3:
+        found.append(
+            f"next to no warm-up at optim.lr={optim.lr:g}: Adam's first steps are full-sized and can wreck "
+            "the model. Leave schedule.warmup unset."
+        )
+    if optim.algorithm == "adam_l2" and optim.weight_decay:
+        found.append("coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw.")
+    if not optim.clip:
+        found.append("clipping is off, so one bad batch enters the moments at full size. Use optim.clip=1.")
+    if optim.beta2 >= 0.995:
+        found.append(
+            f"optim.beta2={optim.beta2:g} follows a rise in gradients too slowly, which invites spikes. Use 0.95."
+        )
+    if config.precision == "bf16" and not has_bf16:
+        instead = "fp16, which is loss-scaled" if config.launch.device == "cuda" else "fp32"
+        found.append(f"this device has no bf16 units, so bf16 is emulated and slow. Use precision={instead}.")
+    if config.precision == "fp16" and has_bf16:
+        found.append("fp16 is loss-scaled here, but its activations can still overflow. Use precision=bf16.")
+    # The critical batch grows about as the square root of a run's tokens; this bound is a generous one.
+    bound = 100 * math.sqrt(config.batch_tokens * config.train.steps)
+    if config.batch_tokens > bound:
+        found.append(
+            f"a batch of {config.batch_tokens:,} tokens in only {config.train.steps:,} steps is probably far "
+            f"above the critical batch, and wastes tokens. Keep train.batch_size under "
+            f"{max(1, int(bound / config.model.seq_len)):,}."
+        )
+    return found

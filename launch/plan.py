@@ -1,0 +1,160 @@
+"""`widthwise plan`: does it fit, and how long will it take? Arithmetic only; no weight is allocated."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..model.shape import Count, Positive
+from ..trainer import hardware, memory
+from ..trainer.config import Config, LaunchConfig, Share, parse, strictly
+from ..trainer.errors import UserError
+from ..trainer.hardware import Card
+from ..trainer.layout import micro_batch, reshards, shard_size
+from .compose import Request, compose
+from .hazards import hazards
+from .resolve import requested, settled
+from .resume import find_run
+from .table import table
+
+_GPUS_A_NODE = 8
+_USUAL_MFU = 0.4
+
+
+@strictly
+@dataclass(frozen=True)
+class PlanConfig:
+    card: str | None
+    gpus: Count | None
+    memory_gb: Positive | None
+    tflops: Positive | None
+    mfu: Share | None
+    run: str | None
+
+
+def _card(settings: PlanConfig) -> Card:
+    name = settings.card or (hardware.device_name("cuda") if hardware.gpu_count() else "h100")
+    card = next((c for c in hardware.CARDS if c.name == name.lower()), hardware.card_named(name))
+    if card is None and not (settings.memory_gb and settings.tflops):
+        names = ", ".join(c.name for c in hardware.CARDS)
+        raise UserError(f"{name} is not a known card: set plan.card to one of {names}, or give plan.memory_gb and plan.tflops")
+    card = card or Card(name, (), 0, 0, (9, 0))
+    gib = settings.memory_gb * 1e9 / 2**30 if settings.memory_gb else card.memory_gib
+    return replace(card, memory_gib=gib, tflops=settings.tflops or card.tflops)
+
+
+def _spread_over(launch: LaunchConfig, gpus: int) -> LaunchConfig:
+    per_node = max(n for n in range(1, _GPUS_A_NODE + 1) if gpus % n == 0)
+    return replace(launch, device="cuda", nproc=per_node, nodes=gpus // per_node)
+
+
+def _mfu(settings: PlanConfig) -> tuple[float, str]:
+    if settings.run is None:
+        return (settings.mfu, "stated") if settings.mfu else (_USUAL_MFU, "assumed")
+    if not (measured := find_run(settings.run).summary().get("mfu")):
+        raise UserError(f"{settings.run} has no measured MFU; state one with plan.mfu")
+    return measured, f"measured in {settings.run}"
+
+
+def _remedies(config: Config) -> Iterator[tuple[list[str], Config]]:
+    """Changes that save memory, cheapest first; each includes those before it."""
+    changes: list[str] = []
+    yield changes, config
+    for gpus in (config.launch.ranks, *(2**n for n in range(1, 11) if 2**n > config.launch.ranks)):
+        trial, changes = config, []
+        if gpus != config.launch.ranks:
+            trial, changes = replace(config, launch=_spread_over(config.launch, gpus)), [f"plan.gpus={gpus}"]
+        for key, value, needed in (
+            ("sharding", "full", gpus > 1 and config.parallel.sharding != "full"),
+            ("reshard_after_forward", True, gpus > 1 and not reshards(config)),
+            ("activation_checkpointing", True, not config.parallel.activation_checkpointing),
+        ):
+            if needed:
+                trial = replace(trial, parallel=replace(trial.parallel, **{key: value}))  # type: ignore[arg-type]
+                changes = [*changes, f"parallel.{key}={str(value).lower()}"]
+            if key != "sharding" or needed:
+                yield changes, trial
+
+
+def _change_that_fits(config: Config, card_bytes: float) -> list[str] | None:
+    for changes, trial in _remedies(config):
+        if memory.fits(trial, card_bytes):
+            return changes
+        if rows := memory.largest_micro_batch(trial, card_bytes):
+            return [*changes, f"train.micro_batch_size={rows}"]
+    return None
+
+
+def plan(request: Request) -> dict[str, Any]:
+    settings = parse(PlanConfig, compose(request)["plan"], "plan.")
+    config, card = requested(request), _card(settings)
+    if settings.gpus:
+        launch = _spread_over(config.launch, settings.gpus)
+    else:
+        default = _GPUS_A_NODE if config.launch.nodes > 1 else hardware.gpu_count() or 1
+        launch = replace(config.launch, device="cuda", nproc=config.launch.nproc or default)
+    config = settled(config, launch, card)
+    shape, tokens, card_bytes = config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30
+    mfu, mfu_source = _mfu(settings)
+    flops = tokens * shape.flops_per_token
+    gpu_hours = flops / (mfu * card.tflops * 1e12) / 3600
+    fits = memory.fits(config, card_bytes)
+    return {
+        "parameters": shape.parameters,
+        "tokens": tokens,
+        "flops_6nd": 6 * shape.parameters * tokens,
+        "flops": flops,
+        "ledger": memory.LEDGER,
+        "state_bytes": sum(memory.LEDGER.values()) * shape.parameters,
+        "checkpoint_bytes": 12 * shape.parameters,
+        "card": card.name,
+        "card_bytes": int(card_bytes),
+        "gpus": launch.ranks,
+        "shards": shard_size(config),
+        "precision": config.precision,
+        "micro_batch_size": micro_batch(config)[1],
+        "largest_micro_batch_size": memory.largest_micro_batch(config, card_bytes),
+        "rank_bytes": asdict(memory.rank_memory(config)),
+        "fits": fits,
+        "to_fit": None if fits else _change_that_fits(config, card_bytes),
+        "mfu": mfu,
+        "mfu_source": mfu_source,
+        "hours": gpu_hours / launch.ranks,
+        "gpu_hours": gpu_hours,
+        "schedule": config.schedule.kind,
+        "warnings": hazards(config, card.has_bf16),
+    }
+
+
+def _gb(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB"
+
+
+def describe_plan(found: dict[str, Any]) -> str:
+    ledger = [[name, str(size), _gb(size * found["parameters"])] for name, size in found["ledger"].items()]
+    ledger.append(["all", str(sum(found["ledger"].values())), _gb(found["state_bytes"])])
+    parts = [[name.replace("_", " "), _gb(size)] for name, size in found["rank_bytes"].items()]
+    parts.append(["usable", _gb(memory.USABLE_SHARE * found["card_bytes"])])
+    where = f"{found['gpus']} x {found['card']}"
+    if found["fits"]:
+        verdict = f"It fits on {where}, with up to {found['largest_micro_batch_size']:,} sequences a pass."
+    elif found["to_fit"]:
+        verdict = f"It does not fit on {where}. It would with {' '.join(found['to_fit'])}"
+    else:
+        verdict = f"It does not fit on {where}, nor on 1,024 of them. Lower model.seq_len or the model's size."
+    lines = [
+        f"Parameters  {found['parameters']:,}",
+        f"Tokens      {found['tokens']:,} ({found['tokens'] / found['parameters']:.3g} a parameter)",
+        f"FLOPs       {found['flops']:.3g} (6ND: {found['flops_6nd']:.3g})",
+        f"Time        {found['hours']:,.2f} hours, {found['gpu_hours']:,.2f} GPU-hours, "
+        f"at {found['mfu']:.0%} MFU ({found['mfu_source']})",
+        f"Checkpoint  {_gb(found['checkpoint_bytes'])}",
+        "",
+        table(["Training state", "bytes a parameter", "total"], ledger),
+        "",
+        table([f"One rank ({found['precision']}, micro-batch {found['micro_batch_size']})", ""], parts),
+        "",
+        verdict,
+    ]
+    if found["schedule"] == "cosine":
+        lines.append("A cosine cannot be extended later. If the length may change, use schedule=wsd.")
+    return "\n".join(lines + [f"warning: {warning}" for warning in found["warnings"]])
