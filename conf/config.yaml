@@ -88,10 +88,22 @@ eval:
 
 checkpoint:
   every: 200                  # steps
-  keep: 3
+  minutes: 30                 # and whenever this long has passed since the last one
+  keep: 3                     # the newest ones; the last good one is kept too
+
+health:
+  enabled: true               # false: only non-finite steps are skipped
+  patience: 50                # steps that the loss may stay up before it is a divergence
+  max_rewinds: 4              # for one trouble; then the run stops as diverged
+  skip_batches: 200           # left out after the step at which a divergence was found
+  forget_after: 2000          # steps after which a divergence is a new trouble, not a recurrence
+  lr_factor: 0.5              # on the peak rate, at each recurrence
+  clip_factor: 1.0            # on the clip, at each recurrence
+  lower_beta2: false          # double 1 - beta2 at each recurrence
 
 log:
   every: 1                    # steps between metrics rows
+  layers_every: 50            # steps between per-layer metrics
 
 wandb:
   mode: auto                  # auto, online, offline or disabled; auto is online when logged in
@@ -104,7 +116,8 @@ launch:
   nproc: null                 # ranks; default: every GPU, or two CPU ranks
   nodes: 1
   threads: null               # CPU threads a rank; default: the cores, shared out
-  timeout: 1800               # seconds that a rank may wait for the others
+  timeout: 1800               # seconds without progress after which the ranks count as hung
+  max_restarts: 3             # in a row with no new checkpoint
 
 fp8:                          # with precision=fp8
   scaling: dynamic            # dynamic or delayed
@@ -130,3 +143,40 @@ bench:
   compiled_baseline: true
   fp8_steps: 300              # on a card with fp8: steps of the loss comparison; 0 leaves fp8 out
   optimizer_parameters: 32000000  # size of the optimizer comparison; 0 leaves it out
+
+sweep:
+  dir: null                   # default: a folder under run.root, named by the settings
+  width: null                 # the proxy's; default: a quarter of the target's, from 64 to 256
+  depth: null                 # a shallower proxy, by CompleteP
+  steps: null                 # default: the target's, or 20 tokens a parameter if that is long
+  batch_size: null            # default: the target's, or less to make 1,000 steps
+  lrs: null                   # the rates to begin with; default: a grid around optim.lr
+  points: 5                   # in that grid
+  factor: 2.0                 # between its neighbours
+  widen: 8                    # most rates added while the best is at an edge
+  seeds: 1
+  knobs: []                   # init_std, embedding_lr, input_mult, output_mult, weight_decay, warmup
+  knob_trials: 16
+  nproc: 1                    # ranks a trial
+  parallel: null              # trials at a time; default: one for each idle GPU, or each core
+  correct: true               # apply the stated corrections for batch, length and standard parametrization
+  launch: false               # train the target straight away
+
+coord_check:
+  dir: null
+  widths: null                # default: five, doubling from 64
+  steps: 3
+  seeds: 2
+
+transfer:
+  dir: null
+  widths: [64, 128, 256, 512]
+  depths: [2, 8]              # at the first width; [] leaves depth out
+  seeds: 1
+  parallel: null
+
+ablate:
+  dir: null
+  levers: null                # default: all; see docs/health.md
+  sgd_lr_mult: 100.0          # SGD's rate over optim.lr; momentum gets 1 - beta1 of that
+  parallel: null

@@ -24,6 +24,7 @@ Values = dict[str, Any]
 _CONF = Path(conf.__file__).parent
 # Names and paths are taken as typed: Hydra would read brackets as a list and 007 as a number.
 _TEXT_KEYS = {"data.train", "data.val", "data.cache", "run.dir", "run.root", "run.name", "eval.prompt"}
+_TEXT_KEYS |= {"sweep.dir", "coord_check.dir", "transfer.dir", "ablate.dir", "plan.run", "plan.card"}
 
 
 @dataclass(frozen=True)

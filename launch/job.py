@@ -1,21 +1,26 @@
-"""A job: holds a run folder, launches its ranks, and shows and mirrors what they write."""
+"""A job: launches a run's ranks, restarts them if they die or hang, and shows and mirrors what they write."""
 
 import signal
 import statistics
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..trainer import hardware
 from ..trainer.config import Config
+from ..trainer.errors import RunError
 from ..trainer.layout import micro_batch
 from ..trainer.tracking.console import Console
+from ..trainer.tracking.failure import Failure
 from ..trainer.tracking.folder import RunFolder
 from ..trainer.tracking.recorder import Recorder
 from ..trainer.tracking.wandb_mirror import Mirror
 from .hazards import hazards
 from .ranks import Ranks
+
+_START_SECONDS = 300  # allowed for imports and the first step, however short the timeout
 
 
 def say(message: str) -> None:
@@ -31,66 +36,114 @@ def _introduce(config: Config, folder: RunFolder) -> None:
     say(f"Run    {folder.path}")
     say(f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}")
     say(f"Data   {split.stop - split.start:,} tokens ({tail} left over at the end), {epochs:.2f} epochs")
-    say(
-        f"Batch  {config.train.batch_size} sequences: {launch.ranks} {launch.device} x {passes} passes x {rows}"
-    )
+    say(f"Batch  {config.train.batch_size} sequences: ranks {launch.ranks} ({launch.device}), passes {passes}, rows {rows}")
     for warning in hazards(config, hardware.has_bf16(launch.device)):
         say(f"warning: {warning}")
 
 
 @contextmanager
-def _stop_on_signal(folder: RunFolder) -> Iterator[None]:
-    """The first SIGTERM or Ctrl-C asks the ranks to save and stop. A second Ctrl-C ends them at once."""
+def stop_on_signal() -> Iterator[Callable[[], bool]]:
+    """Yields whether a SIGTERM or Ctrl-C has come. A second Ctrl-C raises KeyboardInterrupt."""
+    received: list[int] = []
 
-    def ask(number: int, _: object) -> None:
-        if number == signal.SIGINT and folder.stop_request.exists():
+    def note(number: int, _: object) -> None:
+        if received and number == signal.SIGINT:
             raise KeyboardInterrupt
-        folder.stop_request.touch()
+        received.append(number)
 
-    before = {number: signal.signal(number, ask) for number in (signal.SIGTERM, signal.SIGINT)}
+    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield
+        yield lambda: bool(received)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+class Job:
+    """The caller holds the folder's lock. `gpus` is a CUDA_VISIBLE_DEVICES for the ranks."""
+
+    def __init__(
+        self, folder: RunFolder, stopping: Callable[[], bool], quiet: bool = False, gpus: str | None = None
+    ) -> None:
+        self.folder, self.config = folder, folder.config()
+        self._stopping, self._gpus = stopping, gpus
+        self._console = None if quiet else Console(folder, self.config.train.steps)
+
+    def run(self) -> dict[str, Any]:
+        """Train until the run ends or stops, and return its summary."""
+        folder, config = self.folder, self.config
+        folder.logs.mkdir(exist_ok=True)
         folder.stop_request.unlink(missing_ok=True)
-
-
-def _supervise(config: Config, folder: RunFolder, console: Console) -> None:
-    folder.clear_drafts()
-    ranks = Ranks(folder, config.launch)
-    try:
-        while ranks.running(wait=0.2):
-            console.refresh()
-    finally:
-        ranks.end()
-        summary = folder.summary()
-        if summary["status"] == "running":
-            message = f"{ranks.failure().message} (log: {ranks.log})"
-            Recorder(folder).event("failed", summary["step"], message, alert=True)
-            folder.update_summary(status="failed", message=message)
-
-
-def run_job(folder: RunFolder) -> dict[str, Any]:
-    """Train until the run ends or stops, and return its summary. The caller holds the folder's lock."""
-    config = folder.config()
-    folder.logs.mkdir(exist_ok=True)
-    folder.stop_request.unlink(missing_ok=True)
-    facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
-    folder.update_summary(status="running", message=None, **facts)
-    _introduce(config, folder)
-    console = Console(folder, config.train.steps)
-    this_launch = folder.metrics.from_now()
-    with _stop_on_signal(folder):
-        mirror = Mirror(folder, config.wandb.mode)
+        facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
+        folder.update_summary(status="running", message=None, **facts)
+        if self._console:
+            _introduce(config, folder)
+        this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode)
         try:
-            _supervise(config, folder, console)
+            self._restart_until_done()
             if speeds := [row["perf/tokens_per_s"] for row in this_launch.new_rows()]:
                 speed, device = statistics.median(speeds), hardware.device_name(config.launch.device)
                 mfu = hardware.mfu(speed, config.model.flops_per_token, device, config.launch.ranks)
-                folder.update_summary(tokens_per_s=speed, mfu=mfu)
+                with suppress(OSError):  # the run's outcome matters more than its speed
+                    folder.update_summary(tokens_per_s=speed, mfu=mfu)
+        except KeyboardInterrupt:
+            self._fail("interrupted before it could save")
+            raise
         finally:
-            console.close()
+            folder.stop_request.unlink(missing_ok=True)
+            if self._console:
+                self._console.close()
             if warning := mirror.close():
                 say(f"warning: {warning}")
-    return folder.summary()
+        return folder.summary()
+
+    def _restart_until_done(self) -> None:
+        restarts, newest = 0, self._newest_checkpoint()
+        while failure := self._launch_once():
+            if newest != (newest := self._newest_checkpoint()):
+                restarts = 0  # a run that gets on between faults deserves to go on
+            restarts += 1
+            if failure.final or restarts > self.config.launch.max_restarts or self._stopping():
+                self._fail(failure.message)
+                return
+            message = f"{failure.message}; restart {restarts} of {self.config.launch.max_restarts}"
+            Recorder(self.folder).event("restart", newest, message, alert=True)
+
+    def _newest_checkpoint(self) -> int:
+        return max(self.folder.checkpoint_steps(), default=0)
+
+    def _launch_once(self) -> Failure | None:
+        folder, timeout = self.folder, self.config.launch.timeout
+        folder.clear_drafts()
+        folder.heartbeat.touch()
+        # The file's time is only compared with itself, because a file server's clock is not ours.
+        beat, deadline = folder.heartbeat.stat().st_mtime_ns, time.monotonic() + max(timeout, _START_SECONDS)
+        ranks, hung = Ranks(folder, self.config.launch, self._gpus), False
+        try:
+            while not hung and ranks.running(wait=0.2):
+                if self._stopping():
+                    folder.stop_request.touch()
+                if self._console:
+                    self._console.refresh()
+                if beat != (beat := folder.heartbeat.stat().st_mtime_ns):
+                    deadline = time.monotonic() + timeout
+                hung = time.monotonic() > deadline
+        finally:
+            ranks.end()
+        if folder.summary()["status"] != "running":
+            return None
+        return Failure(f"the ranks hung for {timeout:g} s (launch.timeout)", False) if hung else ranks.failure()
+
+    def _fail(self, cause: str) -> None:
+        message = f"{cause} (log: {self.folder.logs / 'ranks.log'})"
+        step = max((row["step"] for row in self.folder.metrics.rows()[-1:]), default=0)
+        try:
+            self.folder.update_summary(status="failed", step=step, message=message)
+            Recorder(self.folder).event("failed", step, message, alert=True)
+        except OSError:
+            raise RunError(message) from None
+
+
+def run_job(folder: RunFolder) -> dict[str, Any]:
+    with stop_on_signal() as stopping:
+        return Job(folder, stopping).run()

@@ -51,14 +51,15 @@ def rank_environment(launch: LaunchConfig) -> dict[str, str]:
 class Ranks:
     """The running processes. Their output goes to logs/ranks.log."""
 
-    def __init__(self, folder: RunFolder, launch: LaunchConfig) -> None:
+    def __init__(self, folder: RunFolder, launch: LaunchConfig, gpus: str | None = None) -> None:
         self.log = folder.logs / "ranks.log"
         self.failures: list[Failure] = []
         self._family: set[psutil.Process] = set()
+        self._expected = launch.ranks if launch.ranks > 1 else 0
         program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
         self._process = subprocess.Popen(
             rank_command(launch, program),
-            env=rank_environment(launch),
+            env=rank_environment(launch) | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -75,16 +76,22 @@ class Ranks:
                 log.write(line)
 
     def running(self, wait: float) -> bool:
+        if sum(process.is_running() for process in self._family) < self._expected:  # noted now, because a killed launcher orphans them
+            self._note_family()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(wait)
             return False
         return True
 
-    def end(self) -> None:
-        """Kill whatever is left. Each rank has a session of its own, so they are found by descent."""
+    def _note_family(self) -> None:
+        """Each rank has a session of its own, so they are found by descent."""
         if self._process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 self._family.update(psutil.Process(self._process.pid).children(recursive=True))
+
+    def end(self) -> None:
+        """Kill whatever is left."""
+        self._note_family()
         for process in self._family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -15,7 +15,7 @@ from ..trainer.schedule import warmup_steps
 from .compose import Request, Values, compose
 
 # Sections that belong to a command, and not to the run.
-TOOL_SECTIONS = ("plan", "bench")
+TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "ablate")
 
 
 def to_config(values: Values) -> Config:

@@ -38,7 +38,7 @@ def fresh_folder(root: str, prefix: str = "") -> Path:
     return path
 
 
-def _require_unused(path: Path | None) -> None:
+def require_unused(path: Path | None) -> None:
     if path is None or not path.exists():
         return
     if not path.is_dir():
@@ -54,7 +54,7 @@ def _require_unused(path: Path | None) -> None:
 
 
 def checked(config: Config) -> tuple[Config, Corpus]:
-    _require_unused(named_folder(config))
+    require_unused(named_folder(config))
     corpus = prepare(config.data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     return on_this_machine(config), corpus
@@ -74,7 +74,7 @@ def launch(config: Config, corpus: Corpus) -> dict[str, Any]:
     folder = RunFolder(named_folder(config) or fresh_folder(config.run.root))
     folder.path.mkdir(parents=True, exist_ok=True)
     with folder.locked():
-        _require_unused(folder.path)
+        require_unused(folder.path)
         create(folder, config, corpus)
         return run_job(folder)
 

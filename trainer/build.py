@@ -8,6 +8,7 @@ from ..model.parametrization import rule_for
 from . import parallel
 from .config import Config
 from .optim import AdamW, Factors
+from .optim.ancestors import AdamL2, Momentum
 from .optim.shards import local
 from .world import World
 
@@ -46,5 +47,6 @@ def build_optimizer(model: Decoder, config: Config) -> AdamW:
         rule = rule_for(name, model.shape)
         extra = optim.embedding_lr_mult if name == "embedding" else 1.0
         factors[name] = Factors(rule.lr * extra, rule.weight_decay, rule.eps)
-    betas = (optim.beta1, optim.beta2)
-    return AdamW(model.named_parameters(), optim.lr, betas, optim.eps, optim.weight_decay, factors=factors)
+    betas = (0.0 if optim.algorithm == "sgd" else optim.beta1, optim.beta2)
+    kind = {"adamw": AdamW, "adam_l2": AdamL2, "momentum": Momentum, "sgd": Momentum}[optim.algorithm]
+    return kind(model.named_parameters(), optim.lr, betas, optim.eps, optim.weight_decay, factors=factors)

@@ -96,12 +96,26 @@ class EvalConfig:
 @dataclass(frozen=True)
 class CheckpointConfig:
     every: Whole | None
+    minutes: Positive | None
     keep: Count
 
 
 @dataclass(frozen=True)
 class LogConfig:
     every: Count
+    layers_every: Whole | None
+
+
+@dataclass(frozen=True)
+class HealthConfig:
+    enabled: bool
+    patience: Annotated[int, Ge(10)]
+    max_rewinds: Whole
+    skip_batches: Whole
+    forget_after: Whole
+    lr_factor: Share
+    clip_factor: Share
+    lower_beta2: bool
 
 
 @dataclass(frozen=True)
@@ -131,6 +145,7 @@ class LaunchConfig:
     nodes: Count
     threads: Count | None
     timeout: Positive
+    max_restarts: Whole
 
     @property
     def ranks(self) -> int:
@@ -153,6 +168,7 @@ class Config:
     parallel: ParallelConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
+    health: HealthConfig
     log: LogConfig
     wandb: WandbConfig
     launch: LaunchConfig

@@ -3,25 +3,33 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
-from torch import Tensor
-
-from . import build, checkpoint, evaluate, hardware
+from . import build, checkpoint, diagnostics, evaluate, hardware
 from .config import Config
 from .data.batches import Loader, Sequences
 from .data.tokenizer import load_tokenizer
-from .errors import RunError
+from .health.detector import Detector, Verdict
+from .health.recovery import last_good
+from .history import History
 from .layout import micro_batch
 from .optim import NonFiniteError
 from .profiling import paced_collector, tracing
-from .schedule import rate_share
+from .schedule import rate_share, warmup_steps
 from .state import Progress, tensors_of
-from .step import Measurement, accumulate, attention_kernels, calibrate_fp8, measure, remember_fp8_maxima
+from .step import Losses, Measurement, accumulate, attention_kernels, calibrate_fp8, measure, remember_fp8_maxima
 from .tracking.folder import RunFolder
 from .tracking.lines import Row
 from .tracking.recorder import Recorder
 from .world import World
+
+
+class Outcome(NamedTuple):
+    row: Row
+    verdict: Verdict
+    stop: bool  # some rank was asked to stop
+    save: bool  # some rank's clock says that a checkpoint is due
 
 
 def due(every: int | None, step: int) -> bool:
@@ -30,98 +38,140 @@ def due(every: int | None, step: int) -> bool:
 
 class Trainer:
     def __init__(
-        self,
-        config: Config,
-        folder: RunFolder,
-        world: World,
-        stop_requested: Callable[[], bool] = lambda: False,
+        self, config: Config, folder: RunFolder, world: World, stop_requested: Callable[[], bool] = lambda: False
     ) -> None:
         self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
         corpus = folder.corpus()
         _, self.rows = micro_batch(config)
+        self.tokenizer = load_tokenizer(config.data.tokenizer)
         self.loader = Loader(Sequences(corpus.train, config.model.seq_len), config.seed, self.rows, world)
         self.val = Sequences(corpus.val, config.model.seq_len)
         self.model = build.empty_model(config, world)
         self.optimizer = build.build_optimizer(self.model, config)
-        self.progress = Progress.at_start(config.precision)
-        self.saver = checkpoint.Saver(folder, config.checkpoint.keep, world)
+        self.progress, self.detector = Progress.at_start(config.precision), Detector()
         self.record = Recorder(folder, active=world.is_main)
+        self.history = History(folder, self.record, world)
+        self.saver = checkpoint.Saver(folder, config.checkpoint.keep, world)
         self.device_name = hardware.device_name(world.device.type)
-        self.step_began = 0.0
+        self.step_began = self.saved_at = time.perf_counter()
 
     def run(self) -> None:
         config = self.config
-        self.restore()
-        last = min(config.train.steps, config.train.stop_after or config.train.steps)
-        done = self.progress.step
+        resumed = self.restore()
+        done, last = self.progress.step, min(config.train.steps, config.train.stop_after or config.train.steps)
+        self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
+        if not resumed and config.health.enabled and config.health.max_rewinds:
+            self.save()  # something to go back to, and early proof that the disk takes a checkpoint
         with (
             attention_kernels(config),
             paced_collector() as collect,
             tracing(config.profile, self.folder.path / "profile", done, last - done, self.world) as trace,
         ):
             while self.progress.step < last:
-                row, stop = self.update(self.backward())
+                row, verdict, stop, save = self.update(self.backward())
                 step = self.progress.step
-                ending = stop or step == last
+                if verdict.kind == "divergence":
+                    self.record.metrics(step, self.progress.tokens, row)
+                    if self.rewind(verdict):
+                        continue
+                    return
                 if due(config.eval.every, step) or step == last:
                     row["val/loss"] = self.validate()
-                if due(config.log.every, step) or "val/loss" in row or ending:
+                ending = stop or step == last
+                unusual = verdict.kind != "ok" or "val/loss" in row or due(config.log.layers_every, step)
+                if due(config.log.every, step) or unusual or ending:
                     self.record.metrics(step, self.progress.tokens, row)
-                if due(config.checkpoint.every, step) or ending:
+                if due(config.checkpoint.every, step) or save or ending:
                     self.save()
                 self.saver.check()
+                self.record.beat()
                 collect(step)
                 trace()
                 if stop:
                     break
             self.finish()
 
-    def backward(self) -> Tensor:
-        """Compute the next batch's gradients. Returns this rank's part of its loss."""
-        self.step_began = time.perf_counter()
+    def backward(self) -> Losses:
+        """Compute the next batch's gradients."""
+        progress, self.step_began = self.progress, time.perf_counter()
         self.optimizer.zero_grad()
-        batch = self.loader.batch(self.progress.cursor, self.config.train.batch_size)
-        if self.progress.step == 0:
+        progress.cursor = self.history.recovery.next_sample(progress.cursor)
+        batch = self.loader.batch(progress.cursor, self.config.train.batch_size)
+        if progress.step == 0:
             calibrate_fp8(self.model, batch, self.world)
-        return accumulate(self.model, batch, self.world, self.progress.loss_scale)
+        return accumulate(self.model, batch, self.world, progress.loss_scale)
 
-    def update(self, loss: Tensor) -> tuple[Row, bool]:
-        """Apply those gradients. Returns the step's metrics, and whether any rank was asked to stop."""
-        config, progress = self.config, self.progress
-        found = measure(self.optimizer, loss, progress.loss_scale, self.stop_requested())
+    def update(self, losses: Losses) -> Outcome:
+        """Reduce, judge, and commit or skip."""
+        config, progress, loss_scale = self.config, self.progress, self.progress.loss_scale
+        overdue = self.step_began - self.saved_at > 60 * (config.checkpoint.minutes or math.inf)
+        found = measure(self.optimizer, losses, loss_scale, wishes=(self.stop_requested(), overdue))
         progress.step += 1
+        verdict = self.judge(found, losses)
+        optim = self.history.recovery.applied_to(config.optim)
+        lr = optim.lr * rate_share(config.schedule, progress.step, config.train.steps)
+        if not verdict.skip:
+            for group in self.optimizer.param_groups:
+                group["betas"] = (group["betas"][0], optim.beta2)
+            try:
+                self.optimizer.step(lr=lr, clip=optim.clip, scale=1 / loss_scale, survey=found.survey)
+            except NonFiniteError as error:
+                verdict = verdict._replace(skip=True, reason=str(error))
+        if verdict.skip:
+            progress.skipped += 1
+            if verdict.kind != "divergence":
+                self.record.event("skip", progress.step, f"skipped the step: {verdict.reason}")
+        else:
+            remember_fp8_maxima(self.model, self.world)
+            progress.updates += 1
+            progress.clipped += bool(self.optimizer.report and self.optimizer.report.clipped)
         progress.cursor += config.train.batch_size
         progress.tokens += config.batch_tokens
-        lr = config.optim.lr * rate_share(config.schedule, progress.step, config.train.steps)
-        committed = self.commit(found, lr)
+        return Outcome(self.metrics(found, lr, verdict.skip), verdict, *found.wishes)
+
+    def judge(self, found: Measurement, losses: Losses) -> Verdict:
+        config, progress, loss_scale = self.config, self.progress, self.progress.loss_scale
+        if config.precision == "fp16":
+            overflowed = math.isfinite(found.loss) and not math.isfinite(found.grad_norm)
+            progress.adjust_loss_scale(overflowed)
+            if overflowed and loss_scale > 1:  # how loss scaling finds its level, and no sign of trouble
+                return Verdict("ok", skip=True, reason="fp16 overflowed, so the loss scale is halved")
+        if not config.health.enabled:
+            return Verdict("ok")
+        warmup = warmup_steps(config.schedule, config.train.steps)
+        verdict = self.detector.judge(progress.step, found.loss, found.grad_norm, warmup, config.health.patience)
+        layers = diagnostics.by_layer({name: norm / loss_scale for name, norm in found.survey.grad_norms.items()})
+        if verdict.kind == "ok":
+            progress.usual_grad_norms = diagnostics.follow_layers(progress.usual_grad_norms, layers)
+        elif verdict.kind == "spike" and verdict.onset == progress.step:
+            progress.spikes += 1
+            ids = self.loader.ids(progress.cursor, config.train.batch_size)
+            worst = diagnostics.worst_sequences(losses.rows, ids, self.loader.sequences, self.tokenizer, self.world)
+            grown = diagnostics.grown_layers(progress.usual_grad_norms, layers)
+            message = f"spike: {verdict.reason}; worst text in {worst[0]['source']}, most growth in {grown[0]['layer']}"
+            self.record.event("spike", progress.step, message, sequences=worst, layers=grown)
+        return (progress.step == config.train.steps and self.detector.at_end()) or verdict
+
+    def metrics(self, found: Measurement, lr: float, skipped: bool) -> Row:
+        config, progress = self.config, self.progress
         speed = config.batch_tokens / (time.perf_counter() - self.step_began)
-        return {
+        row = {
             "train/loss": found.loss,
             "train/grad_norm": found.grad_norm,
             "train/lr": lr,
-            "train/skipped": int(not committed),
+            "train/skipped": int(skipped),
             "train/clip_rate": progress.clipped / max(1, progress.updates),
             "train/epoch": progress.cursor / self.loader.sequences.count,
+            "train/top_logit": found.top_logit,
             "perf/tokens_per_s": speed,
             "perf/mfu": hardware.mfu(speed, config.model.flops_per_token, self.device_name, self.world.size),
             "perf/memory_bytes": hardware.peak_memory(self.world.device.type),
-            **({"train/loss_scale": progress.loss_scale} if config.precision == "fp16" else {}),
-        }, found.stop
-
-    def commit(self, found: Measurement, lr: float) -> bool:
-        progress, clip = self.progress, self.config.optim.clip or None
-        scale = 1 / progress.loss_scale
-        if self.config.precision == "fp16":
-            progress.adjust_loss_scale(overflowed=not math.isfinite(found.grad_norm))
-        try:
-            self.optimizer.step(lr=lr, clip=clip, scale=scale, survey=found.survey)
-        except NonFiniteError as error:
-            self.record.event("skip", progress.step, f"skipped: {error}")
-            return False
-        remember_fp8_maxima(self.model, self.world)
-        progress.updates += 1
-        progress.clipped += bool(self.optimizer.report and self.optimizer.report.clipped)
-        return True
+        }
+        if config.precision == "fp16":
+            row["train/loss_scale"] = progress.loss_scale
+        if due(config.log.layers_every, progress.step) and not skipped:
+            row |= diagnostics.update_ratios(self.optimizer, found.survey.weight_norms)
+        return row
 
     def validate(self) -> float:
         loss = evaluate.validation_loss(self.model, self.val, self.config.eval.tokens, self.rows, self.world)
@@ -130,44 +180,60 @@ class Trainer:
         return loss
 
     def save(self) -> None:
-        tensors = tensors_of(self.model, self.optimizer)
-        self.saver.start(self.progress.step, tensors, {"progress": asdict(self.progress)}, spare=())
+        self.saver.wait()
+        step, health = self.progress.step, self.config.health
+        may_rewind = health.enabled and health.max_rewinds and step < self.config.train.steps
+        spare = [last_good(self.folder.checkpoint_steps(), self.detector.sound_until)] if may_rewind else []
+        state = {"progress": asdict(self.progress), "detector": asdict(self.detector)}
+        self.saver.start(step, tensors_of(self.model, self.optimizer), state, spare)
+        self.saved_at = time.perf_counter()
 
-    def restore(self) -> None:
-        """Go on from the newest whole checkpoint or, in a run that has none yet, from the start."""
-        steps = self.folder.checkpoint_steps()
-        for step in reversed(steps):
-            path = self.folder.checkpoint(step)
-            if problem := checkpoint.damage(path, self.world):
-                self.record.event("damaged_checkpoint", step, f"{path.name} is damaged: {problem}")
-                continue
-            checkpoint.load(path, tensors_of(self.model, self.optimizer))
-            self.progress = Progress(**checkpoint.read_state(path)["progress"])
-            self.optimizer.steps = self.progress.updates
-            for damaged in steps[steps.index(step) + 1 :] if self.world.is_main else ():
-                self.folder.set_aside_checkpoint(damaged)
-            self.record.begin_attempt("resume", step, f"resumed from {path.name}")
-            return
-        if steps:
-            raise RunError("every checkpoint is damaged; events.jsonl names the files")
-        build.initialise(self.model, self.config.seed)
-        self.record.begin_attempt("start", 0, "started")
+    def restore(self) -> bool:
+        """Load the newest whole checkpoint. With none, begin from the seed and return False."""
+        step, tensors = self.history.newest_whole(), tensors_of(self.model, self.optimizer)
+        if step is None:
+            build.initialise(self.model, self.config.seed)
+            self.optimizer.forget()
+            self.progress, self.detector = Progress.at_start(self.config.precision), Detector()
+            return False
+        checkpoint.load(self.folder.checkpoint(step), tensors)
+        state = checkpoint.read_state(self.folder.checkpoint(step))
+        self.progress, self.detector = Progress(**state["progress"]), Detector(**state["detector"])
+        self.optimizer.steps = self.progress.updates
+        return True
+
+    def rewind(self, verdict: Verdict) -> bool:
+        """Go back to before the trouble, with a change. If the tries are used up, stop and return False."""
+        config, step, before = self.config, self.progress.step, self.history.recovery
+        self.saver.wait()
+        back_to = last_good(self.history.steps(), verdict.onset)
+        plan = before.after_divergence(verdict.onset, step, back_to, config.train.batch_size, config.health)
+        self.history.decide(plan or replace(before, back_to=back_to))
+        self.record.event("divergence", step, f"diverged since step {verdict.onset}: {verdict.reason}", onset=verdict.onset)
+        if plan is None:
+            self.history.drop_abandoned()
+            advice = before.advice(config, back_to)
+            self.record.event("diverged", step, advice, alert=True)
+            self.conclude("diverged", message=advice, val_loss=None)
+            return False
+        self.restore()
+        self.record.begin_attempt(
+            "rewind", self.progress.step, plan.describe(config, step), alert=True, from_step=step, **plan.facts(config)
+        )
+        return True
 
     def finish(self) -> None:
         config, step = self.config, self.progress.step
         self.saver.wait()
         status = "finished" if step == config.train.steps else "stopped"
-        if status == "finished" and config.eval.sample_tokens:
-            tokenizer = load_tokenizer(config.data.tokenizer)
-            prompt = tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
-            more = evaluate.generate(
-                self.model,
-                prompt.tolist(),
-                config.eval.sample_tokens,
-                tokenizer.vocab_size,
-                config.seed,
-                self.world,
-            )
-            self.record.summary(prompt=tokenizer.decode(prompt), sample=tokenizer.decode(more))
-        self.record.event(status, step, status)
-        self.record.summary(status=status, step=step, tokens=self.progress.tokens)
+        if status == "finished" and (length := config.eval.sample_tokens):
+            prompt = self.tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
+            more = evaluate.generate(self.model, prompt.tolist(), length, self.tokenizer.vocab_size, config.seed, self.world)
+            self.record.summary(prompt=self.tokenizer.decode(prompt), sample=self.tokenizer.decode(more))
+        self.record.event(status, step, status, alert=status == "stopped" and step != config.train.stop_after)
+        self.conclude(status)
+
+    def conclude(self, status: str, **more: object) -> None:
+        progress = self.progress
+        counts = {"spikes": progress.spikes, "skipped_steps": progress.skipped, "rewinds": self.history.recovery.rewinds}
+        self.record.summary(status=status, step=progress.step, tokens=progress.tokens, **counts, **more)

@@ -1,5 +1,6 @@
 """The process of one rank: `python -m widthwise.trainer.rank RUN_FOLDER LAUNCHER_PID`."""
 
+import errno
 import os
 import signal
 import sys
@@ -45,6 +46,10 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
     try:
         with folder.locked("writer", wait=10) if world.is_main else nullcontext():
             Trainer(config, folder, world, stop_requested).run()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"the disk under {folder.path} is full; free some space, then resume") from error
+        raise
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise RunError(out_of_memory_advice(config)) from error

@@ -1,6 +1,6 @@
 """Everything that a checkpoint holds: the tensors by name, and the numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -23,6 +23,9 @@ class Progress:
     clipped: int = 0  # of those, the ones that were clipped
     loss_scale: float = 1.0  # above 1 only in fp16
     steps_at_scale: int = 0
+    skipped: int = 0
+    spikes: int = 0
+    usual_grad_norms: dict[str, float] = field(default_factory=dict)  # by layer
 
     @classmethod
     def at_start(cls, precision: str) -> "Progress":

@@ -1,7 +1,9 @@
 """One step's gradients: micro-batches in, one reduced measurement out. It commits nothing."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,34 +36,48 @@ def attention_kernels(config: Config) -> AbstractContextManager[object]:
     return sdpa_kernel(order, set_priority=True)
 
 
+class Losses(NamedTuple):
+    """One rank's part of a step's losses, still on the device."""
+
+    means: Tensor  # [2]: its share of the mean loss and of the mean top logit
+    rows: Tensor  # each of its sequences' summed loss
+
+
 @dataclass(frozen=True)
 class Measurement:
     """The same on every rank, so that every rank decides alike."""
 
     loss: float  # mean cross-entropy over the scored tokens of the whole batch
+    top_logit: float
     grad_norm: float  # before clipping, without the loss scale
-    stop: bool  # whether any rank was asked to stop
+    wishes: list[bool]  # whether any rank had each wish
     survey: Survey
 
 
-def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Tensor:
-    """Add to each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`.
-
-    Returns this rank's part of that mean, without reading anything back from the device.
-    """
+def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Losses:
+    """Add to each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`."""
     scored = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
     weight = world.size * loss_scale / scored  # FSDP2 averages over ranks, and a sum is wanted
-    loss = torch.zeros(1, dtype=torch.float64, device=world.device)
+    sums = []
     if model.fp8:
         model.fp8.begin_step()
     for index, (tokens, targets) in enumerate(zip(*batch, strict=True)):
         parallel.before_micro_batch(model, last=index == len(batch.tokens) - 1)
         scores = model(tokens, targets)
         (scores.objective * weight).backward()
-        loss += scores.token_loss.sum(dtype=torch.float64)
+        sums.append(torch.stack((scores.token_loss, scores.top_logit)).sum(dim=2, dtype=torch.float64))
         if model.fp8:
             model.fp8.after_pass()
-    return loss / scored
+    by_row = torch.cat(sums, dim=1)
+    return Losses(by_row.sum(dim=1) / scored, by_row[0])
+
+
+def measure(optimizer: AdamW, losses: Losses, loss_scale: float = 1.0, wishes: Sequence[bool] = ()) -> Measurement:
+    """The step's one reduction of metrics, and its one host read. A rank's `wishes` ride along."""
+    flags = [losses.means.new_full((1,), wish) for wish in wishes]
+    survey = optimizer.survey(extra=torch.cat((losses.means, *flags)))
+    loss, top_logit, *counts = survey.extra
+    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, [count > 0 for count in counts], survey)
 
 
 def remember_fp8_maxima(model: Decoder, world: World) -> None:

@@ -11,7 +11,7 @@ from ...trainer.data.batches import Loader
 from ...trainer.data.prepare import Corpus
 from ...trainer.errors import UserError
 from ...trainer.loop import Trainer
-from ...trainer.step import attention_kernels
+from ...trainer.step import Losses, attention_kernels
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.world import World
 from ..train import create
@@ -32,13 +32,13 @@ class Ours:
         moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
         return sum(tensor.nbytes for tensor in (*optimizer.parameters.values(), *moments))
 
-    def backward(self) -> torch.Tensor:
+    def backward(self) -> Losses:
         with attention_kernels(self.trainer.config):
             return self.trainer.backward()
 
-    def update(self, loss: torch.Tensor) -> None:
+    def update(self, losses: Losses) -> None:
         trainer = self.trainer
-        row, _ = trainer.update(loss)
+        row = trainer.update(losses).row
         trainer.record.metrics(trainer.progress.step, trainer.progress.tokens, row)
 
     def step(self) -> None:

@@ -69,7 +69,7 @@ def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(tmp_path, text):
     trainer = train_here(tmp_path / "run", text, "precision=fp16", "train.steps=2")
     trainer.progress.loss_scale = 2.0**24
     before = trainer.model.embedding.clone()
-    row, _ = trainer.update(trainer.backward())
+    row = trainer.update(trainer.backward()).row
     assert row["train/skipped"] and row["train/loss_scale"] == 2.0**23
     assert torch.equal(trainer.model.embedding, before) and events(trainer.folder, "skip")
 

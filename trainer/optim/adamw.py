@@ -11,7 +11,7 @@ from torch import Tensor
 from . import checks
 from .clipping import Transform, choose_transform
 from .errors import LayoutError, NameSetError, NonFiniteError, OptimizerError
-from .shards import Spread, local
+from .shards import Spread, local, squared_norms
 from .survey import Survey, gradient_peaks, layout_flag, take_survey
 from .update import STAGES, TAME, Hyper, Slot, Trace, adamw_stages, fused_update
 
@@ -43,6 +43,9 @@ class AdamW(torch.optim.Optimizer):
     parameters of fewer than two dimensions (gains and biases) are not decayed. Frozen parameters are
     left alone. Build the optimizer after moving or sharding the model.
     """
+
+    fused = True  # whether the fused kernel computes `rule`
+    rule = staticmethod(adamw_stages)
 
     def __init__(
         self,
@@ -150,6 +153,24 @@ class AdamW(torch.optim.Optimizer):
         self.report = Report(rates, survey.grad_norm * scale, transform.clipped, traces if trace else None)
         return result
 
+    @staticmethod
+    def delta(slot: Slot, hyper: Hyper, step: int) -> Tensor:
+        """The last step's adaptive delta, from the moments that it left."""
+        spread = (slot.second / (1 - hyper.beta2**step)).sqrt_().add_(hyper.eps)
+        return slot.first.div(spread).mul_(hyper.lr / (1 - hyper.beta1**step))
+
+    @torch.no_grad()
+    def update_norms(self) -> dict[str, float]:
+        """The size of the last step's adaptive delta, by parameter. All ranks must call it together."""
+        if self.report is None:
+            raise OptimizerError("there has been no step")
+        hypers, squares = self._hypers(None), []
+        for name, slot in self._slots().items():
+            delta = self.delta(slot, hypers[name]._replace(lr=self.report.rates[name]), self.steps)
+            squares.append(squared_norms([delta], self._spread.device))
+        sums = self._spread.sum(torch.cat(squares) * self._spread.shares)
+        return {name: total**0.5 for name, total in zip(self.parameters, sums, strict=True)}
+
     def _hypers(self, lr: float | None) -> dict[str, Hyper]:
         hypers = {}
         for group in self.param_groups:
@@ -178,7 +199,8 @@ class AdamW(torch.optim.Optimizer):
     def _provably_finite(self, survey: Survey, transform: Transform, hypers: dict[str, Hyper]) -> bool:
         """Whether the norms alone rule out a non-finite value. This holds for nearly every real step."""
         return (
-            survey.tame_moments
+            self.fused
+            and survey.tame_moments
             and transform.divisor == 1
             and survey.grad_norm * transform.scale <= TAME
             and sum(survey.weight_norms.values()) <= TAME
@@ -188,7 +210,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _stages(self, slot: Slot, transform: Transform, hyper: Hyper) -> Trace:
         gradient = transform.apply(slot.grad.to(slot.first.dtype))
-        return adamw_stages(slot.before(), gradient, slot, hyper, self.steps + 1)
+        return self.rule(slot.before(), gradient, slot, hyper, self.steps + 1)
 
     def _rehearse(self, slots: dict[str, Slot], transform: Transform, hypers: dict[str, Hyper]) -> None:
         """Compute the step one parameter at a time, keeping only whether each stage was finite."""
@@ -221,6 +243,14 @@ class AdamW(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(written + [slot.value for slot in slots.values()])
         self.steps += 1
         return traces
+
+    @torch.no_grad()
+    def forget(self) -> None:
+        """Zero the moments and the counter, as before the first step."""
+        for tensors in self.state.values():
+            local(tensors["exp_avg"]).zero_()
+            local(tensors["exp_avg_sq"]).zero_()
+        self.steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         groups = [{**group, "params": list(group["param_names"])} for group in self.param_groups]

@@ -61,6 +61,8 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(f"Cause            {summary['message']}")
     if summary.get("val_loss") is not None:
         lines.append(f"Validation loss  {summary['val_loss']:.4f} at step {summary['val_step']:,}")
+    if any(counts := [summary.get(key, 0) for key in ("spikes", "skipped_steps", "rewinds")]):
+        lines.append("Health           spikes {}, skipped steps {}, rewinds {}".format(*counts))
     if speed := summary.get("tokens_per_s"):
         mfu = "unknown for this device" if summary["mfu"] is None else f"{summary['mfu']:.1%}"
         lines.append(f"Speed            {speed:,.0f} tokens/s, MFU {mfu}")

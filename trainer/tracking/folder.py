@@ -15,9 +15,10 @@ from .. import files
 from ..config import Config, parse
 from ..data.prepare import Corpus, Split
 from ..errors import UserError
+from ..health.recovery import Recovery
 from .lines import Lines
 
-VERSION = 1  # of config.yaml, data.json and summary.json
+VERSION = 1  # of config.yaml, data.json, recovery.json and summary.json
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class RunFolder:
     def stop_request(self) -> Path:
         """While this file exists, the ranks save and stop after the step in hand."""
         return self.path / ".stop"
+
+    @property
+    def heartbeat(self) -> Path:
+        """Rank 0 touches this as it makes progress."""
+        return self.path / ".heartbeat"
 
     @property
     def holds_run(self) -> bool:
@@ -76,6 +82,13 @@ class RunFolder:
         saved = files.read_json(self.path / "data.json", VERSION)
         return Corpus(Split(**saved["train"]), Split(**saved["val"]))
 
+    def write_recovery(self, recovery: Recovery) -> None:
+        files.write_json(self.path / "recovery.json", VERSION, asdict(recovery))
+
+    def recovery(self) -> Recovery:
+        path = self.path / "recovery.json"
+        return Recovery(**files.read_json(path, VERSION)) if path.exists() else Recovery()
+
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"
         return (
@@ -100,10 +113,10 @@ class RunFolder:
         path = self.checkpoint(step)
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleted")))
 
-    def set_aside_checkpoint(self, step: int) -> None:
-        """Keep a damaged checkpoint for inspection, under a name that nothing loads."""
+    def set_aside_checkpoint(self, step: int, why: str) -> None:
+        """Keep a checkpoint for inspection, under a name that nothing loads."""
         path = self.checkpoint(step)
-        target = path.with_suffix(".damaged")
+        target = path.with_suffix(f".{why}")
         shutil.rmtree(target, ignore_errors=True)
         path.rename(target)
 

@@ -6,16 +6,19 @@ from typing import Any
 from .folder import RunFolder
 from .lines import Row
 
+BEGINNINGS = ("start", "resume", "rewind")  # the events that open an attempt
+
 
 class Recorder:
     def __init__(self, folder: RunFolder, active: bool = True) -> None:
         self._folder, self._active = folder, active
         self._metrics, self._events = folder.metrics, folder.events
         self.attempt = -1
+        self._last_beat = 0.0
         if active:
             self._metrics.mend()
             self._events.mend()
-            self.attempt = max((event["attempt"] for event in self._events.rows()), default=-1)
+            self.attempt = max((e["attempt"] for e in self._events.rows() if e["kind"] in BEGINNINGS), default=-1)
 
     def begin_attempt(self, kind: str, step: int, message: str, **details: Any) -> None:
         """Rows of earlier attempts beyond `step` are abandoned from here on."""
@@ -36,6 +39,11 @@ class Recorder:
         if self._active:
             head = {"step": step, "attempt": self.attempt, "tokens": tokens, "time": round(time.time(), 3)}
             self._metrics.append(head | values)
+
+    def beat(self) -> None:
+        if self._active and time.monotonic() - self._last_beat > 1:
+            self._last_beat = time.monotonic()
+            self._folder.heartbeat.touch()
 
     def summary(self, **changes: Any) -> None:
         if self._active:

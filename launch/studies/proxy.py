@@ -1,0 +1,95 @@
+"""From the model that the user wants to a proxy, and from the proxy's best rate back."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, MinLen
+
+from ...model.shape import Count, Positive
+from ...trainer.config import Config, Whole, strictly
+from ...trainer.errors import UserError
+
+Knob = Literal["init_std", "embedding_lr", "input_mult", "output_mult", "weight_decay", "warmup"]
+
+_TOKENS_A_PARAMETER = 20
+_FEWEST_STEPS = 1000
+_LENGTH_EXPONENT = -0.32
+
+
+@strictly
+@dataclass(frozen=True)
+class SweepConfig:
+    dir: str | None
+    width: Count | None
+    depth: Count | None
+    steps: Count | None
+    batch_size: Count | None
+    lrs: Annotated[tuple[Positive, ...], MinLen(1)] | None
+    points: Annotated[int, Ge(3)]
+    factor: Annotated[float, Gt(1.01)]
+    widen: Whole
+    seeds: Count
+    knobs: tuple[Knob, ...]
+    knob_trials: Count
+    nproc: Count
+    parallel: Count | None
+    correct: bool
+    launch: bool
+
+
+@dataclass(frozen=True)
+class Correction:
+    what: str
+    rule: str
+    factor: float
+
+
+def with_depth_transfer(target: Config, sweep: SweepConfig) -> Config:
+    """A shallower proxy says nothing about the target unless both follow CompleteP."""
+    if sweep.depth in (None, target.model.depth) or target.model.base_depth:
+        return target
+    if target.model.parametrization != "mup":
+        raise UserError("sweep.depth needs model.parametrization=mup")
+    return replace(target, model=replace(target.model, base_depth=sweep.depth))
+
+
+def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
+    shape, unit = target.model, target.model.width_step
+    usual = min(shape.width, max(2 * shape.head_dim, 64, min(256, shape.width // 4)))
+    width, depth = sweep.width or -(-usual // unit) * unit, sweep.depth or shape.depth
+    if width % unit:
+        raise UserError(
+            f"sweep.width={width} must be a multiple of {unit}, because the proxy keeps the target's head size "
+            f"and query-to-KV ratio; try {-(-width // unit) * unit}"
+        )
+    if width > shape.width or depth > shape.depth:
+        raise UserError(f"the proxy must not be larger than the target, of width {shape.width} and depth {shape.depth}")
+    narrow = replace(shape, width=width, depth=depth)
+    # A short run keeps its batch and length, so that nothing needs correcting.
+    steps = min(target.train.steps, _FEWEST_STEPS)
+    budget = min(target.train.steps * target.train.batch_size, _TOKENS_A_PARAMETER * narrow.parameters // shape.seq_len)
+    if target.train.steps <= _FEWEST_STEPS:
+        budget = target.train.steps * target.train.batch_size
+    batch = sweep.batch_size or (target.train.batch_size if sweep.steps else min(target.train.batch_size, max(1, budget // steps)))
+    steps = sweep.steps or max(1, budget // batch)
+    warmup = target.schedule.warmup or 0
+    return replace(
+        target,
+        model=narrow,
+        train=replace(target.train, steps=steps, batch_size=batch),
+        # The same share of the run, but a short proxy still gets the steps that Adam needs to settle.
+        schedule=replace(target.schedule, warmup=max(round(warmup * steps / target.train.steps), min(warmup, 100, steps // 5))),
+    )
+
+
+def corrections(proxy: Config, target: Config) -> list[Correction]:
+    """What muP does not cover. Each is a rule of thumb, and is only listed where it is not 1."""
+    batch = target.train.batch_size / proxy.train.batch_size
+    tokens = batch * target.train.steps / proxy.train.steps
+    width = target.model.width / proxy.model.width if target.model.parametrization == "standard" else 1.0
+    found = [
+        Correction(f"the batch is {batch:.3g}x the proxy's", "lr ~ sqrt(batch), below the critical batch", batch**0.5),
+        Correction(f"the tokens are {tokens:.3g}x the proxy's", f"lr ~ tokens^{_LENGTH_EXPONENT}", tokens**_LENGTH_EXPONENT),
+        Correction(f"the width is {width:.3g}x the proxy's", "lr ~ 1 / sqrt(width), without muP", width**-0.5),
+    ]
+    return [correction for correction in found if abs(correction.factor - 1) > 1e-9]

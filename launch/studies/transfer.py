@@ -1,0 +1,96 @@
+"""`widthwise transfer`: loss against rate at several sizes, to see whether the best rate stays put."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any
+
+from annotated_types import MinLen
+
+from ...model.shape import Count, Shape
+from ...trainer.config import Config, parse, strictly
+from ...trainer.errors import UserError
+from ..compose import Request, compose
+from ..dashboard import figures
+from ..resolve import requested
+from ..table import table
+from .rates import grid, measure_points, rate_curve
+from .trials import Study, open_study
+
+_POINTS, _MOST = 5, 9
+
+
+@strictly
+@dataclass(frozen=True)
+class TransferConfig:
+    dir: str | None
+    widths: Annotated[tuple[Count, ...], MinLen(2)]
+    depths: tuple[Count, ...]
+    seeds: Count
+    parallel: Count | None
+
+
+def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Shape]]:
+    """Each family's first model is its proxy."""
+    widths, depths = sorted(settings.widths), sorted(settings.depths)
+    narrow = replace(shape, width=widths[0], parametrization="mup", base_depth=None)
+    families = {
+        "muP": {f"width {w}": replace(narrow, width=w) for w in widths},
+        "Standard": {f"width {w}": replace(narrow, width=w, parametrization="standard") for w in widths},
+    }
+    if len(depths) > 1:
+        # At the base depth CompleteP is plain muP, so the two families share those trials.
+        families["CompleteP"] = {f"depth {d}": replace(narrow, depth=d, base_depth=depths[0] if d > depths[0] else None) for d in depths}
+        families["muP alone"] = {f"depth {d}": replace(narrow, depth=d) for d in depths}
+    return families
+
+
+def _family(study: Study, config: Config, shapes: dict[str, Shape], seeds: int) -> dict[str, dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {}
+    centre, proxy_lr = config.optim.lr, None
+    for label, shape in shapes.items():
+        kind = "completep" if shape.base_depth else shape.parametrization
+        prefix, sized = f"{kind}-w{shape.width}-d{shape.depth}-", replace(config, model=shape)
+        if proxy_lr:
+            # The grid passes through the proxy's rate, so the loss there is measured and not interpolated.
+            centre = proxy_lr * 2 ** round(math.log2(centre / proxy_lr))
+        curve = rate_curve(study, prefix, sized, grid(centre, _POINTS), _MOST, seeds)
+        if curve.best_lr is None or curve.best_loss is None:
+            raise UserError(f"no trial finished at {label}; their logs are in {study.path}")
+        centre, proxy_lr = curve.best_lr, proxy_lr or curve.best_lr
+        (transferred,) = measure_points(study, [(prefix, sized, proxy_lr)], seeds)
+        best = min(curve.best_loss, transferred.loss, *(point.loss for point in curve.points))
+        drift = math.log2(curve.best_lr / proxy_lr)
+        found = {"drift_octaves": drift, "loss_at_proxy_lr": transferred.loss, "loss_lost": transferred.loss - best}
+        results[label] = {**asdict(curve), "parameters": shape.parameters, **found}
+    return results
+
+
+def transfer(request: Request) -> dict[str, Any]:
+    request = request.beneath("experiment=transfer")
+    settings, config = parse(TransferConfig, compose(request)["transfer"], "transfer."), requested(request)
+    try:
+        families = _families(config.model, settings)
+    except ValueError as error:
+        raise UserError(f"transfer.widths: {error}") from None
+    with open_study("transfer", config, settings.dir, {}, slots=settings.parallel) as study:
+        found = {name: _family(study, config, shapes, settings.seeds) for name, shapes in families.items()}
+        plot = figures.save(figures.loss_against_rate(found), study.path / "transfer.html")
+        return study.conclude({"families": found, "plot": plot})
+
+
+def describe_transfer(result: dict[str, Any]) -> str:
+    rows = [
+        [
+            f"{family}, {label}",
+            f"{one['parameters']:,}",
+            f"{math.log2(one['best_lr']):.2f}" + ("" if one["bracketed"] else " (edge)"),
+            f"{one['drift_octaves']:+.2f}",
+            f"{one['best_loss']:.4f}",
+            f"{one['loss_at_proxy_lr']:.4f}",
+            f"{one['loss_lost']:.4f}",
+        ]
+        for family, members in result["families"].items()
+        for label, one in members.items()
+    ]
+    header = ["", "parameters", "best log2 lr", "drift", "best loss", "at proxy's rate", "lost"]
+    return f"{table(header, rows)}\n\nPlot  {result['plot']}"

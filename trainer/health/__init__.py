@@ -1,0 +1,1 @@
+"""Is the run well, and what to do if not: numbers in, decisions out."""
