@@ -93,10 +93,3 @@ def calibrate_fp8(model: Decoder, batch: Batch, world: World) -> None:
         accumulate(model, batch, world)
         remember_fp8_maxima(model, world)
         model.zero_grad()
-
-
-def measure(optimizer: AdamW, loss: Tensor, loss_scale: float = 1.0, stop: bool = False) -> Measurement:
-    """The step's one reduction of metrics, and its one host read."""
-    survey = optimizer.survey(extra=torch.cat((loss, torch.full_like(loss, stop))))
-    mean_loss, stops = survey.extra
-    return Measurement(mean_loss, survey.grad_norm / loss_scale, stops > 0, survey)
