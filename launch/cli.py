@@ -40,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
         "run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow"
     )
     resume.add_argument("--from-step", type=int, metavar="N", help="go back to the checkpoint of that step")
-    resume.add_argument("--skip", metavar="A:B", help="leave out the batches that steps A to B would train on")
+    resume.add_argument(
+        "--skip", metavar="A:B", help="leave out the batches that steps A to B would train on"
+    )
     command("sweep", "tune a narrow proxy, and write the config of the wide model")
     command("coord-check", "check that activations keep their size as the model widens")
     command("transfer", "draw loss against rate at several widths and depths")
@@ -48,7 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     spikes.add_argument("file", metavar="FILE", help="a run folder, or a CSV or JSON Lines file")
     for option, what in (("--step", "steps"), ("--loss", "training loss"), ("--grad-norm", "gradient norms")):
         spikes.add_argument(option, metavar="COLUMN", help=f"the column of {what}, if it is not obvious")
-    spikes.add_argument("--warmup", type=int, metavar="STEP", help="the warm-up's last step; default: about 2%%")
+    spikes.add_argument(
+        "--warmup", type=int, metavar="STEP", help="the warm-up's last step; default: about 2%%"
+    )
     spikes.add_argument("--encoding", default="utf-8-sig", help="the file's, if it is not UTF-8")
     command("ablate", "train with each lever of the recipe removed in turn")
     command("plan", "say whether a run fits a card, and how long it will take")

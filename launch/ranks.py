@@ -76,7 +76,9 @@ class Ranks:
                 log.write(line)
 
     def running(self, wait: float) -> bool:
-        if sum(process.is_running() for process in self._family) < self._expected:  # noted now, because a killed launcher orphans them
+        if (
+            sum(process.is_running() for process in self._family) < self._expected
+        ):  # noted now, because a killed launcher orphans them
             self._note_family()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(wait)

@@ -115,11 +115,15 @@ def _fp8_case(config: Config, settings: BenchConfig, world: World, scratch: Path
     works = {precision: ours(precision, "speed", config).step for precision in ("bf16", "fp8")}
     times = alternate(works, settings.warmup, settings.rounds, world.device)
     works.clear()
-    speeds = {name: spread([config.batch_tokens / taken for taken in values]) for name, values in times.items()}
+    speeds = {
+        name: spread([config.batch_tokens / taken for taken in values]) for name, values in times.items()
+    }
     losses = {}
     for precision in ("bf16", "fp8"):
         _free_memory()
-        losses[precision] = ours(precision, "loss", replace(config, train=short, schedule=schedule)).final_loss()
+        losses[precision] = ours(
+            precision, "loss", replace(config, train=short, schedule=schedule)
+        ).final_loss()
     return {
         "scaling": config.fp8.scaling,
         "steps": settings.fp8_steps,
@@ -151,7 +155,9 @@ def bench(request: Request) -> dict[str, Any]:
     if threads := configs[0].launch.threads:
         torch.set_num_threads(threads)
     cases, fp8 = [], None
-    compare_fp8 = configs[0].fp8.emulate or (on_gpu and hardware.installed_card().has_fp8 and find_spec("torchao"))
+    compare_fp8 = configs[0].fp8.emulate or (
+        on_gpu and hardware.installed_card().has_fp8 and find_spec("torchao")
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for number, config in enumerate(configs):
             cases.append(_case(config, settings, world, Path(scratch) / str(number)))

@@ -19,11 +19,15 @@ def save(figure: go.Figure, path: Path) -> str:
     return str(path)
 
 
-def _panels(titles: Sequence[str], title: str, columns: int = 2, **options: Any) -> tuple[go.Figure, list[dict[str, int]]]:
+def _panels(
+    titles: Sequence[str], title: str, columns: int = 2, **options: Any
+) -> tuple[go.Figure, list[dict[str, int]]]:
     columns = min(columns, len(titles))
     rows = -(-len(titles) // columns)
     figure = make_subplots(rows, columns, subplot_titles=list(titles), vertical_spacing=0.3 / rows, **options)
-    figure.update_layout(template="plotly_white", title=title, height=150 + 350 * rows, margin={"t": 90, "b": 60})
+    figure.update_layout(
+        template="plotly_white", title=title, height=150 + 350 * rows, margin={"t": 90, "b": 60}
+    )
     return figure, [{"row": 1 + index // columns, "col": 1 + index % columns} for index in range(len(titles))]
 
 
@@ -33,7 +37,9 @@ def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
     labels = list(dict.fromkeys(label for curves in panels.values() for label in curves))
     colours, shown = dict(zip(labels, qualitative.D3 * len(labels), strict=False)), set()
     for curves, place in zip(panels.values(), places, strict=True):
-        top = max(p["loss"] for curve in curves.values() for p in curve["points"] if p["status"] == "finished")
+        top = max(
+            p["loss"] for curve in curves.values() for p in curve["points"] if p["status"] == "finished"
+        )
         for label, curve in curves.items():
             common = {"name": label, "legendgroup": label, "marker_color": colours[label], **place}
             good = [p for p in curve["points"] if p["status"] == "finished"]
@@ -44,7 +50,13 @@ def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
             common |= {"showlegend": False}
             if bad:
                 marks = {"mode": "markers+text", "marker_symbol": "x", "textposition": "bottom center"}
-                figure.add_scatter(x=[p["lr"] for p in bad], y=[top] * len(bad), text=[p["status"] for p in bad], **marks, **common)
+                figure.add_scatter(
+                    x=[p["lr"] for p in bad],
+                    y=[top] * len(bad),
+                    text=[p["status"] for p in bad],
+                    **marks,
+                    **common,
+                )
             star = {"mode": "markers", "marker_symbol": "star", "marker_size": 15}
             figure.add_scatter(x=[curve["best_lr"]], y=[curve["best_loss"]], **star, **common)
     octaves = range(-24, 5)
@@ -56,9 +68,15 @@ def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
 
 def coordinate_check(result: Mapping[str, Any]) -> go.Figure:
     """Lines that are flat against width pass. Those that break a limit are dashed."""
-    kinds = {"initial": "Size at the start", "size": f"Size after {result['steps']} steps", "change": "Change from the start"}
+    kinds = {
+        "initial": "Size at the start",
+        "size": f"Size after {result['steps']} steps",
+        "change": "Change from the start",
+    }
     verdict = "passes" if result["passed"] else "fails"
-    figure, places = _panels(list(kinds.values()), f"Coordinate check: {result['parametrization']} {verdict}", 3)
+    figure, places = _panels(
+        list(kinds.values()), f"Coordinate check: {result['parametrization']} {verdict}", 3
+    )
     layers = result["layers"]
     colours = sample_colorscale("Turbo", [0.05 + 0.9 * i / len(layers) for i in range(len(layers))])
     for (layer, found), colour in zip(layers.items(), colours, strict=True):
@@ -78,8 +96,19 @@ def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]]) -> go.F
     for (label, curve), colour in zip(curves.items(), ("black", *qualitative.D3), strict=False):
         for key, place in zip(("loss", "grad_norm"), places, strict=True):
             line = {"color": colour, "width": 2.5 if colour == "black" else 1.3}
-            series = {"name": label, "legendgroup": label, "showlegend": key == "loss", "line": line, "mode": "lines"}
-            figure.add_scatter(x=curve["step"], y=[v if v and math.isfinite(v) else None for v in curve[key]], **series, **place)
+            series = {
+                "name": label,
+                "legendgroup": label,
+                "showlegend": key == "loss",
+                "line": line,
+                "mode": "lines",
+            }
+            figure.add_scatter(
+                x=curve["step"],
+                y=[v if v and math.isfinite(v) else None for v in curve[key]],
+                **series,
+                **place,
+            )
     figure.update_xaxes(title="step")
     figure.update_yaxes(type="log", dtick="D2")
     return figure

@@ -50,11 +50,15 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
     assert plain.best_lr is not None
     start = {"lr": plain.best_lr} | {knob: _starting_value(proxy, knob) for knob in sweep.knobs}
     space = {
-        name: optuna.distributions.FloatDistribution(value / 4, min(4 * value, 0.5 if name == "warmup" else math.inf), log=True)
+        name: optuna.distributions.FloatDistribution(
+            value / 4, min(4 * value, 0.5 if name == "warmup" else math.inf), log=True
+        )
         for name, value in start.items()
     }
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    sampler = optuna.samplers.TPESampler(seed=proxy.seed % 2**32, n_startup_trials=2 * _ROUND, constant_liar=True)
+    sampler = optuna.samplers.TPESampler(
+        seed=proxy.seed % 2**32, n_startup_trials=2 * _ROUND, constant_liar=True
+    )
     search = optuna.create_study(sampler=sampler)
     own = min(plain.points, key=lambda point: point.loss)
     tried: list[dict[str, Any]] = [{"knobs": {}, "lr": own.lr, "loss": own.loss, "status": own.status}]
@@ -70,7 +74,9 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
             (prefix_of(knobs), config, min(trial.params["lr"], 0.99 * rate_ceiling(config)))
             for trial, knobs, config in zip(asked, chosen, configs, strict=True)
         ]
-        for trial, knobs, point in zip(asked, chosen, measure_points(study, settings, sweep.seeds), strict=True):
+        for trial, knobs, point in zip(
+            asked, chosen, measure_points(study, settings, sweep.seeds), strict=True
+        ):
             if point.status == "failed":
                 search.tell(trial, state=optuna.trial.TrialState.FAIL)
             else:

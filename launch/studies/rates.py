@@ -41,7 +41,9 @@ def fit(points: Sequence[Point]) -> Curve:
         left, right = x[x < 0].max(), x[x > 0].min()
         # A wing that has left the bowl, as it does near divergence, must not drag the fit.
         bowl = max(1e-9, y[x == left][0] - best.loss, y[x == right][0] - best.loss)
-        weights = np.exp(-((2 * x / (right - left)) ** 2) / 4) / np.maximum(1, (y - best.loss) / (4 * bowl)) ** 2
+        weights = (
+            np.exp(-((2 * x / (right - left)) ** 2) / 4) / np.maximum(1, (y - best.loss) / (4 * bowl)) ** 2
+        )
         a, b, c = np.polyfit(x, y, 2, w=weights)
         if a > 0:
             bottom = float(np.clip(-b / (2 * a), left, right))
@@ -50,7 +52,11 @@ def fit(points: Sequence[Point]) -> Curve:
 
 
 def search(
-    measure: Callable[[list[float]], list[Point]], rates: Sequence[float], most: int, ceiling: float, at_once: int = 1
+    measure: Callable[[list[float]], list[Point]],
+    rates: Sequence[float],
+    most: int,
+    ceiling: float,
+    at_once: int = 1,
 ) -> Curve:
     """Try `rates`, and go on outwards at their spacing while the best is at an edge, up to `most` rates."""
     points = measure([rate for rate in rates if rate < ceiling])
@@ -99,7 +105,9 @@ def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], 
     return points
 
 
-def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int) -> Curve:
+def rate_curve(
+    study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int
+) -> Curve:
     def measure(wanted: list[float]) -> list[Point]:
         return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
 
@@ -108,6 +116,10 @@ def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float]
 
 def point_rows(points: Sequence[dict[str, Any]]) -> list[list[str]]:
     return [
-        [f"{p['lr']:.3g}", f"{math.log2(p['lr']):.1f}", f"{p['loss']:.4f}" if p["status"] == "finished" else p["status"]]
+        [
+            f"{p['lr']:.3g}",
+            f"{math.log2(p['lr']):.1f}",
+            f"{p['loss']:.4f}" if p["status"] == "finished" else p["status"],
+        ]
         for p in points
     ]

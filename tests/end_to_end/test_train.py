@@ -50,7 +50,14 @@ def test_two_ranks_stop_and_resume_on_one_with_half_the_rate(tmp_path, text):
     assert events(folder, "config_change")[0]["changes"]["optim.lr"] == [rate, rate / 2]
     mirrored = wandb_history(folder, "train/*,val/*,perf/*")
     assert len({path.name.rpartition("-")[2] for path in folder.path.glob("wandb/offline-run-*")}) == 1
-    for key in ("train/loss", "val/loss", "train/grad_norm", "train/clip_rate", "train/lr", "perf/memory_bytes"):
+    for key in (
+        "train/loss",
+        "val/loss",
+        "train/grad_norm",
+        "train/clip_rate",
+        "train/lr",
+        "perf/memory_bytes",
+    ):
         assert {row["step"]: row[key] for row in mirrored if key in row} == column(folder, key)
 
 

@@ -33,7 +33,10 @@ class Recovery:
 
     def skipping(self, first_step: int, last_step: int, batch_size: int) -> "Recovery":
         """With the batches that those steps would now train on left out."""
-        new = [self.first_sample(first_step, batch_size), self.first_sample(last_step, batch_size) + batch_size]
+        new = [
+            self.first_sample(first_step, batch_size),
+            self.first_sample(last_step, batch_size) + batch_size,
+        ]
         merged: list[list[int]] = []
         for start, stop in sorted([*self.skipped, new]):
             if merged and start <= merged[-1][1]:
@@ -46,7 +49,9 @@ class Recovery:
         beta2 = optim.beta2
         if self.beta2_gap_scale != 1:
             beta2 = max(min(beta2, optim.beta1), 1 - (1 - beta2) * self.beta2_gap_scale)
-        return replace(optim, lr=optim.lr * self.lr_scale, clip=(optim.clip or 0) * self.clip_scale or None, beta2=beta2)
+        return replace(
+            optim, lr=optim.lr * self.lr_scale, clip=(optim.clip or 0) * self.clip_scale or None, beta2=beta2
+        )
 
     def after_divergence(
         self, onset: int, step: int, back_to: int, batch_size: int, health: HealthConfig
@@ -67,7 +72,13 @@ class Recovery:
 
     def facts(self, config: Config) -> dict[str, Any]:
         optim = self.applied_to(config.optim)
-        return {"try": self.tries, "skipped": self.skipped, "lr": optim.lr, "clip": optim.clip, "beta2": optim.beta2}
+        return {
+            "try": self.tries,
+            "skipped": self.skipped,
+            "lr": optim.lr,
+            "clip": optim.clip,
+            "beta2": optim.beta2,
+        }
 
     def describe(self, config: Config, from_step: int) -> str:
         optim = self.applied_to(config.optim)

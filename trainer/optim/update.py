@@ -99,7 +99,9 @@ def _scaled_buckets(slots: list[Slot], scale: float, limit: int) -> Iterator[lis
     bucket: list[Slot] = []
     used = 0
     for slot in slots:
-        for value, grad, first, second in zip(*(t.view(-1).split(limit) for t in slot[:4] if t is not None), strict=True):
+        for value, grad, first, second in zip(
+            *(t.view(-1).split(limit) for t in slot[:4] if t is not None), strict=True
+        ):
             if used + (size := grad.numel()) > limit:
                 yield bucket
                 bucket, used = [], 0
@@ -116,7 +118,9 @@ def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> No
     """
     device = slots[0].value.device
     counter = torch.full((), step, dtype=torch.float32, device=device)
-    for bucket in [slots] if scale == 1 else _scaled_buckets(slots, scale, 2**19 if device.type == "cpu" else 2**25):
+    for bucket in (
+        [slots] if scale == 1 else _scaled_buckets(slots, scale, 2**19 if device.type == "cpu" else 2**25)
+    ):
         torch._fused_adamw_(
             [slot.value for slot in bucket],
             [slot.grad for slot in bucket],

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -116,9 +117,8 @@ class RunFolder:
     def set_aside_checkpoint(self, step: int, why: str) -> None:
         """Keep a checkpoint for inspection, under a name that nothing loads."""
         path = self.checkpoint(step)
-        target = path.with_suffix(f".{why}")
-        shutil.rmtree(target, ignore_errors=True)
-        path.rename(target)
+        earlier = len(list(path.parent.glob(f"{path.name}.{why}*")))
+        path.rename(path.with_suffix(f".{why}-{time.time_ns()}" if earlier else f".{why}"))
 
     def clear_drafts(self) -> None:
         for draft in self.path.glob("checkpoints/.step-*"):

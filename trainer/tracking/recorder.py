@@ -18,7 +18,9 @@ class Recorder:
         if active:
             self._metrics.mend()
             self._events.mend()
-            self.attempt = max((e["attempt"] for e in self._events.rows() if e["kind"] in BEGINNINGS), default=-1)
+            self.attempt = max(
+                (e["attempt"] for e in self._events.rows() if e["kind"] in BEGINNINGS), default=-1
+            )
 
     def begin_attempt(self, kind: str, step: int, message: str, **details: Any) -> None:
         """Rows of earlier attempts beyond `step` are abandoned from here on."""

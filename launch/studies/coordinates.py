@@ -1,0 +1,143 @@
+"""`widthwise coord-check`: under a right parametrization, activations and their changes ignore the width."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from annotated_types import MinLen
+from torch import Tensor
+
+from ...model.decoder import MLP, Attention, Decoder
+from ...model.shape import Count
+from ...trainer import files
+from ...trainer.config import Config, parse, strictly
+from ...trainer.data.prepare import Corpus, prepare, require_enough
+from ...trainer.errors import UserError
+from ...trainer.loop import Trainer
+from ...trainer.tracking.folder import RunFolder
+from ...trainer.world import World
+from ..compose import Request, compose
+from ..dashboard import figures
+from ..job import say
+from ..resolve import on_this_machine, requested
+from ..table import table
+from ..train import create, fresh_folder
+from .trials import VERSION
+
+# Slopes of log size on log width. A missing rule shows as 0.5 or 1. Sizes may fall: under muP the first
+# logits do, by design. A change has a part that fades with width too, so it may fall a little.
+RISE, FALL = 0.25, -0.4
+KINDS = ("initial", "size", "change")
+
+
+@strictly
+@dataclass(frozen=True)
+class CheckConfig:
+    dir: str | None
+    widths: Annotated[tuple[Count, ...], MinLen(4)] | None
+    steps: Count
+    seeds: Count
+
+
+@torch.no_grad()
+def _activations(model: Decoder, tokens: Tensor) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    hooks = [model.blocks[0].register_forward_pre_hook(lambda _, inputs: found.update(embedding=inputs[0]))]
+    for name, module in model.named_modules():
+        if isinstance(module, Attention | MLP):
+            hooks.append(
+                module.register_forward_hook(lambda _, __, out, name=name: found.update({name: out}))
+            )  # type: ignore[misc]
+    found["logits"] = model(tokens)
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+def _sizes(config: Config, corpus: Corpus, steps: int) -> dict[str, list[float]]:
+    """Each layer's root mean square, by KINDS, on a batch that is not trained on."""
+    world = World(device=torch.device("cuda", 0) if config.launch.device == "cuda" else torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(Path(scratch))
+        trainer = Trainer(create(folder, config, corpus), folder, world)
+        trainer.restore()
+        tokens = trainer.val.share(np.arange(min(4, trainer.val.count)), 4, world).to(world.device).tokens[0]
+        before = _activations(trainer.model, tokens)
+        for _ in range(steps):
+            trainer.update(trainer.backward())
+        after = _activations(trainer.model, tokens)
+    parts = {name: (before[name], after[name], after[name] - before[name]) for name in before}
+    return {name: [t.square().mean().sqrt().item() for t in tensors] for name, tensors in parts.items()}
+
+
+def _judged(kind: str, widths: list[int], rms: np.ndarray) -> dict[str, Any]:
+    usable = np.isfinite(rms).all() and (rms > 0).all()
+    slope = float(np.polyfit(np.log(widths), np.log(rms), 1)[0]) if usable else np.inf
+    return {
+        "rms": rms.tolist(),
+        "slope": slope,
+        "passed": slope <= RISE and (kind != "change" or slope >= FALL),
+    }
+
+
+def coordinate_check(request: Request) -> dict[str, Any]:
+    settings = parse(CheckConfig, compose(request)["coord_check"], "coord_check.")
+    # The check needs few tokens and few layers, whatever the model's own size.
+    small = (
+        "model.depth=2",
+        "model.seq_len=64",
+        "train.batch_size=4",
+        "model.vocab_size=null",
+        "optim.lr=1e-3",
+    )
+    steady = ("schedule.warmup=0", "schedule.floor=1", "precision=fp32", "compile=false", "launch.nproc=1")
+    config = on_this_machine(requested(request.beneath(*small, *steady)))
+    first = -(-64 // config.model.width_step) * config.model.width_step
+    widths = sorted(set(settings.widths or [first * 2**n for n in range(5 if first < 128 else 4)]))
+    if len(widths) < 4 or any(width % config.model.width_step for width in widths):
+        raise UserError(f"coord_check.widths must be four or more multiples of {config.model.width_step}")
+    corpus = prepare(config.data)
+    require_enough(corpus, config.model.seq_len, config.train.batch_size)
+    path = Path(settings.dir).absolute() if settings.dir else fresh_folder(config.run.root, "coord-check-")
+    if (path / "study.json").exists():
+        raise UserError(f"{path} already holds a study; name a new coord_check.dir")
+    path.mkdir(parents=True, exist_ok=True)
+
+    by_width = []
+    for width in widths:
+        say(f"width {width}")
+        sized = replace(config, model=replace(config.model, width=width))
+        seeds = range(config.seed, config.seed + settings.seeds)
+        by_width.append([_sizes(replace(sized, seed=seed), corpus, settings.steps) for seed in seeds])
+    layers = {}
+    for name in by_width[0][0]:
+        means = np.array([[run[name] for run in runs] for runs in by_width]).mean(axis=1)  # [widths, kinds]
+        layers[name] = {kind: _judged(kind, widths, means[:, i]) for i, kind in enumerate(KINDS)}
+    result = {
+        "dir": str(path),
+        "parametrization": config.model.parametrization
+        + "".join(f" without {r}" for r in config.model.without),
+        "widths": widths,
+        "steps": settings.steps,
+        "layers": layers,
+        "passed": all(found["passed"] for layer in layers.values() for found in layer.values()),
+    }
+    result["plot"] = figures.save(figures.coordinate_check(result), path / "coord-check.html")
+    files.write_json(path / "study.json", VERSION, {"kind": "coord-check", "identity": {}, "result": result})
+    return result
+
+
+def describe_check(result: dict[str, Any]) -> str:
+    rows = [
+        [name, *(f"{layer[k]['slope']:+.2f}{'  ' if layer[k]['passed'] else ' !'}" for k in KINDS)]
+        for name, layer in result["layers"].items()
+    ]
+    verdict = "passes" if result["passed"] else "FAILS at each !, so a rate will not transfer"
+    return (
+        f"{table(['Slope against width', 'at the start', 'after training', 'change'], rows)}\n\n"
+        f"{result['parametrization']} {verdict}. Limits: {RISE:+} on all, and {FALL:+} on a change.\n"
+        f"Plot  {result['plot']}"
+    )
