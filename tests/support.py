@@ -103,3 +103,12 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def wandb_history(folder, key):
+    """What the real client stored, over all of the run's offline files."""
+    values = []
+    for path in sorted(folder.path.glob("wandb/offline-run-*")):
+        command = [sys.executable, "-m", "wandb", "leet", "history", path, "--keys", key, "--limit", "1000"]
+        values += json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["rows"]
+    return values

@@ -12,12 +12,13 @@ from .optim.ancestors import AdamL2, Momentum
 from .optim.shards import local
 from .world import World
 
+META = torch.device("meta")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def empty_model(config: Config, world: World) -> Decoder:
     """Built on the meta device and sharded first, so a rank allocates only its own rows."""
-    with torch.device("meta"):
+    with META:
         model = Decoder(config.model, DTYPES[config.precision], config.parallel.activation_checkpointing)
         if config.precision == "fp8":
             from ..model import fp8

@@ -28,8 +28,8 @@ from ..train import create, fresh_folder
 from .trials import VERSION
 
 # Slopes of log size on log width. A missing rule shows as 0.5 or 1. Sizes may fall: under muP the first
-# logits do, by design. A change has a part that fades with width too, so it may fall a little.
-RISE, FALL = 0.25, -0.4
+# logits do, by design. A change may not, or a wide model would stop learning.
+RISE, FALL = 0.25, -0.25
 KINDS = ("initial", "size", "change")
 
 
@@ -57,6 +57,20 @@ def _activations(model: Decoder, tokens: Tensor) -> dict[str, Tensor]:
     return found
 
 
+@torch.no_grad()
+def _logits_with_head(model: Decoder, tokens: Tensor, head: dict[str, Tensor]) -> Tensor:
+    """The logits that today's last hidden state gives under another output matrix."""
+    hidden: list[Tensor] = []
+
+    def pin(_: object, __: object, out: Tensor) -> Tensor:
+        hidden.append(out)
+        return hidden[0]
+
+    with model.norm.register_forward_hook(pin):
+        model(tokens)
+        return torch.func.functional_call(model, head, (tokens,))
+
+
 def _sizes(config: Config, corpus: Corpus, steps: int) -> dict[str, list[float]]:
     """Each layer's root mean square, by KINDS, on a batch that is not trained on."""
     world = World(device=torch.device("cuda", 0) if config.launch.device == "cuda" else torch.device("cpu"))
@@ -66,10 +80,16 @@ def _sizes(config: Config, corpus: Corpus, steps: int) -> dict[str, list[float]]
         trainer.restore()
         tokens = trainer.val.share(np.arange(min(4, trainer.val.count)), 4, world).to(world.device).tokens[0]
         before = _activations(trainer.model, tokens)
+        name = "embedding" if config.model.tie_embeddings else "head"
+        first_head = {name: trainer.model.get_parameter(name).detach().clone()}
         for _ in range(steps):
             trainer.update(trainer.backward())
         after = _activations(trainer.model, tokens)
     parts = {name: (before[name], after[name], after[name] - before[name]) for name in before}
+    # Most of the logits' early change is the random first head's, which fades with width by design.
+    # What must keep its size is the part that the head has learned.
+    learned = after["logits"] - _logits_with_head(trainer.model, tokens, first_head)
+    parts["logits"] = (before["logits"], after["logits"], learned)
     return {name: [t.square().mean().sqrt().item() for t in tensors] for name, tensors in parts.items()}
 
 

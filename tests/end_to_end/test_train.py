@@ -1,6 +1,5 @@
 """The command, as a user runs it."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,19 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from support import column, events, tiny, widthwise
+from support import column, events, tiny, wandb_history, widthwise
 from widthwise.trainer.tracking.folder import RunFolder
 
 REPOSITORY = Path(__file__).parents[2]
-
-
-def wandb_history(folder, key):
-    """What the real client stored, over all of the run's offline files."""
-    values = []
-    for path in sorted(folder.path.glob("wandb/offline-run-*")):
-        command = [sys.executable, "-m", "wandb", "leet", "history", path, "--keys", key, "--limit", "1000"]
-        values += json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["rows"]
-    return values
 
 
 def test_two_ranks_stop_and_resume_on_one_with_half_the_rate(tmp_path, text):

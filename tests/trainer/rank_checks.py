@@ -123,6 +123,28 @@ def train(name, stop_after, *options):
     note.write_text(json.dumps({"steps": seen, "state": state}))
 
 
+def a_nan_on_one_rank_is_one_decision():
+    class Poisoned(Trainer):
+        def backward(self):
+            losses = super().backward()
+            if world.rank == 1 and self.progress.step == 4:
+                local(self.model.embedding.grad)[0, 0] = math.nan
+            return losses
+
+    folder = RunFolder(root / "nan")
+    if world.is_main:
+        new_run(folder.path, text, *HERE, "train.steps=8")
+    world.gather_bytes(b"")
+    trainer = Poisoned(folder.config(), folder, world)
+    trainer.run()
+    assert (trainer.progress.skipped, trainer.optimizer.steps) == (1, 7)
+    assert all(
+        local(t).isfinite().all() for tensors in trainer.optimizer.state.values() for t in tensors.values()
+    )
+
+
+if ranks == 2:
+    a_nan_on_one_rank_is_one_decision()
 for layout in LAYOUTS:
     uneven_batches_give_the_mean_over_scored_tokens(*layout)
     the_optimizer_is_one_optimizer(*layout)

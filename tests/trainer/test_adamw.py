@@ -8,6 +8,7 @@ from torch import nn
 
 from widthwise.trainer import optim
 from widthwise.trainer.optim import AdamW
+from widthwise.trainer.optim.ancestors import AdamL2, Momentum
 
 RECIPE = {"lr": 0.1, "betas": (0.5, 0.5), "eps": 0.1, "weight_decay": 0.1}
 
@@ -95,7 +96,7 @@ def test_quadratic_bowl():
 
 
 def test_quadratic_bowl_with_sgd():
-    path = descend(lambda named: torch.optim.SGD(named, lr=0.1), 4)
+    path = descend(lambda named: Momentum(named, lr=0.1, betas=(0, 0)), 4)
     assert near(path.flatten(), [0.9, 0.6, 0.81, 0.36, 0.729, 0.216, 0.6561, 0.1296])
 
 
@@ -265,3 +266,19 @@ def test_small_updates_add_up_in_a_bf16_parameter():
     for _ in range(300):
         optimizer.step()
     assert theta.item() == 0.99609375
+
+
+def test_the_ancestors_match_pytorch():
+    momentum = descend(lambda named: Momentum(named, lr=0.05, betas=(0.9, 0)), 20)
+    torch.testing.assert_close(momentum, descend(lambda named: torch.optim.SGD(named, 0.05, 0.9), 20))
+    coupled = descend(lambda named: AdamL2(named, no_decay=[], **RECIPE), 20)
+    torch.testing.assert_close(coupled, descend(lambda named: torch.optim.Adam(named, **RECIPE), 20))
+
+
+def test_update_norms_are_those_of_the_trace():
+    optimizer = AdamW([("a", weight([[1, 2]], [[3, -1]]))])
+    for lr in (0.1, 0.02):
+        optimizer.step(lr=lr, clip=1, trace=True)
+    assert optimizer.update_norms()["a"] == pytest.approx(
+        optimizer.report.trace["a"].adaptive_delta.norm().item()
+    )

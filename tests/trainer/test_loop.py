@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -85,3 +86,21 @@ def test_mfu_is_unknown_on_a_device_that_is_not_in_the_table():
     assert hardware.mfu(1e5, 989 * 10**7, "NVIDIA H100 80GB HBM3", 2) == pytest.approx(0.5)
     assert hardware.card_named("NVIDIA H100 PCIe").tflops == 756
     assert hardware.mfu(1e5, 10**9, "NVIDIA L40", 1) is None and hardware.mfu(1e5, 10**9, "cpu", 1) is None
+
+
+def test_profile_steps_writes_a_trace_of_those_steps(tmp_path, text):
+    folder = train_here(tmp_path / "run", text, "profile.steps=[4,5]", "train.steps=6").folder
+    names = [
+        event["name"]
+        for event in json.loads((folder.path / "profile/trace-step-4.json").read_text())["traceEvents"]
+    ]
+    assert {name for name in names if name.startswith("ProfilerStep")} == {"ProfilerStep#3", "ProfilerStep#4"}
+
+
+def test_a_step_reads_from_the_device_once(tmp_path, text, monkeypatch):
+    trainer, reads = train_here(tmp_path / "run", text, "train.steps=2", "train.micro_batch_size=2"), []
+    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
+        plain = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda t, plain=plain: (reads.append(t), plain(t))[1])
+    trainer.update(trainer.backward())
+    assert len(reads) == 1

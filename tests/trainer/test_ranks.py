@@ -6,18 +6,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import column, identical, on_ranks, stored, train_here
+from support import column, events, identical, on_ranks, stored, train_here
 from widthwise.trainer.tracking.folder import RunFolder
 
 # 32 sequences do not divide among 3 ranks, and 40 steps go well into the second epoch.
 RUN = ["train.steps=40", "train.batch_size=32", "train.micro_batch_size=5", "model.tie_embeddings=true"]
 RUN += ["data.val_fraction=0.6", "model.depth=1"]
 HYBRID = [*RUN, "parallel.sharding=hybrid", "parallel.shard_size=2"]
+FP8 = ["precision=fp8", "fp8.emulate=true", "model.head_dim=16", "train.steps=6", "train.micro_batch_size=2"]
+DELAYED = [*FP8, "fp8.scaling=delayed", "parallel.activation_checkpointing=true"]
 PLAN = {
     4: [("moved", 12, RUN), ("four", None, HYBRID)],
     2: [("moved", 27, RUN), ("two", None, RUN), *(("broken", step, RUN) for step in (31, 36, None))],
     3: [("moved", None, RUN)],
 }
+PLAN[2] += [("dynamic", None, FP8), ("delayed", None, DELAYED), *(("again", n, DELAYED) for n in (3, None))]
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +70,18 @@ def test_stopping_twice_in_the_second_epoch_changes_no_bit(root):
     assert column(broken, "train/loss") == column(unbroken, "train/loss")
     assert identical(stored(broken), stored(unbroken))
     assert {row["attempt"] for row in broken.metrics.rows()} == {0, 1, 2}
+
+
+def test_fp8_under_fsdp_follows_bf16_and_its_history_is_resumed(root, tmp_path, text):
+    plain = train_here(tmp_path / "run", text, "precision=bf16", *FP8[2:]).folder
+    for name in ("dynamic", "delayed"):
+        assert column(RunFolder(root / name), "train/loss") == pytest.approx(
+            column(plain, "train/loss"), rel=0.01
+        )
+    whole = stored(RunFolder(root / "delayed"))
+    assert (whole["buffer/fp8.history"][:6] > 0).all() and identical(whole, stored(RunFolder(root / "again")))
+
+
+def test_a_nan_on_one_rank_is_explained(root):
+    (spike,) = events(RunFolder(root / "nan"), "spike")
+    assert spike["step"] == 5 and spike["layers"][0]["layer"] == "embedding"

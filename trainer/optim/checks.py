@@ -1,5 +1,6 @@
 """Checks that need no tensor values: names and hyperparameters."""
 
+import ctypes
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -75,6 +76,11 @@ def undecayed(
     return rest
 
 
+def rounded(value: float, dtype: torch.dtype) -> float:
+    """The value as fp32 or fp64 arithmetic sees it."""
+    return ctypes.c_float(value).value if dtype == torch.float32 else value
+
+
 def check_hyper(hyper: Hyper, dtypes: Collection[torch.dtype]) -> None:
     lr, decay = hyper.lr, hyper.weight_decay
     for what, value, valid, rule in (
@@ -87,7 +93,7 @@ def check_hyper(hyper: Hyper, dtypes: Collection[torch.dtype]) -> None:
         if not (valid and math.isfinite(value)):
             raise HyperparameterError(f"{what} must be finite and {rule}, not {value}")
     for dtype in dtypes if decay else ():
-        if not 0 < (product := torch.tensor(lr * decay, dtype=dtype, device="cpu").item()) < 1:
+        if not 0 < (product := rounded(lr * decay, dtype)) < 1:
             raise HyperparameterError(
                 f"lr x weight_decay must lie strictly between 0 and 1, "
                 f"but {lr} x {decay} rounds to {product} in {dtype}"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .checks import rounded
 from .errors import ClipUnderflowError
 from .survey import Survey
 
@@ -34,6 +35,6 @@ def choose_transform(
         return Transform(uniform, clipped=True)
     peak = measure_peak()
     normalized = clip / (survey.relative_norm * (survey.peak / peak))
-    if torch.tensor(normalized, dtype=dtype, device="cpu") == 0:
+    if rounded(normalized, dtype) == 0:
         raise ClipUnderflowError(f"clip {clip} over the gradient's relative norm rounds to zero in {dtype}")
     return Transform(normalized, peak, clipped=True)
