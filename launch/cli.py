@@ -15,16 +15,12 @@ def _parser() -> argparse.ArgumentParser:
         description="Train language models on sharded ranks. Settings are Hydra overrides: KEY=VALUE.",
         epilog="`widthwise train --cfg job` lists every key.",
     )
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON document; progress goes to stderr"
-    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, composes: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument(
-            "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
-        )
+        sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document")
         if composes:
             sub.epilog = "Settings follow as Hydra overrides, such as model=124m optim.lr=0.002."
             sub.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and do nothing")
@@ -36,13 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "train a model")
     train.add_argument("--multirun", "-m", action="store_true", help="one run for each value of KEY=A,B,C")
     resume = command("resume", "go on with a run from its last whole checkpoint", composes=False)
-    resume.add_argument(
-        "run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow"
-    )
+    resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
     resume.add_argument("--from-step", type=int, metavar="N", help="go back to the checkpoint of that step")
-    resume.add_argument(
-        "--skip", metavar="A:B", help="leave out the batches that steps A to B would train on"
-    )
+    resume.add_argument("--skip", metavar="A:B", help="leave out the batches that steps A to B would train on")
     command("sweep", "tune a narrow proxy, and write the config of the wide model")
     command("coord-check", "check that activations keep their size as the model widens")
     command("transfer", "draw loss against rate at several widths and depths")
@@ -50,9 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     spikes.add_argument("file", metavar="FILE", help="a run folder, or a CSV or JSON Lines file")
     for option, what in (("--step", "steps"), ("--loss", "training loss"), ("--grad-norm", "gradient norms")):
         spikes.add_argument(option, metavar="COLUMN", help=f"the column of {what}, if it is not obvious")
-    spikes.add_argument(
-        "--warmup", type=int, metavar="STEP", help="the warm-up's last step; default: about 2%%"
-    )
+    spikes.add_argument("--warmup", type=int, metavar="STEP", help="the warm-up's last step; default: about 2%%")
     spikes.add_argument("--encoding", default="utf-8-sig", help="the file's, if it is not UTF-8")
     command("ablate", "train with each lever of the recipe removed in turn")
     command("plan", "say whether a run fits a card, and how long it will take")

@@ -62,9 +62,7 @@ def _parse(override: str, sweeping: bool = False) -> Override:
     try:
         parsed = OverridesParser.create().parse_overrides([override])[0]
     except OverrideParseException:
-        raise UserError(
-            f"cannot read {override!r}: write KEY=VALUE, with text that has spaces in quotes"
-        ) from None
+        raise UserError(f"cannot read {override!r}: write KEY=VALUE, with text that has spaces in quotes") from None
     if parsed.is_sweep_override() and not sweeping:
         raise UserError(f"{override} gives several values; add -m to run each, or quote it if it is one")
     return parsed
@@ -83,14 +81,10 @@ def expand(request: Request) -> list[Request]:
         if not parsed.is_sweep_override():
             choices.append([override])
         elif parsed.is_discrete_sweep():
-            choices.append(
-                [f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()]
-            )
+            choices.append([f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()])
         else:
             raise UserError(f"{override} is not a list of values; -m takes a,b,c or range(...)")
-    return [
-        Request(chosen, request.config_dir, request.config_name) for chosen in itertools.product(*choices)
-    ]
+    return [Request(chosen, request.config_dir, request.config_name) for chosen in itertools.product(*choices)]
 
 
 def _composed(request: Request) -> DictConfig:
@@ -124,9 +118,7 @@ def _explain(error: Exception) -> str:
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        near = "".join(
-            f" did you mean {group}={n}?" for n in difflib.get_close_matches(name, error.options, 1)
-        )
+        near = "".join(f" did you mean {group}={n}?" for n in difflib.get_close_matches(name, error.options, 1))
         return f"there is no {group}={name};{near} The choices are {', '.join(error.options)}"
     if refused := re.match(r"Could not override '([^']+)'", text):
         defaults = compose(Request())

@@ -21,6 +21,7 @@ _NAMES = {
         "steps",
         "iter",
         "iteration",
+        "wandbstep",
     ),
     "loss": ("trainloss", "trainingloss", "losstrain", "loss", "lmloss", "trainceloss", "celoss"),
     "grad-norm": ("traingradnorm", "gradnorm", "gradientnorm", "gnorm", "norm"),
@@ -40,24 +41,18 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
     try:
         lines = path.read_text(encoding=encoding).split("\n")
     except (UnicodeError, LookupError) as error:
-        raise UserError(
-            f"{path} is not {encoding} text ({error}); name its encoding with --encoding"
-        ) from None
+        raise UserError(f"{path} is not {encoding} text ({error}); name its encoding with --encoding") from None
     first = next((line for line in lines if line.strip(" \t,;")), "")
     if not first.lstrip().startswith("{"):
         skipped = lines.index(first) if first else 0
-        reader = csv.DictReader(
-            lines[skipped:], delimiter=max(",;\t|", key=first.count), skipinitialspace=True
-        )
+        reader = csv.DictReader(lines[skipped:], delimiter=max(",;\t|", key=first.count), skipinitialspace=True)
         try:
             for row in reader:
                 if any(row.pop(None, ())):
-                    raise UserError(
-                        f"{path}, line {skipped + reader.line_num}: more cells than the header has"
-                    )
-                if len(set(reader.fieldnames or ())) < len(reader.fieldnames or ()) - (
-                    reader.fieldnames or []
-                ).count(""):
+                    raise UserError(f"{path}, line {skipped + reader.line_num}: more cells than the header has")
+                if len(set(reader.fieldnames or ())) < len(reader.fieldnames or ()) - (reader.fieldnames or []).count(
+                    ""
+                ):
                     raise UserError(f"{path}: the header names a column twice")
                 yield skipped + reader.line_num, row
         except csv.Error as error:
@@ -65,14 +60,14 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
         return
     for number, line in enumerate(lines, 1):
         try:
-            row = json.loads(line) if line.strip() else {}
+            record = json.loads(line) if line.strip() else {}
         except ValueError:
             if number == len(lines):  # torn by a kill
                 return
-            row = None
-        if not isinstance(row, dict):
+            record = None
+        if not isinstance(record, dict):
             raise UserError(f"{path}, line {number} is not a JSON object")
-        yield number, row
+        yield number, record
 
 
 def _column(role: str, asked: str | None, columns: list[str], path: Path) -> str | None:
@@ -82,13 +77,10 @@ def _column(role: str, asked: str | None, columns: list[str], path: Path) -> str
         # A W&B chart export calls a column "run name - metric".
         metric = {name: name.rpartition(" - ")[2].strip().lower() for name in columns}
         usable = {name: text for name, text in metric.items() if not _OTHER.search(text)}
-        exact = (
-            [n for n, text in usable.items() if re.sub(r"[^a-z]", "", text) == known]
-            for known in _NAMES[role]
-        )
+        # W&B's own `_step` counts calls to log, so any other step column is better.
+        usable = {name: "wandb step" if text == "_step" else text for name, text in usable.items()}
+        exact = ([n for n, text in usable.items() if re.sub(r"[^a-z]", "", text) == known] for known in _NAMES[role])
         found = next(filter(None, exact), [n for n, text in usable.items() if re.search(_HINTS[role], text)])
-        if role == "step":  # W&B's own `_step` counts calls to log
-            found = [name for name in found if not name.endswith("_step")] or found
         if not found and role != "loss":
             return None
     if len(found) != 1:
@@ -96,9 +88,7 @@ def _column(role: str, asked: str | None, columns: list[str], path: Path) -> str
     return found[0]
 
 
-def read_curve(
-    path: Path, step: str | None, loss: str | None, grad_norm: str | None, encoding: str
-) -> list[Sample]:
+def read_curve(path: Path, step: str | None, loss: str | None, grad_norm: str | None, encoding: str) -> list[Sample]:
     """The rows that have a loss, in the file's order. With no step column, they count from 1."""
     records = list(_records(path, encoding))
     columns = list(dict.fromkeys(name for _, row in records for name in row))
@@ -114,9 +104,7 @@ def read_curve(
             try:
                 values.append(None if cell.lower() in _ABSENT else float(cell))
             except ValueError:
-                raise UserError(
-                    f"{path}, line {number}: {name} is {cell[:40]!r}; write numbers as 1234.5"
-                ) from None
+                raise UserError(f"{path}, line {number}: {name} is {cell[:40]!r}; write numbers as 1234.5") from None
         at, value, norm = values
         if value is None:
             continue

@@ -13,9 +13,7 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             "the model. Leave schedule.warmup unset."
         )
     if optim.algorithm == "adam_l2" and optim.weight_decay:
-        found.append(
-            "coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw."
-        )
+        found.append("coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw.")
     if not optim.clip:
         found.append("clipping is off, so one bad batch enters the moments at full size. Use optim.clip=1.")
     if optim.beta2 >= 0.995:

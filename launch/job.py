@@ -36,9 +36,7 @@ def _introduce(config: Config, folder: RunFolder) -> None:
     say(f"Run    {folder.path}")
     say(f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}")
     say(f"Data   {split.stop - split.start:,} tokens ({tail} left over at the end), {epochs:.2f} epochs")
-    say(
-        f"Batch  {config.train.batch_size} sequences: ranks {launch.ranks} ({launch.device}), passes {passes}, rows {rows}"
-    )
+    say(f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each {passes} x {rows} sequences")
     for warning in hazards(config, hardware.has_bf16(launch.device)):
         say(f"warning: {warning}")
 
@@ -134,9 +132,7 @@ class Job:
             ranks.end()
         if folder.summary()["status"] != "running":
             return None
-        return (
-            Failure(f"the ranks hung for {timeout:g} s (launch.timeout)", False) if hung else ranks.failure()
-        )
+        return Failure(f"the ranks hung for {timeout:g} s (launch.timeout)", False) if hung else ranks.failure()
 
     def _fail(self, cause: str) -> None:
         message = f"{cause} (log: {self.folder.logs / 'ranks.log'})"

@@ -95,11 +95,7 @@ def plan(request: Request) -> dict[str, Any]:
         default = _GPUS_A_NODE if config.launch.nodes > 1 else hardware.gpu_count() or 1
         launch = replace(config.launch, device="cuda", nproc=config.launch.nproc or default)
     config = settled(config, launch, card)
-    shape, tokens, card_bytes = (
-        config.model,
-        config.train.steps * config.batch_tokens,
-        card.memory_gib * 2**30,
-    )
+    shape, tokens, card_bytes = (config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30)
     mfu, mfu_source = _mfu(settings)
     flops = tokens * shape.flops_per_token
     gpu_hours = flops / (mfu * card.tflops * 1e12) / 3600
@@ -146,9 +142,7 @@ def describe_plan(found: dict[str, Any]) -> str:
     elif found["to_fit"]:
         verdict = f"It does not fit on {where}. It would with {' '.join(found['to_fit'])}"
     else:
-        verdict = (
-            f"It does not fit on {where}, nor on 1,024 of them. Lower model.seq_len or the model's size."
-        )
+        verdict = f"It does not fit on {where}, nor on 1,024 of them. Lower model.seq_len or the model's size."
     lines = [
         f"Parameters  {found['parameters']:,}",
         f"Tokens      {found['tokens']:,} ({found['tokens'] / found['parameters']:.3g} a parameter)",

@@ -26,15 +26,7 @@ def rank_command(launch: LaunchConfig, program: list[str]) -> list[str]:
         return python + program
     # --multi_gpu is Accelerate's only way to start several ranks; ACCELERATE_USE_CPU makes them gloo's.
     options = f"--multi_gpu --num_processes {launch.ranks} --main_process_port 0".split()
-    return [
-        *python,
-        "-m",
-        "accelerate.commands.launch",
-        "--config_file",
-        str(_ACCELERATE_CONFIG),
-        *options,
-        *program,
-    ]
+    return [*python, "-m", "accelerate.commands.launch", "--config_file", str(_ACCELERATE_CONFIG), *options, *program]
 
 
 def rank_environment(launch: LaunchConfig) -> dict[str, str]:

@@ -72,9 +72,7 @@ def _require_fp8(config: Config, card: Card | None) -> None:
             "use precision=bf16, or fp8.emulate=true for the rounding without the speed"
         )
     if any(size % 16 for size in (config.model.width, config.model.qkv_width, config.model.seq_len)):
-        raise UserError(
-            "precision=fp8 needs model.width, model.head_dim and model.seq_len in multiples of 16"
-        )
+        raise UserError("precision=fp8 needs model.width, model.head_dim and model.seq_len in multiples of 16")
 
 
 def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
@@ -91,11 +89,7 @@ def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
         raise UserError(f"parallel.shard_size must divide the {launch.ranks} ranks; use one of {fits}")
     if config.precision == "fp8":
         _require_fp8(config, card)
-    if (
-        card
-        and config.train.micro_batch_size is None
-        and not memory.fits(config, room := card.memory_gib * 2**30)
-    ):
+    if card and config.train.micro_batch_size is None and not memory.fits(config, room := card.memory_gib * 2**30):
         config = memory.with_micro_batch(config, max(1, memory.largest_micro_batch(config, room)))
     return config
 

@@ -84,39 +84,27 @@ def _same_corpus(folder: RunFolder, saved: Config, config: Config) -> Corpus:
     corpus = folder.corpus()
     splits = (corpus.train, corpus.val)
     try:
-        if config.data == saved.data and all(
-            Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits
-        ):
+        if config.data == saved.data and all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits):
             return corpus
     except (OSError, ValueError):
         say("The run's token shards are gone from the cache, so they are made again.")
     again = prepare(config.data)
     for key, old, new in zip(("data.train", "data.val"), splits, (again.train, again.val), strict=True):
         if replace(new, folder=old.folder) != old:
-            raise UserError(
-                f"the text of {key} is not what this run began with; point {key}= at the original"
-            )
+            raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
     return again
 
 
-def _recovery(
-    folder: RunFolder, config: Config, step: int, skip: str | None, changed: Collection[str]
-) -> Recovery:
+def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, changed: Collection[str]) -> Recovery:
     """A value that the user gives replaces whatever the run had made of that setting by itself."""
     recovery = folder.recovery()
-    for key, scale in (
-        ("optim.lr", "lr_scale"),
-        ("optim.clip", "clip_scale"),
-        ("optim.beta2", "beta2_gap_scale"),
-    ):
+    for key, scale in (("optim.lr", "lr_scale"), ("optim.clip", "clip_scale"), ("optim.beta2", "beta2_gap_scale")):
         if key in changed:
             recovery = replace(recovery, **{scale: 1.0})  # type: ignore[arg-type]
     if skip is not None:
         bounds = re.fullmatch(r"(\d+)[:-](\d+)", skip)
         if not bounds or not step < int(bounds[1]) <= int(bounds[2]):
-            raise UserError(
-                f"--skip takes FIRST:LAST, both after step {step}, where the run goes on (--from-step)"
-            )
+            raise UserError(f"--skip takes FIRST:LAST, both after step {step}, where the run goes on (--from-step)")
         recovery = recovery.skipping(int(bounds[1]), int(bounds[2]), config.train.batch_size)
     return replace(recovery, tries=0) if folder.summary()["status"] == "diverged" else recovery
 
@@ -129,9 +117,7 @@ def resume(
         saved, summary, back_to = folder.config(), folder.summary(), folder.recovery().back_to
         steps = [step for step in folder.checkpoint_steps() if back_to is None or step <= back_to]
         if from_step and from_step not in steps:
-            raise UserError(
-                f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}"
-            )
+            raise UserError(f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}")
         step = max(steps, default=0) if from_step is None else from_step
         config = on_this_machine(_changed(saved, overrides, step))
         config = replace(config, run=replace(config.run, dir=str(folder.path)))
@@ -148,13 +134,9 @@ def resume(
             return summary
 
         notes = [f"{key} {old} -> {new}" for key, (old, new) in changes.items()]
-        notes += [f"from step {from_step}"] * (from_step is not None) + [f"skipping steps {skip}"] * bool(
-            skip
-        )
+        notes += [f"from step {from_step}"] * (from_step is not None) + [f"skipping steps {skip}"] * bool(skip)
         if notes:
-            Recorder(folder).event(
-                "config_change", step, ", ".join(notes), changes=changes, skipped=recovery.skipped
-            )
+            Recorder(folder).event("config_change", step, ", ".join(notes), changes=changes, skipped=recovery.skipped)
             say(f"Changed: {', '.join(notes)}")
         for later in (later for later in steps if later > step):
             folder.set_aside_checkpoint(later, "abandoned")

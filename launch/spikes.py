@@ -46,9 +46,7 @@ def judge(samples: list[Sample], warmup: int, patience: int = _PATIENCE) -> list
     """Where the steps go back, as after a rewind, the detector goes back with them."""
     backs = [i for i in range(1, len(samples)) if samples[i].step < samples[i - 1].step]
     if len(backs) > 200:
-        raise UserError(
-            f"the steps go back {len(backs)} times; sort the file by step, and keep one run in it"
-        )
+        raise UserError(f"the steps go back {len(backs)} times; sort the file by step, and keep one run in it")
     events: dict[tuple[int, str], Event] = {}
     kept: list[Sample] = []
     for start, stop in zip([0, *backs], [*backs, len(samples)], strict=True):
@@ -100,20 +98,11 @@ def spikes(
 
 def describe_spikes(result: dict[str, Any]) -> str:
     rows = [
-        [
-            e["kind"],
-            str(e["step"]),
-            str(e["last_step"]),
-            f"{e['peak_loss']:.3g}",
-            str(e["skipped"]),
-            e["reason"],
-        ]
+        [e["kind"], str(e["step"]), str(e["last_step"]), f"{e['peak_loss']:.3g}", str(e["skipped"]), e["reason"]]
         for e in result["events"]
     ]
     listing = (
-        table(["", "from step", "to step", "peak loss", "skipped", "why"], rows)
-        if rows
-        else "No spike or divergence."
+        table(["", "from step", "to step", "peak loss", "skipped", "why"], rows) if rows else "No spike or divergence."
     )
     share = f"{result['spike_share']:.3%} in spikes or divergences"
     return f"{listing}\n{result['rows']:,} steps read: {share}; {result['skipped_steps']} would be skipped."

@@ -19,9 +19,7 @@ from .resolve import on_this_machine, requested
 def named_folder(config: Config) -> Path | None:
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser().absolute()
-    return (
-        None if config.run.name is None else Path(config.run.root).expanduser().absolute() / config.run.name
-    )
+    return None if config.run.name is None else Path(config.run.root).expanduser().absolute() / config.run.name
 
 
 def fresh_folder(root: str, prefix: str = "") -> Path:
@@ -62,9 +60,7 @@ def checked(config: Config) -> tuple[Config, Corpus]:
 
 def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
     """Make `folder` a run. The config goes last, because it is what marks one."""
-    config = replace(
-        config, run=replace(config.run, dir=str(folder.path), name=config.run.name or folder.path.name)
-    )
+    config = replace(config, run=replace(config.run, dir=str(folder.path), name=config.run.name or folder.path.name))
     folder.write_corpus(corpus)
     folder.write_config(config)
     return config

@@ -17,6 +17,4 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:  # [B, H or
     dtype = q.dtype
     if q.device.type == "cpu":  # its 16-bit backward is slower than fp32's
         q, k, v = q.float(), k.float(), v.float()
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=group > 1).to(
-        dtype
-    )
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=group > 1).to(dtype)

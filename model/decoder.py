@@ -136,5 +136,5 @@ class Decoder(nn.Module):
         Only `forward` is replaced, so parameter names stay and FSDP2's hooks run outside the graph.
         """
         for part in (*self.blocks, self.norm):
-            part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False)
+            part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
         self._softmax = torch.compile(softmax_rows, fullgraph=True, dynamic=False)

@@ -18,14 +18,10 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 def use_dynamic_scaling(model: Decoder, emulate: bool) -> None:
     exact = Float8GemmConfig(use_fast_accum=False)
-    convert_to_float8_training(
-        model.blocks, config=Float8LinearConfig(emulate=emulate, gemm_config_output=exact)
-    )
+    convert_to_float8_training(model.blocks, config=Float8LinearConfig(emulate=emulate, gemm_config_output=exact))
 
 
-def _product(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, emulate: bool
-) -> Tensor:
+def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, emulate: bool) -> Tensor:
     """a [M, K] x b [N, K] transposed, both fp8."""
     if emulate:
         return ((a.float() / a_scale) @ (b.float() / b_scale).T).to(dtype)

@@ -82,9 +82,7 @@ def identical(a, b):
 
 def widthwise(*words, expect=0, **options):
     """Run the command with --json. Returns its document and its standard error."""
-    done = subprocess.run(
-        [*CLI, *map(str, words), "--json"], capture_output=True, text=True, timeout=600, **options
-    )
+    done = subprocess.run([*CLI, *map(str, words), "--json"], capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == expect, done.stderr + done.stdout
     return json.loads(done.stdout), done.stderr
 

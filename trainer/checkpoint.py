@@ -42,9 +42,7 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def start(
-        self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], spare: Collection[int]
-    ) -> None:
+    def start(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], spare: Collection[int]) -> None:
         """Begin a save. Once it is whole, old checkpoints are deleted, but for the steps in `spare`."""
         self.wait()
         own = {name: t for name, t in tensors.items() if parallel.is_first_copy(t, self._world)}
@@ -104,9 +102,7 @@ class Saver:
     @staticmethod
     def _publish(draft: Path, final: Path, listed: dict[str, Any], state: dict[str, Any]) -> None:
         files.write_json(draft / _STATE, VERSION, state)
-        files.write_json(
-            draft / _MANIFEST, VERSION, {"files": {**listed, _STATE: _fingerprint(draft / _STATE)}}
-        )
+        files.write_json(draft / _MANIFEST, VERSION, {"files": {**listed, _STATE: _fingerprint(draft / _STATE)}})
         files.sync(draft)
         draft.rename(final)
         files.sync(final.parent)
@@ -150,9 +146,7 @@ def load(path: Path, tensors: dict[str, Tensor]) -> None:
                 stored, first, held = file.get_slice(name), int(first_row), parallel.held_rows(tensors[name])
                 start, stop = max(first, held.start), min(first + stored.get_shape()[0], held.stop)
                 if start < stop:
-                    local(tensors[name])[start - held.start : stop - held.start] = stored[
-                        start - first : stop - first
-                    ]
+                    local(tensors[name])[start - held.start : stop - held.start] = stored[start - first : stop - first]
                     filled[name] += stop - start
     if short := [name for name, rows in filled.items() if rows != len(parallel.held_rows(tensors[name]))]:
         raise RunError(f"{path} does not hold all of {short[0]}: it was saved from a different model")

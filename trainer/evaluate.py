@@ -32,13 +32,7 @@ def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows
 
 
 def generate(
-    model: Decoder,
-    prompt: list[int],
-    length: int,
-    vocab: int,
-    seed: int,
-    world: World,
-    temperature: float = 0.7,
+    model: Decoder, prompt: list[int], length: int, vocab: int, seed: int, world: World, temperature: float = 0.7
 ) -> list[int]:
     """`length` more tokens, drawn from the first `vocab` ids."""
     random = torch.Generator(world.device).manual_seed(seed)

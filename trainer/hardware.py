@@ -77,9 +77,7 @@ def installed_card() -> Card:
 
     found = torch.cuda.get_device_properties(0)
     known = card_named(found.name)
-    return Card(
-        found.name, (), found.total_memory / 2**30, known.tflops if known else 0, (found.major, found.minor)
-    )
+    return Card(found.name, (), found.total_memory / 2**30, known.tflops if known else 0, (found.major, found.minor))
 
 
 def processor(threads: int) -> str:

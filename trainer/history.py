@@ -21,9 +21,7 @@ class History:
         self.recovery = Recovery(**self._from_main(asdict(folder.recovery())))
 
     def _from_main(self, value: Any) -> Any:
-        return json.loads(
-            self._world.gather_bytes(json.dumps(value).encode() if self._world.is_main else b"")[0]
-        )
+        return json.loads(self._world.gather_bytes(json.dumps(value).encode() if self._world.is_main else b"")[0])
 
     def steps(self) -> list[int]:
         return self._from_main(self._folder.checkpoint_steps())

@@ -11,22 +11,14 @@ from .config import Config
 from .data.batches import Loader, Sequences
 from .data.tokenizer import load_tokenizer
 from .health.detector import Detector, Verdict
-from .health.recovery import last_good
+from .health.recovery import last_good, worth_keeping
 from .history import History
 from .layout import micro_batch
 from .optim import NonFiniteError
 from .profiling import paced_collector, tracing
 from .schedule import rate_share, warmup_steps
 from .state import Progress, tensors_of
-from .step import (
-    Losses,
-    Measurement,
-    accumulate,
-    attention_kernels,
-    calibrate_fp8,
-    measure,
-    remember_fp8_maxima,
-)
+from .step import Losses, Measurement, accumulate, attention_kernels, calibrate_fp8, measure, remember_fp8_maxima
 from .tracking.folder import RunFolder
 from .tracking.lines import Row
 from .tracking.recorder import Recorder
@@ -46,11 +38,7 @@ def due(every: int | None, step: int) -> bool:
 
 class Trainer:
     def __init__(
-        self,
-        config: Config,
-        folder: RunFolder,
-        world: World,
-        stop_requested: Callable[[], bool] = lambda: False,
+        self, config: Config, folder: RunFolder, world: World, stop_requested: Callable[[], bool] = lambda: False
     ) -> None:
         self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
         corpus = folder.corpus()
@@ -70,10 +58,7 @@ class Trainer:
     def run(self) -> None:
         config = self.config
         resumed = self.restore()
-        done, last = (
-            self.progress.step,
-            min(config.train.steps, config.train.stop_after or config.train.steps),
-        )
+        done, last = (self.progress.step, min(config.train.steps, config.train.stop_after or config.train.steps))
         self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
         if not resumed and config.health.enabled and config.health.max_rewinds:
             self.save()  # something to go back to, and early proof that the disk takes a checkpoint
@@ -154,20 +139,14 @@ class Trainer:
         if not config.health.enabled:
             return Verdict("ok")
         warmup = warmup_steps(config.schedule, config.train.steps)
-        verdict = self.detector.judge(
-            progress.step, found.loss, found.grad_norm, warmup, config.health.patience
-        )
-        layers = diagnostics.by_layer(
-            {name: norm / loss_scale for name, norm in found.survey.grad_norms.items()}
-        )
+        verdict = self.detector.judge(progress.step, found.loss, found.grad_norm, warmup, config.health.patience)
+        layers = diagnostics.by_layer({name: norm / loss_scale for name, norm in found.survey.grad_norms.items()})
         if verdict.kind == "ok":
             progress.usual_grad_norms = diagnostics.follow_layers(progress.usual_grad_norms, layers)
         elif verdict.kind == "spike" and verdict.onset == progress.step:
             progress.spikes += 1
             ids = self.loader.ids(progress.cursor, config.train.batch_size)
-            worst = diagnostics.worst_sequences(
-                losses.rows, ids, self.loader.sequences, self.tokenizer, self.world
-            )
+            worst = diagnostics.worst_sequences(losses.rows, ids, self.loader.sequences, self.tokenizer, self.world)
             grown = diagnostics.grown_layers(progress.usual_grad_norms, layers)
             message = f"spike: {verdict.reason}; worst text in {worst[0]['source']}, most growth in {grown[0]['layer']}"
             self.record.event("spike", progress.step, message, sequences=worst, layers=grown)
@@ -204,7 +183,7 @@ class Trainer:
         self.saver.wait()
         step, health = self.progress.step, self.config.health
         may_rewind = health.enabled and health.max_rewinds and step < self.config.train.steps
-        spare = [last_good(self.folder.checkpoint_steps(), self.detector.sound_until)] if may_rewind else []
+        spare = worth_keeping(self.folder.checkpoint_steps(), self.detector.sound_until) if may_rewind else []
         state = {"progress": asdict(self.progress), "detector": asdict(self.detector)}
         self.saver.start(step, tensors_of(self.model, self.optimizer), state, spare)
         self.saved_at = time.perf_counter()
@@ -241,12 +220,7 @@ class Trainer:
             return False
         self.restore()
         self.record.begin_attempt(
-            "rewind",
-            self.progress.step,
-            plan.describe(config, step),
-            alert=True,
-            from_step=step,
-            **plan.facts(config),
+            "rewind", self.progress.step, plan.describe(config, step), alert=True, from_step=step, **plan.facts(config)
         )
         return True
 
@@ -255,9 +229,7 @@ class Trainer:
         self.saver.wait()
         status = "finished" if step == config.train.steps else "stopped"
         if status == "finished" and (length := config.eval.sample_tokens):
-            prompt = (
-                self.tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
-            )
+            prompt = self.tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
             more = evaluate.generate(
                 self.model, prompt.tolist(), length, self.tokenizer.vocab_size, config.seed, self.world
             )

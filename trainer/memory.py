@@ -53,8 +53,7 @@ def rank_memory(config: Config) -> Memory:
 
     one_block = tokens * _block_activations(config, size)
     stream = tokens * shape.width * size
-    activations = shape.depth * stream + one_block if recompute else shape.depth * one_block
-    activations += 4 * stream
+    activations = (shape.depth - 1) * stream + one_block if recompute else shape.depth * one_block
     if sharded:
         working = size * (tables + block * (min(3, shape.depth) if reshards(config) else shape.depth))
     else:
@@ -70,8 +69,8 @@ def rank_memory(config: Config) -> Memory:
     scratch = 3 * tokens * shape.mlp_width * size + block * (size + (8 if sharded else 4))
     kept = activations - (one_block if recompute else 0)
     moments = (
-        earlier + working + kept + loss,  # at the loss
-        earlier + working + activations + table * (size if sharded else 4) + scratch,  # in the last block
+        earlier + working + kept + 4 * stream + loss,  # at the loss
+        earlier + working + activations + stream + table * (size if sharded else 4) + scratch,  # in the last block
         4 * held + (tables * (size + 4) if sharded else 4 * table * (1 + (passes > 1 or tables == table))),
     )
     return Memory(sum(LEDGER.values()) * held, working, activations, loss, 12 * held + max(moments))

@@ -30,9 +30,7 @@ def paced_collector() -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def tracing(
-    settings: ProfileConfig, folder: Path, done: int, left: int, world: World
-) -> Iterator[Callable[[], None]]:
+def tracing(settings: ProfileConfig, folder: Path, done: int, left: int, world: World) -> Iterator[Callable[[], None]]:
     """Trace rank 0 for `profile.steps`. Call what it yields after each step."""
     if not settings.steps or not world.is_main:
         yield lambda: None

@@ -72,16 +72,12 @@ def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1
     return Losses(by_row.sum(dim=1) / scored, by_row[0])
 
 
-def measure(
-    optimizer: AdamW, losses: Losses, loss_scale: float = 1.0, wishes: Sequence[bool] = ()
-) -> Measurement:
+def measure(optimizer: AdamW, losses: Losses, loss_scale: float = 1.0, wishes: Sequence[bool] = ()) -> Measurement:
     """The step's one reduction of metrics, and its one host read. A rank's `wishes` ride along."""
     flags = [losses.means.new_full((1,), wish) for wish in wishes]
     survey = optimizer.survey(extra=torch.cat((losses.means, *flags)))
     loss, top_logit, *counts = survey.extra
-    return Measurement(
-        loss, top_logit, survey.grad_norm / loss_scale, [count > 0 for count in counts], survey
-    )
+    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, [count > 0 for count in counts], survey)
 
 
 def remember_fp8_maxima(model: Decoder, world: World) -> None:

@@ -100,9 +100,7 @@ class Baseline:
         total = torch.zeros((), device=self.device)
         for tokens, targets in zip(*batch, strict=True):
             with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-                loss = self.model(input_ids=tokens, labels=tokens, shift_labels=targets).loss / len(
-                    batch.tokens
-                )
+                loss = self.model(input_ids=tokens, labels=tokens, shift_labels=targets).loss / len(batch.tokens)
             loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optim.clip or torch.inf)

@@ -28,11 +28,7 @@ def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[
             weight.grad = torch.randn_like(weight)
         return made
 
-    ours, ours_unclipped, theirs = (
-        AdamW(weights().items()),
-        AdamW(weights().items()),
-        list(weights().values()),
-    )
+    ours, ours_unclipped, theirs = (AdamW(weights().items()), AdamW(weights().items()), list(weights().values()))
     reference = torch.optim.AdamW(theirs, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
     def reference_step() -> None:

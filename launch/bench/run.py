@@ -68,7 +68,7 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
     works = {name: c.step for name, c in contenders.items()} | {"product": product}
     times = alternate(works, settings.warmup, settings.rounds, device)
 
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for name, contender in contenders.items():
         speed = spread([config.batch_tokens / taken for taken in times[name]])
         added, kernel = observe(contender.step, device)
@@ -85,9 +85,7 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
     speeds = {name: result["tokens_per_s"]["median"] for name, result in results.items()}
     bookkeeping = parts.bookkeeping_seconds(ours, settings.rounds, device)
     return {
-        "shape": {
-            key: getattr(shape, key) for key in ("width", "depth", "seq_len", "vocab_size", "parameters")
-        },
+        "shape": {key: getattr(shape, key) for key in ("width", "depth", "seq_len", "vocab_size", "parameters")},
         "batch": {"sequences": config.train.batch_size, "passes": passes},
         "precision": config.precision,
         "compile": config.compile,
@@ -115,15 +113,11 @@ def _fp8_case(config: Config, settings: BenchConfig, world: World, scratch: Path
     works = {precision: ours(precision, "speed", config).step for precision in ("bf16", "fp8")}
     times = alternate(works, settings.warmup, settings.rounds, world.device)
     works.clear()
-    speeds = {
-        name: spread([config.batch_tokens / taken for taken in values]) for name, values in times.items()
-    }
+    speeds = {name: spread([config.batch_tokens / taken for taken in values]) for name, values in times.items()}
     losses = {}
     for precision in ("bf16", "fp8"):
         _free_memory()
-        losses[precision] = ours(
-            precision, "loss", replace(config, train=short, schedule=schedule)
-        ).final_loss()
+        losses[precision] = ours(precision, "loss", replace(config, train=short, schedule=schedule)).final_loss()
     return {
         "scaling": config.fp8.scaling,
         "steps": settings.fp8_steps,
@@ -155,9 +149,7 @@ def bench(request: Request) -> dict[str, Any]:
     if threads := configs[0].launch.threads:
         torch.set_num_threads(threads)
     cases, fp8 = [], None
-    compare_fp8 = configs[0].fp8.emulate or (
-        on_gpu and hardware.installed_card().has_fp8 and find_spec("torchao")
-    )
+    compare_fp8 = configs[0].fp8.emulate or (on_gpu and hardware.installed_card().has_fp8 and find_spec("torchao"))
     with tempfile.TemporaryDirectory() as scratch:
         for number, config in enumerate(configs):
             cases.append(_case(config, settings, world, Path(scratch) / str(number)))
@@ -173,8 +165,5 @@ def bench(request: Request) -> dict[str, Any]:
         "fp8": fp8,
         "optimizer": parts.optimizer_times(size, 4 * settings.rounds, world.device) if size else None,
         "hardware": hardware.device_name("cuda") if on_gpu else hardware.processor(torch.get_num_threads()),
-        "versions": {
-            "python": platform.python_version(),
-            **{p: version(p) for p in ("torch", "transformers")},
-        },
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in ("torch", "transformers")}},
     }

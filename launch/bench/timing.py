@@ -19,9 +19,7 @@ def seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - began
 
 
-def alternate(
-    works: Mapping[str, Work], warmup: int, rounds: int, device: torch.device
-) -> dict[str, list[float]]:
+def alternate(works: Mapping[str, Work], warmup: int, rounds: int, device: torch.device) -> dict[str, list[float]]:
     """Seconds a turn. Taking turns, in a rotating order, makes a noisy machine hurt all alike."""
     names = list(works)
     for _, name in itertools.product(range(warmup), names):

@@ -25,9 +25,7 @@ def _panels(
     columns = min(columns, len(titles))
     rows = -(-len(titles) // columns)
     figure = make_subplots(rows, columns, subplot_titles=list(titles), vertical_spacing=0.3 / rows, **options)
-    figure.update_layout(
-        template="plotly_white", title=title, height=150 + 350 * rows, margin={"t": 90, "b": 60}
-    )
+    figure.update_layout(template="plotly_white", title=title, height=150 + 350 * rows, margin={"t": 90, "b": 60})
     return figure, [{"row": 1 + index // columns, "col": 1 + index % columns} for index in range(len(titles))]
 
 
@@ -37,9 +35,7 @@ def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
     labels = list(dict.fromkeys(label for curves in panels.values() for label in curves))
     colours, shown = dict(zip(labels, qualitative.D3 * len(labels), strict=False)), set()
     for curves, place in zip(panels.values(), places, strict=True):
-        top = max(
-            p["loss"] for curve in curves.values() for p in curve["points"] if p["status"] == "finished"
-        )
+        top = max(p["loss"] for curve in curves.values() for p in curve["points"] if p["status"] == "finished")
         for label, curve in curves.items():
             common = {"name": label, "legendgroup": label, "marker_color": colours[label], **place}
             good = [p for p in curve["points"] if p["status"] == "finished"]
@@ -51,11 +47,7 @@ def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
             if bad:
                 marks = {"mode": "markers+text", "marker_symbol": "x", "textposition": "bottom center"}
                 figure.add_scatter(
-                    x=[p["lr"] for p in bad],
-                    y=[top] * len(bad),
-                    text=[p["status"] for p in bad],
-                    **marks,
-                    **common,
+                    x=[p["lr"] for p in bad], y=[top] * len(bad), text=[p["status"] for p in bad], **marks, **common
                 )
             star = {"mode": "markers", "marker_symbol": "star", "marker_size": 15}
             figure.add_scatter(x=[curve["best_lr"]], y=[curve["best_loss"]], **star, **common)
@@ -74,9 +66,7 @@ def coordinate_check(result: Mapping[str, Any]) -> go.Figure:
         "change": "Change from the start",
     }
     verdict = "passes" if result["passed"] else "fails"
-    figure, places = _panels(
-        list(kinds.values()), f"Coordinate check: {result['parametrization']} {verdict}", 3
-    )
+    figure, places = _panels(list(kinds.values()), f"Coordinate check: {result['parametrization']} {verdict}", 3)
     layers = result["layers"]
     colours = sample_colorscale("Turbo", [0.05 + 0.9 * i / len(layers) for i in range(len(layers))])
     for (layer, found), colour in zip(layers.items(), colours, strict=True):
@@ -96,18 +86,9 @@ def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]]) -> go.F
     for (label, curve), colour in zip(curves.items(), ("black", *qualitative.D3), strict=False):
         for key, place in zip(("loss", "grad_norm"), places, strict=True):
             line = {"color": colour, "width": 2.5 if colour == "black" else 1.3}
-            series = {
-                "name": label,
-                "legendgroup": label,
-                "showlegend": key == "loss",
-                "line": line,
-                "mode": "lines",
-            }
+            series = {"name": label, "legendgroup": label, "showlegend": key == "loss", "line": line, "mode": "lines"}
             figure.add_scatter(
-                x=curve["step"],
-                y=[v if v and math.isfinite(v) else None for v in curve[key]],
-                **series,
-                **place,
+                x=curve["step"], y=[v if v and math.isfinite(v) else None for v in curve[key]], **series, **place
             )
     figure.update_xaxes(title="step")
     figure.update_yaxes(type="log", dtick="D2")

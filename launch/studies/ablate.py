@@ -14,9 +14,7 @@ from ..spikes import judge_run
 from ..table import table
 from .trials import open_study
 
-Lever = Literal[
-    "no-warmup", "no-clipping", "beta2-0.999", "coupled-decay", "sgd", "momentum", "no-depth-init"
-]
+Lever = Literal["no-warmup", "no-clipping", "beta2-0.999", "coupled-decay", "sgd", "momentum", "no-depth-init"]
 
 
 @strictly
@@ -44,9 +42,7 @@ def _variant(config: Config, lever: Lever, sgd_lr_mult: float) -> Config:
         case "sgd" | "momentum":
             # At Adam's rate these would hardly move. The shrinkage per step stays the recipe's.
             mult = sgd_lr_mult * (1 if lever == "sgd" else 1 - optim.beta1)
-            optim = replace(
-                optim, algorithm=lever, lr=optim.lr * mult, weight_decay=optim.weight_decay / mult
-            )
+            optim = replace(optim, algorithm=lever, lr=optim.lr * mult, weight_decay=optim.weight_decay / mult)
     return replace(config, optim=optim)
 
 
@@ -58,14 +54,10 @@ def ablate(request: Request) -> dict[str, Any]:
     settings, config = parse(AblateConfig, compose(request)["ablate"], "ablate."), requested(request)
     levers = get_args(Lever) if settings.levers is None else settings.levers
     try:
-        configs = {"full-recipe": config} | {
-            lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers
-        }
+        configs = {"full-recipe": config} | {lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers}
     except ValueError as error:
         raise UserError(str(error)) from None
-    with open_study(
-        "ablate", config, settings.dir, {"sgd": settings.sgd_lr_mult}, slots=settings.parallel
-    ) as study:
+    with open_study("ablate", config, settings.dir, {"sgd": settings.sgd_lr_mult}, slots=settings.parallel) as study:
         variants, curves = [], {}
         for name, trial in study.run(configs).items():
             folder = RunFolder(study.path / name)
@@ -78,9 +70,7 @@ def ablate(request: Request) -> dict[str, Any]:
                     "val_loss": trial.loss,
                     "spikes": kinds.count("spike"),
                     "diverged": "divergence" in kinds or trial.status == "diverged",
-                    "peak_lr": max(
-                        (row["train/lr"] for row in rows if not row["train/skipped"]), default=0.0
-                    ),
+                    "peak_lr": max((row["train/lr"] for row in rows if not row["train/skipped"]), default=0.0),
                 }
             )
             keys = {"step": "step", "loss": "train/loss", "grad_norm": "train/grad_norm"}

@@ -48,9 +48,7 @@ def _activations(model: Decoder, tokens: Tensor) -> dict[str, Tensor]:
     hooks = [model.blocks[0].register_forward_pre_hook(lambda _, inputs: found.update(embedding=inputs[0]))]
     for name, module in model.named_modules():
         if isinstance(module, Attention | MLP):
-            hooks.append(
-                module.register_forward_hook(lambda _, __, out, name=name: found.update({name: out}))
-            )  # type: ignore[misc]
+            hooks.append(module.register_forward_hook(lambda _, __, out, name=name: found.update({name: out})))
     found["logits"] = model(tokens)
     for hook in hooks:
         hook.remove()
@@ -96,23 +94,13 @@ def _sizes(config: Config, corpus: Corpus, steps: int) -> dict[str, list[float]]
 def _judged(kind: str, widths: list[int], rms: np.ndarray) -> dict[str, Any]:
     usable = np.isfinite(rms).all() and (rms > 0).all()
     slope = float(np.polyfit(np.log(widths), np.log(rms), 1)[0]) if usable else np.inf
-    return {
-        "rms": rms.tolist(),
-        "slope": slope,
-        "passed": slope <= RISE and (kind != "change" or slope >= FALL),
-    }
+    return {"rms": rms.tolist(), "slope": slope, "passed": slope <= RISE and (kind != "change" or slope >= FALL)}
 
 
 def coordinate_check(request: Request) -> dict[str, Any]:
     settings = parse(CheckConfig, compose(request)["coord_check"], "coord_check.")
     # The check needs few tokens and few layers, whatever the model's own size.
-    small = (
-        "model.depth=2",
-        "model.seq_len=64",
-        "train.batch_size=4",
-        "model.vocab_size=null",
-        "optim.lr=1e-3",
-    )
+    small = ("model.depth=2", "model.seq_len=64", "train.batch_size=4", "model.vocab_size=null", "optim.lr=1e-3")
     steady = ("schedule.warmup=0", "schedule.floor=1", "precision=fp32", "compile=false", "launch.nproc=1")
     config = on_this_machine(requested(request.beneath(*small, *steady)))
     first = -(-64 // config.model.width_step) * config.model.width_step
@@ -138,8 +126,7 @@ def coordinate_check(request: Request) -> dict[str, Any]:
         layers[name] = {kind: _judged(kind, widths, means[:, i]) for i, kind in enumerate(KINDS)}
     result = {
         "dir": str(path),
-        "parametrization": config.model.parametrization
-        + "".join(f" without {r}" for r in config.model.without),
+        "parametrization": config.model.parametrization + "".join(f" without {r}" for r in config.model.without),
         "widths": widths,
         "steps": settings.steps,
         "layers": layers,

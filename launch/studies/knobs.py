@@ -56,9 +56,7 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
         for name, value in start.items()
     }
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    sampler = optuna.samplers.TPESampler(
-        seed=proxy.seed % 2**32, n_startup_trials=2 * _ROUND, constant_liar=True
-    )
+    sampler = optuna.samplers.TPESampler(seed=proxy.seed % 2**32, n_startup_trials=2 * _ROUND, constant_liar=True)
     search = optuna.create_study(sampler=sampler)
     own = min(plain.points, key=lambda point: point.loss)
     tried: list[dict[str, Any]] = [{"knobs": {}, "lr": own.lr, "loss": own.loss, "status": own.status}]
@@ -66,7 +64,9 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
         search.add_trial(optuna.create_trial(params=start, distributions=space, value=own.loss))
     for first in range(0, sweep.knob_trials, _ROUND):
         asked = [search.ask(space) for _ in range(min(_ROUND, sweep.knob_trials - first))]
-        chosen = [{knob: float(f"{trial.params[knob]:.3g}") for knob in sweep.knobs} for trial in asked]
+        chosen: list[dict[str, float]] = [
+            {knob: float(f"{trial.params[knob]:.3g}") for knob in sweep.knobs} for trial in asked
+        ]
         # Built at a tiny rate, because a high decay may not be valid at the config's own.
         base = replace(proxy, optim=replace(proxy.optim, lr=1e-9))
         configs = [with_knobs(base, knobs) for knobs in chosen]
@@ -74,9 +74,7 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
             (prefix_of(knobs), config, min(trial.params["lr"], 0.99 * rate_ceiling(config)))
             for trial, knobs, config in zip(asked, chosen, configs, strict=True)
         ]
-        for trial, knobs, point in zip(
-            asked, chosen, measure_points(study, settings, sweep.seeds), strict=True
-        ):
+        for trial, knobs, point in zip(asked, chosen, measure_points(study, settings, sweep.seeds), strict=True):
             if point.status == "failed":
                 search.tell(trial, state=optuna.trial.TrialState.FAIL)
             else:

@@ -63,15 +63,11 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
             f"and query-to-KV ratio; try {-(-width // unit) * unit}"
         )
     if width > shape.width or depth > shape.depth:
-        raise UserError(
-            f"the proxy must not be larger than the target, of width {shape.width} and depth {shape.depth}"
-        )
+        raise UserError(f"the proxy must not be larger than the target, of width {shape.width} and depth {shape.depth}")
     narrow = replace(shape, width=width, depth=depth)
     # A short run keeps its batch and length, so that nothing needs correcting.
     steps = min(target.train.steps, _FEWEST_STEPS)
-    budget = min(
-        target.train.steps * target.train.batch_size, _TOKENS_A_PARAMETER * narrow.parameters // shape.seq_len
-    )
+    budget = min(target.train.steps * target.train.batch_size, _TOKENS_A_PARAMETER * narrow.parameters // shape.seq_len)
     if target.train.steps <= _FEWEST_STEPS:
         budget = target.train.steps * target.train.batch_size
     batch = sweep.batch_size or (
@@ -85,8 +81,7 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
         train=replace(target.train, steps=steps, batch_size=batch),
         # The same share of the run, but a short proxy still gets the steps that Adam needs to settle.
         schedule=replace(
-            target.schedule,
-            warmup=max(round(warmup * steps / target.train.steps), min(warmup, 100, steps // 5)),
+            target.schedule, warmup=max(round(warmup * steps / target.train.steps), min(warmup, 100, steps // 5))
         ),
     )
 
@@ -97,16 +92,10 @@ def corrections(proxy: Config, target: Config) -> list[Correction]:
     tokens = batch * target.train.steps / proxy.train.steps
     width = target.model.width / proxy.model.width if target.model.parametrization == "standard" else 1.0
     found = [
+        Correction(f"the batch is {batch:.3g}x the proxy's", "lr ~ sqrt(batch), below the critical batch", batch**0.5),
         Correction(
-            f"the batch is {batch:.3g}x the proxy's", "lr ~ sqrt(batch), below the critical batch", batch**0.5
+            f"the tokens are {tokens:.3g}x the proxy's", f"lr ~ tokens^{_LENGTH_EXPONENT}", tokens**_LENGTH_EXPONENT
         ),
-        Correction(
-            f"the tokens are {tokens:.3g}x the proxy's",
-            f"lr ~ tokens^{_LENGTH_EXPONENT}",
-            tokens**_LENGTH_EXPONENT,
-        ),
-        Correction(
-            f"the width is {width:.3g}x the proxy's", "lr ~ 1 / sqrt(width), without muP", width**-0.5
-        ),
+        Correction(f"the width is {width:.3g}x the proxy's", "lr ~ 1 / sqrt(width), without muP", width**-0.5),
     ]
     return [correction for correction in found if abs(correction.factor - 1) > 1e-9]

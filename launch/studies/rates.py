@@ -41,9 +41,7 @@ def fit(points: Sequence[Point]) -> Curve:
         left, right = x[x < 0].max(), x[x > 0].min()
         # A wing that has left the bowl, as it does near divergence, must not drag the fit.
         bowl = max(1e-9, y[x == left][0] - best.loss, y[x == right][0] - best.loss)
-        weights = (
-            np.exp(-((2 * x / (right - left)) ** 2) / 4) / np.maximum(1, (y - best.loss) / (4 * bowl)) ** 2
-        )
+        weights = np.exp(-((2 * x / (right - left)) ** 2) / 4) / np.maximum(1, (y - best.loss) / (4 * bowl)) ** 2
         a, b, c = np.polyfit(x, y, 2, w=weights)
         if a > 0:
             bottom = float(np.clip(-b / (2 * a), left, right))
@@ -52,11 +50,7 @@ def fit(points: Sequence[Point]) -> Curve:
 
 
 def search(
-    measure: Callable[[list[float]], list[Point]],
-    rates: Sequence[float],
-    most: int,
-    ceiling: float,
-    at_once: int = 1,
+    measure: Callable[[list[float]], list[Point]], rates: Sequence[float], most: int, ceiling: float, at_once: int = 1
 ) -> Curve:
     """Try `rates`, and go on outwards at their spacing while the best is at an edge, up to `most` rates."""
     points = measure([rate for rate in rates if rate < ceiling])
@@ -105,9 +99,7 @@ def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], 
     return points
 
 
-def rate_curve(
-    study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int
-) -> Curve:
+def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int) -> Curve:
     def measure(wanted: list[float]) -> list[Point]:
         return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
 

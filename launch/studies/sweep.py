@@ -24,9 +24,7 @@ from .trials import open_study
 def _write_target(target: Config, folder: Path) -> str:
     """Returns the command that launches it."""
     text = as_yaml({"defaults": ["config", "_self_"], **files.finite(asdict(target))})
-    files.write_text(
-        folder / "target.yaml", text.replace("${", "\\${")
-    )  # text must not become an interpolation
+    files.write_text(folder / "target.yaml", text.replace("${", "\\${"))  # text must not become an interpolation
     return f"widthwise train --config-dir {shlex.quote(str(folder))} --config-name target"
 
 
@@ -37,9 +35,7 @@ def sweep(request: Request) -> dict[str, Any]:
     proxy = derive_proxy(target, settings)
     rates = sorted(set(settings.lrs or grid(proxy.optim.lr, settings.points, settings.factor)))
     if rates[0] >= rate_ceiling(proxy):
-        raise UserError(
-            f"every rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs"
-        )
+        raise UserError(f"every rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs")
     if settings.launch:
         require_unused(named_folder(target))
     say(f"Proxy: width {proxy.model.width}, depth {proxy.model.depth}, {proxy.model.parameters:,} parameters")
@@ -110,29 +106,20 @@ def describe_sweep(result: dict[str, Any]) -> str:
     lines = [table(["", "width", "depth", "parameters", "batch", "steps"], sizes), ""]
     lines += [table(["rate", "log2", "validation loss"], point_rows(result["points"])), ""]
     if result["best_lr"] is None:
-        return "\n".join(
-            [*lines, f"No trial finished, so there is no winner. Their logs are in {result['dir']}"]
-        )
+        return "\n".join([*lines, f"No trial finished, so there is no winner. Their logs are in {result['dir']}"])
     lines.append(f"Best rate    {result['best_lr']:.3g} (loss {result['best_loss']:.4f})")
     if not result["bracketed"]:
         lines.append("warning: that rate is at the edge of those tried; raise sweep.widen and run this again")
     if result["knob_trials"]:
         knobs = ", ".join(f"{key}={value:g}" for key, value in result["knobs"].items())
-        lines.append(
-            f"Best knobs   {knobs or 'the config as it is'} (of {len(result['knob_trials'])} settings)"
-        )
+        lines.append(f"Best knobs   {knobs or 'the config as it is'} (of {len(result['knob_trials'])} settings)")
     if result["base_depth"]:
-        lines.append(
-            f"Depth        CompleteP, with model.base_depth={result['base_depth']} in the target too"
-        )
+        lines.append(f"Depth        CompleteP, with model.base_depth={result['base_depth']} in the target too")
     state = "applied; sweep.correct=false turns it off" if result["corrected"] else "not applied"
     for correction in result["corrections"]:
-        lines.append(
-            f"Correction   x{correction['factor']:.3g}: {correction['what']}; {correction['rule']} ({state})"
-        )
+        lines.append(f"Correction   x{correction['factor']:.3g}: {correction['what']}; {correction['rule']} ({state})")
     lines += [
-        f"Target rate  {result['target_lr']:.3g}"
-        + ("" if result["corrections"] else ", with no correction needed"),
+        f"Target rate  {result['target_lr']:.3g}" + ("" if result["corrections"] else ", with no correction needed"),
         f"Cost         {result['cost_share']:.1%} of the target's FLOPs, in {len(result['trials'])} trials",
         f"Plot         {result['plot']}",
         f"Launch       {result['command']}",

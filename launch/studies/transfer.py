@@ -40,8 +40,7 @@ def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Sha
     if len(depths) > 1:
         # At the base depth CompleteP is plain muP, so the two families share those trials.
         families["CompleteP"] = {
-            f"depth {d}": replace(narrow, depth=d, base_depth=depths[0] if d > depths[0] else None)
-            for d in depths
+            f"depth {d}": replace(narrow, depth=d, base_depth=depths[0] if d > depths[0] else None) for d in depths
         }
         families["muP alone"] = {f"depth {d}": replace(narrow, depth=d) for d in depths}
     return families
@@ -63,11 +62,7 @@ def _family(study: Study, config: Config, shapes: dict[str, Shape], seeds: int) 
         (transferred,) = measure_points(study, [(prefix, sized, proxy_lr)], seeds)
         best = min(curve.best_loss, transferred.loss, *(point.loss for point in curve.points))
         drift = math.log2(curve.best_lr / proxy_lr)
-        found = {
-            "drift_octaves": drift,
-            "loss_at_proxy_lr": transferred.loss,
-            "loss_lost": transferred.loss - best,
-        }
+        found = {"drift_octaves": drift, "loss_at_proxy_lr": transferred.loss, "loss_lost": transferred.loss - best}
         results[label] = {**asdict(curve), "parameters": shape.parameters, **found}
     return results
 

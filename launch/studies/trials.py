@@ -123,12 +123,7 @@ def _idle_gpus(count: int, needed: int) -> list[str]:
 
 @contextmanager
 def open_study(
-    kind: str,
-    config: Config,
-    folder: str | None,
-    settings: Mapping[str, Any],
-    ranks: int = 1,
-    slots: int | None = None,
+    kind: str, config: Config, folder: str | None, settings: Mapping[str, Any], ranks: int = 1, slots: int | None = None
 ) -> Iterator[Study]:
     """`config` and `settings` are all that decides the trials' results.
 
@@ -136,9 +131,7 @@ def open_study(
     """
     corpus = prepare(config.data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
-    device = on_this_machine(
-        replace(config, launch=replace(config.launch, nproc=ranks, nodes=1))
-    ).launch.device
+    device = on_this_machine(replace(config, launch=replace(config.launch, nproc=ranks, nodes=1))).launch.device
     identity = {"kind": kind, **_identity(config, corpus, settings)}
     default = Path(config.run.root) / f"{kind}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
     path = Path(folder or default).expanduser().absolute()

@@ -10,18 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from support import (
-    CLI,
-    column,
-    events,
-    identical,
-    stored,
-    tiny,
-    train_here,
-    wait_for,
-    wandb_history,
-    widthwise,
-)
+from support import CLI, column, events, identical, stored, tiny, train_here, wait_for, wandb_history, widthwise
 from widthwise.trainer.tracking.folder import RunFolder
 
 KILLS = int(os.environ.get("WIDTHWISE_KILLS", 2))
@@ -29,9 +18,7 @@ KILLS = int(os.environ.get("WIDTHWISE_KILLS", 2))
 
 @contextmanager
 def running(*words, **options):
-    process = psutil.Popen(
-        [*CLI, *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options
-    )
+    process = psutil.Popen([*CLI, *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
     try:
         yield process
     finally:
@@ -42,11 +29,7 @@ def running(*words, **options):
 
 
 def ranks_of(job):
-    return [
-        p
-        for p in job.children(recursive=True)
-        if "widthwise.trainer.rank" in p.cmdline() and not p.children()
-    ]
+    return [p for p in job.children(recursive=True) if "widthwise.trainer.rank" in p.cmdline() and not p.children()]
 
 
 def trains_on(folder):
@@ -58,13 +41,7 @@ def trains_on(folder):
 def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
     rng, folder, unbroken = random.Random(0), RunFolder(tmp_path / "run"), RunFolder(tmp_path / "unbroken")
     steps = 60 + 12 * KILLS
-    options = (
-        f"data.train={text}",
-        "launch.nproc=2",
-        f"train.steps={steps}",
-        "checkpoint.every=2",
-        "model.depth=1",
-    )
+    options = (f"data.train={text}", "launch.nproc=2", f"train.steps={steps}", "checkpoint.every=2", "model.depth=1")
     widthwise("train", *tiny(*options, f"run.dir={unbroken.path}"))
     mid_save = 0
     with running("train", *tiny(*options, f"run.dir={folder.path}", "launch.timeout=8")) as job:
@@ -91,20 +68,14 @@ def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
 
 
 def test_going_back_by_hand_keeps_every_row_in_wandb(tmp_path, text):
-    folder = train_here(
-        tmp_path / "run", text, "train.steps=40", "train.stop_after=30", "checkpoint.every=10"
-    ).folder
+    folder = train_here(tmp_path / "run", text, "train.steps=40", "train.stop_after=30", "checkpoint.every=10").folder
     before = column(folder, "train/loss")
     summary, _ = widthwise("resume", folder.path, "--from-step", 20, "--skip", "23:25", "wandb.mode=offline")
     assert summary["step"] == 40 and folder.checkpoint(30).with_suffix(".abandoned").is_dir()
     after = column(folder, "train/loss")
     assert after[22] == before[22] and after[23] != before[23]
     assert column(folder, "train/epoch")[23] * folder.corpus().train.sequences(32) == 26 * 8
-    rows = [
-        (row["attempt"], row["step"])
-        for row in wandb_history(folder, "train/loss,attempt")
-        if "train/loss" in row
-    ]
+    rows = [(row["attempt"], row["step"]) for row in wandb_history(folder, "train/loss,attempt") if "train/loss" in row]
     assert rows == [(0, step) for step in range(1, 31)] + [(1, step) for step in range(21, 41)]
 
 

@@ -17,13 +17,7 @@ REPOSITORY = Path(__file__).parents[2]
 
 def test_two_ranks_stop_and_resume_on_one_with_half_the_rate(tmp_path, text):
     folder = RunFolder(tmp_path / "a run [1] $(x)")
-    options = (
-        "launch.nproc=2",
-        "wandb.mode=auto",
-        "eval.sample_tokens=40",
-        "schedule=wsd",
-        "schedule.warmup=2",
-    )
+    options = ("launch.nproc=2", "wandb.mode=auto", "eval.sample_tokens=40", "schedule=wsd", "schedule.warmup=2")
     first, shown = widthwise(
         "train", *tiny(f"data.train={text}", f"run.dir={folder.path}", "train.stop_after=8", *options)
     )
@@ -40,14 +34,7 @@ def test_two_ranks_stop_and_resume_on_one_with_half_the_rate(tmp_path, text):
     assert events(folder, "config_change")[0]["changes"]["optim.lr"] == [rate, rate / 2]
     mirrored = wandb_history(folder, "train/*,val/*,perf/*")
     assert len({path.name.rpartition("-")[2] for path in folder.path.glob("wandb/offline-run-*")}) == 1
-    for key in (
-        "train/loss",
-        "val/loss",
-        "train/grad_norm",
-        "train/clip_rate",
-        "train/lr",
-        "perf/memory_bytes",
-    ):
+    for key in ("train/loss", "val/loss", "train/grad_norm", "train/clip_rate", "train/lr", "perf/memory_bytes"):
         assert {row["step"]: row[key] for row in mirrored if key in row} == column(folder, key)
 
 
@@ -70,8 +57,5 @@ def test_an_installed_wheel_trains_each_job_of_a_multirun_without_wandb_or_datas
 
     options = tiny(f"data.train={text}", "train.steps=3", "seed=1,2", "run.dir=jobs")
     result, _ = widthwise("train", "-m", *options, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert [(run["status"], Path(run["dir"]).name) for run in result["runs"]] == [
-        ("finished", "0"),
-        ("finished", "1"),
-    ]
+    assert [(run["status"], Path(run["dir"]).name) for run in result["runs"]] == [("finished", "0"), ("finished", "1")]
     assert result["runs"][0]["val_loss"] != pytest.approx(result["runs"][1]["val_loss"], abs=1e-6)

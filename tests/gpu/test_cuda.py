@@ -48,9 +48,7 @@ def test_the_tuned_path_follows_fp32_on_a_cpu(tmp_path, text, precision):
     if "fp8" in precision and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8 tensor cores")
     options = (*SHAPE, "launch.device=cuda", *f"precision={precision}".split())
-    on_gpu = train_here(
-        tmp_path / "gpu", text, *options, kind=lambda config, folder, _: Trainer(config, folder, CUDA)
-    )
+    on_gpu = train_here(tmp_path / "gpu", text, *options, kind=lambda config, folder, _: Trainer(config, folder, CUDA))
     assert on_gpu.config.compile is True
     expected = column(train_here(tmp_path / "cpu", text, *SHAPE).folder, "train/loss")
     assert column(on_gpu.folder, "train/loss") == pytest.approx(expected, rel=0.03)
@@ -67,17 +65,9 @@ def test_forward_and_backward_never_wait_for_the_device(tmp_path, text):
     assert losses.means.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    "shape", [(), ("train.micro_batch_size=4",), ("parallel.activation_checkpointing=true",)]
-)
+@pytest.mark.parametrize("shape", [(), ("train.micro_batch_size=4",), ("parallel.activation_checkpointing=true",)])
 def test_planned_memory_and_a_fused_attention_kernel(tmp_path, text, shape):
-    sizes = (
-        "model.width=768",
-        "model.depth=12",
-        "model.head_dim=64",
-        "model.seq_len=1024",
-        "model.vocab_size=50304",
-    )
+    sizes = ("model.width=768", "model.depth=12", "model.head_dim=64", "model.seq_len=1024", "model.vocab_size=50304")
     step = ours(tmp_path, text, *sizes, "train.batch_size=16", *shape)
     step.step()
     added, kernel = observe(step.step, CUDA.device)

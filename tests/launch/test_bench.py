@@ -8,19 +8,8 @@ from widthwise.launch.cli import main
 
 
 def test_bench_reports_both_sides_and_a_large_vocabulary_costs_us_less_memory(capsys):
-    shape = (
-        "model.vocab_size=50304",
-        "model.depth=1",
-        "model.seq_len=256",
-        "train.batch_size=6",
-        "compile=false",
-    )
-    quick = (
-        "bench.rounds=1",
-        "bench.warmup=1",
-        "bench.compiled_baseline=false",
-        "bench.optimizer_parameters=32000",
-    )
+    shape = ("model.vocab_size=50304", "model.depth=1", "model.seq_len=256", "train.batch_size=6", "compile=false")
+    quick = ("bench.rounds=1", "bench.warmup=1", "bench.compiled_baseline=false", "bench.optimizer_parameters=32000")
     assert main(["bench", "--json", *tiny(*shape, *quick)]) == 0
     result = json.loads(capsys.readouterr().out)
     ours, eager = result["contenders"]["widthwise"], result["contenders"]["eager"]

@@ -90,24 +90,18 @@ def test_the_users_own_groups_and_config_files(tmp_path, capsys):
 
 
 def test_sizes_follow_from_the_others():
-    config = requested(
-        Request(("model.width=512", "train.tokens=1e6", "train.batch_size=10", "model.seq_len=128"))
-    )
+    config = requested(Request(("model.width=512", "train.tokens=1e6", "train.batch_size=10", "model.seq_len=128")))
     assert config.model.heads * config.model.head_dim == 512
     assert config.train.steps == 782
 
 
 def test_multirun_is_the_product_of_its_lists():
     jobs = expand(Request(("optim.lr=0.1,0.2", "seed=range(2)", "model=tiny")))
-    assert [job.overrides[:2] for job in jobs] == [
-        (f"optim.lr={r}", f"seed={s}") for r in (0.1, 0.2) for s in (0, 1)
-    ]
+    assert [job.overrides[:2] for job in jobs] == [(f"optim.lr={r}", f"seed={s}") for r in (0.1, 0.2) for s in (0, 1)]
 
 
 def test_help_imports_no_torch():
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "widthwise.launch.cli", "--help"],
-        capture_output=True,
-        text=True,
+        [sys.executable, "-X", "importtime", "-m", "widthwise.launch.cli", "--help"], capture_output=True, text=True
     )
     assert "train" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr

@@ -36,10 +36,7 @@ def test_7b_does_not_fit_one_card_and_the_named_change_does():
 def test_the_largest_micro_batch_is_the_last_that_fits():
     rows = planned("model=1b")["largest_micro_batch_size"]
     for size, fits in ((rows, True), (rows + 1, False)):
-        assert (
-            planned("model=1b", f"train.micro_batch_size={size}", f"train.batch_size={2 * size}")["fits"]
-            is fits
-        )
+        assert planned("model=1b", f"train.micro_batch_size={size}", f"train.batch_size={2 * size}")["fits"] is fits
 
 
 def test_flops_are_those_that_pytorch_counts():
@@ -54,13 +51,7 @@ def test_flops_are_those_that_pytorch_counts():
     "shape",
     [
         ("model.width=128", "model.depth=4", "model.seq_len=128"),
-        (
-            "model.width=256",
-            "model.vocab_size=8192",
-            "precision=bf16",
-            "train.micro_batch_size=4",
-            "model.seq_len=64",
-        ),
+        ("model.width=256", "model.vocab_size=8192", "precision=bf16", "train.micro_batch_size=4", "model.seq_len=64"),
         (
             "model.width=128",
             "model.depth=6",
@@ -78,14 +69,12 @@ def test_memory_is_within_15_percent_of_a_measurement(tmp_path, text, shape):
     assert rank_memory(config).state == ours.state_bytes + gradients
     ours.step()
     measured = ours.state_bytes + observe(ours.step, torch.device("cpu"))[0]
-    print("planned / measured", rank_memory(config).peak, measured)
+    print(f"planned {rank_memory(config).peak:,}, measured {measured:,}")
     assert rank_memory(config).peak == pytest.approx(measured, rel=0.15)
 
 
 def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
-    config = on_this_machine(
-        requested(Request(("model=7b", "launch=cpu", "launch.nproc=64", "precision=bf16")))
-    )
+    config = on_this_machine(requested(Request(("model=7b", "launch=cpu", "launch.nproc=64", "precision=bf16"))))
     config = replace(config, model=replace(config.model, seq_len=16))
     dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=64)
     try:
@@ -98,9 +87,7 @@ def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
             optimizer = build.build_optimizer(model, config)
             tokens = torch.zeros(1, 16, dtype=torch.int64)
             model(tokens, tokens).objective.backward()
-            held = [
-                t for n, p in optimizer.parameters.items() for t in (p, p.grad, *optimizer.state[n].values())
-            ]
+            held = [t for n, p in optimizer.parameters.items() for t in (p, p.grad, *optimizer.state[n].values())]
             held_bytes = sum(local(t).numel() * t.element_size() for t in held)
     finally:
         dist.destroy_process_group()
@@ -135,9 +122,7 @@ def test_cards():
 
 
 def test_out_of_memory_names_the_settings_and_train_warns_as_plan_does(tmp_path, text):
-    options = tiny(
-        f"data.train={text}", f"run.dir={tmp_path}", "model.vocab_size=10000000000000", "optim.clip=0"
-    )
+    options = tiny(f"data.train={text}", f"run.dir={tmp_path}", "model.vocab_size=10000000000000", "optim.clip=0")
     summary, shown = widthwise("train", *options, expect=1)
     assert summary["status"] == "failed" and "train.micro_batch_size=4" in summary["message"]
     assert "clipping is off" in shown and "Traceback" not in shown

@@ -12,7 +12,7 @@ from widthwise.launch.compose import Request, compose
 from widthwise.launch.resolve import requested
 from widthwise.launch.studies import knobs, trials
 from widthwise.launch.studies.ablate import ablate, describe_ablation
-from widthwise.launch.studies.coordinates import coordinate_check
+from widthwise.launch.studies.coordinates import coordinate_check, describe_check
 from widthwise.launch.studies.proxy import SweepConfig, corrections, derive_proxy
 from widthwise.launch.studies.rates import Point, fit, grid, search
 from widthwise.launch.studies.sweep import describe_sweep, sweep
@@ -47,9 +47,7 @@ def test_widths_share_the_embedding_std_and_the_shrinkage(tied):
         config = config_of(f"model.width={width}", f"model.tie_embeddings={tied}", "model.init_std=0.02")
         model = model_of(config)
         assert model.embedding[:257].std().item() == pytest.approx(0.02, rel=0.03)
-        assert model.blocks[0].mlp.gate_up.weight.std().item() == pytest.approx(
-            0.02 * (32 / width) ** 0.5, rel=0.03
-        )
+        assert model.blocks[0].mlp.gate_up.weight.std().item() == pytest.approx(0.02 * (32 / width) ** 0.5, rel=0.03)
         before = [weight.norm().item() for weight in model.parameters()]
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight)
@@ -59,9 +57,7 @@ def test_widths_share_the_embedding_std_and_the_shrinkage(tied):
 
 
 def test_depth_and_head_size_rules():
-    base, deep = (
-        config_of(f"model.depth={depth}", "model.base_depth=2", "model.width=64").model for depth in (2, 8)
-    )
+    base, deep = (config_of(f"model.depth={depth}", "model.base_depth=2", "model.width=64").model for depth in (2, 8))
     rules = [rule_for("blocks.1.mlp.down.weight", shape) for shape in (base, deep)]
     assert (branch_scale(deep), rules[0].eps, rules[1].eps) == (1 / 4, 1 / 2, 1 / 8)
     assert rules[0].init_std == rules[1].init_std
@@ -78,22 +74,15 @@ def test_depth_and_head_size_rules():
     ],
 )
 def test_coordinate_check(tmp_path, text, change, passes):
-    small = (
-        "coord_check.widths=[32,64,128,256]",
-        "coord_check.seeds=1",
-        "model.head_dim=16",
-        "model.seq_len=32",
-    )
+    small = ("coord_check.widths=[64,128,256,512]", "coord_check.seeds=1", "model.head_dim=16", "model.seq_len=32")
     result = coordinate_check(Request((change, *small, f"data.train={text}", f"coord_check.dir={tmp_path}")))
-    assert result["passed"] is passes, result["layers"]
+    assert result["passed"] is passes, describe_check(result)
 
 
 def bowl(bottom, cliff=math.inf):
     def measure(rates):
         return [
-            Point(r, 2 + math.log2(r / bottom) ** 2 / 50, "finished")
-            if r < cliff
-            else Point(r, math.inf, "diverged")
+            Point(r, 2 + math.log2(r / bottom) ** 2 / 50, "finished") if r < cliff else Point(r, math.inf, "diverged")
             for r in rates
         ]
 
@@ -108,10 +97,7 @@ def test_the_search_widens_to_the_bottom_and_fits_it(bottom, cliff):
 
 def test_the_fit_outvotes_one_noisy_point_and_a_limit_is_reported():
     losses = [2.09, 1.998, 2.0, 2.02, 2.08]  # a bowl around the middle, with luck on its left
-    assert (
-        abs(math.log2(fit([Point(2.0**i, loss, "finished") for i, loss in enumerate(losses, -2)]).best_lr))
-        < 0.3
-    )
+    assert abs(math.log2(fit([Point(2.0**i, loss, "finished") for i, loss in enumerate(losses, -2)]).best_lr)) < 0.3
     assert not search(bowl(5), grid(1e-3, 3), 5, ceiling=10).bracketed
     assert search(bowl(1, cliff=0), grid(1e-3, 3), 6, ceiling=10).best_lr is None
 
@@ -120,40 +106,21 @@ def test_a_proxy_for_1b_keeps_the_heads_and_states_its_corrections():
     request = Request(("model=1b", "sweep.width=256", "train.tokens=2e10", "train.batch_size=512"))
     target = requested(request)
     proxy = derive_proxy(target, parse(SweepConfig, compose(request)["sweep"]))
-    assert (proxy.model.heads, proxy.model.kv_heads, proxy.model.mlp_width, proxy.model.depth) == (
-        2,
-        1,
-        768,
-        16,
-    )
+    assert (proxy.model.heads, proxy.model.kv_heads, proxy.model.mlp_width, proxy.model.depth) == (2, 1, 768, 16)
     tokens = proxy.train.steps * proxy.batch_tokens
     assert tokens == pytest.approx(20 * proxy.model.parameters, rel=0.01) and proxy.train.steps >= 1000
     expected = [(512 / proxy.train.batch_size) ** 0.5, (2e10 / tokens) ** -0.32]
-    assert [correction.factor for correction in corrections(proxy, target)] == pytest.approx(
-        expected, rel=1e-3
-    )
+    assert [correction.factor for correction in corrections(proxy, target)] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in_process):
-    options = (
-        "model.width=64",
-        "model.depth=4",
-        "train.steps=16",
-        "sweep.width=16",
-        "sweep.depth=1",
-        "sweep.steps=8",
-    )
-    options += (
-        f"sweep.knobs=[{','.join(knobs.KEYS)}]",
-        "sweep.knob_trials=4",
-        "sweep.seeds=2",
-        "sweep.parallel=1",
-    )
+    options = ("model.width=64", "model.depth=4", "train.steps=16", "sweep.width=16", "sweep.depth=1", "sweep.steps=8")
+    options += (f"sweep.knobs=[{','.join(knobs.KEYS)}]", "sweep.knob_trials=4", "sweep.seeds=2", "sweep.parallel=1")
     options += ("sweep.lrs=[0.01,0.04]", "sweep.widen=2", f"data.train={text}", f"sweep.dir={tmp_path}")
     result = sweep(Request(tiny(*options)))
-    assert result["target_lr"] == pytest.approx(
-        result["best_lr"] * 2**-0.32
-    ) and "tokens^-0.32" in describe_sweep(result)
+    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.32) and "tokens^-0.32" in describe_sweep(
+        result
+    )
     target = requested(Request((), str(tmp_path), "target"))
     assert (target.optim.lr, target.model.width, target.model.base_depth) == (result["target_lr"], 64, 1)
     assert target.optim.weight_decay == result["knobs"].get("optim.weight_decay", 0.1)
@@ -168,16 +135,8 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
 
 def test_a_killed_sweep_goes_on_and_a_failed_trial_cannot_win(tmp_path, text):
     study = tmp_path / "a study"
-    options = (
-        "model.width=64",
-        "sweep.width=32",
-        "sweep.lrs=[0.001,0.01,0.0011]",
-        "sweep.widen=0",
-        "sweep.nproc=2",
-    )
-    options = tiny(
-        *options, "train.steps=6", "wandb.mode=offline", f"data.train={text}", f"sweep.dir={study}"
-    )
+    options = ("model.width=64", "sweep.width=32", "sweep.lrs=[0.001,0.01,0.0011]", "sweep.widen=0", "sweep.nproc=2")
+    options = tiny(*options, "train.steps=6", "wandb.mode=offline", f"data.train={text}", f"sweep.dir={study}")
     first, middle, best = (RunFolder(study / f"lr-{rate}") for rate in ("0.001", "0.0011", "0.01"))
     process = subprocess.Popen([*CLI, "sweep", *options, "sweep.parallel=1"], stderr=subprocess.DEVNULL)
     try:
@@ -187,14 +146,10 @@ def test_a_killed_sweep_goes_on_and_a_failed_trial_cannot_win(tmp_path, text):
         process.wait()
     done = first.metrics.path.stat().st_mtime_ns
     (middle.path / "checkpoints").touch()  # so it cannot save
-    result, _ = widthwise(
-        "sweep", *options, "sweep.launch=true", f"run.dir={tmp_path / 'wide'}", "sweep.parallel=1"
-    )
+    result, _ = widthwise("sweep", *options, "sweep.launch=true", f"run.dir={tmp_path / 'wide'}", "sweep.parallel=1")
     assert [point["status"] for point in result["points"]] == ["finished", "failed", "finished"]
     assert result["best_lr"] == 0.01 and first.metrics.path.stat().st_mtime_ns == done
-    assert (
-        len({json.loads((run.path / "wandb.json").read_text())["id"] for run in (first, middle, best)}) == 3
-    )
+    assert len({json.loads((run.path / "wandb.json").read_text())["id"] for run in (first, middle, best)}) == 3
     assert best.config().wandb.group == "a study" and str(study) in shlex.split(result["command"])
     wide = RunFolder(Path(result["run"]["dir"])).config()
     assert (result["run"]["status"], wide.model.width, wide.optim.lr) == ("finished", 64, 0.01)
@@ -204,13 +159,7 @@ def test_a_killed_sweep_goes_on_and_a_failed_trial_cannot_win(tmp_path, text):
 
 
 def test_diverged_trials_stop_early_and_name_no_winner(tmp_path, text, in_process):
-    options = (
-        "sweep.lrs=[1e12]",
-        "optim.weight_decay=0",
-        "sweep.widen=1",
-        "train.steps=300",
-        "sweep.parallel=1",
-    )
+    options = ("sweep.lrs=[1e12]", "optim.weight_decay=0", "sweep.widen=1", "train.steps=300", "sweep.parallel=1")
     result = sweep(Request(tiny(*options, f"data.train={text}", f"sweep.dir={tmp_path}")))
     assert result["best_lr"] is None and "no winner" in describe_sweep(result)
     assert result["cost_share"] < 0.5 and not (tmp_path / "target.yaml").exists()
@@ -218,20 +167,11 @@ def test_diverged_trials_stop_early_and_name_no_winner(tmp_path, text, in_proces
 
 def test_transfer_and_ablate_report_their_runs(tmp_path, text, in_process):
     short = (f"data.train={text}", "train.steps=6", "model.depth=1", "eval.tokens=256")
-    sizes = (
-        "transfer.widths=[16,32]",
-        "transfer.depths=[]",
-        "transfer.parallel=1",
-        f"transfer.dir={tmp_path / 't'}",
-    )
+    sizes = ("transfer.widths=[16,32]", "transfer.depths=[]", "transfer.parallel=1", f"transfer.dir={tmp_path / 't'}")
     result = transfer(Request(tiny(*short, *sizes)))
     narrow, wide = result["families"]["muP"].values()
     alone = train_here(tmp_path / "alone", text, *short[1:], f"optim.lr={narrow['best_lr']}")
-    assert wide["loss_at_proxy_lr"] == alone.folder.summary()["val_loss"] and "Standard" in describe_transfer(
-        result
-    )
+    assert wide["loss_at_proxy_lr"] == alone.folder.summary()["val_loss"] and "Standard" in describe_transfer(result)
 
     result = ablate(Request(tiny(*short[:2], "ablate.parallel=1", f"ablate.dir={tmp_path / 'a'}")))
-    assert len({variant["val_loss"] for variant in result["variants"]}) == 8 and "sgd" in describe_ablation(
-        result
-    )
+    assert len({variant["val_loss"] for variant in result["variants"]}) == 8 and "sgd" in describe_ablation(result)

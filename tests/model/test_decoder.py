@@ -29,15 +29,9 @@ def as_llama(model):
         parts = {"self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v}
         parts |= {"self_attn.o_proj": attention.out.weight, "mlp.down_proj": mlp.down.weight}
         parts |= {"mlp.gate_proj": gate, "mlp.up_proj": up}
-        parts |= {
-            "input_layernorm": block.attention_norm.weight,
-            "post_attention_layernorm": block.mlp_norm.weight,
-        }
+        parts |= {"input_layernorm": block.attention_norm.weight, "post_attention_layernorm": block.mlp_norm.weight}
         if shape.qk_norm:
-            parts |= {
-                "self_attn.q_norm": attention.q_norm.weight,
-                "self_attn.k_norm": attention.k_norm.weight,
-            }
+            parts |= {"self_attn.q_norm": attention.q_norm.weight, "self_attn.k_norm": attention.k_norm.weight}
         weights |= {f"model.layers.{index}.{name}.weight": value for name, value in parts.items()}
     theirs = llama(shape)
     theirs.load_state_dict(weights)
@@ -55,9 +49,7 @@ def test_logits_and_gradients_match_transformers(extra):
     torch.testing.assert_close(model(tokens), logits, atol=1e-4, rtol=0)
     F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum").backward()
     model(tokens, targets).objective.backward()
-    torch.testing.assert_close(
-        model.embedding.grad[:257], theirs.model.embed_tokens.weight.grad, atol=2e-4, rtol=1e-4
-    )
+    torch.testing.assert_close(model.embedding.grad[:257], theirs.model.embed_tokens.weight.grad, atol=2e-4, rtol=1e-4)
     assert not model.embedding.grad[257:].any()
 
 
@@ -98,31 +90,16 @@ def test_init_follows_the_recipe(setting, std):
         "model.width=256", "model.depth=24", "model.parametrization=standard", f"model.init_std={setting}"
     ).model
     size = torch.Size((256, 256))
-    for name, factor in (
-        ("attention.qkv", 1),
-        ("attention.out", 0.144),
-        ("mlp.gate_up", 1),
-        ("mlp.down", 0.144),
-    ):
+    for name, factor in (("attention.qkv", 1), ("attention.out", 0.144), ("mlp.gate_up", 1), ("mlp.down", 0.144)):
         whole = initial_rows(f"blocks.3.{name}.weight", size, range(256), shape, 5)
         assert whole.std().item() == pytest.approx(std * factor, rel=0.02)
-        assert torch.equal(
-            whole[70:131], initial_rows(f"blocks.3.{name}.weight", size, range(70, 131), shape, 5)
-        )
+        assert torch.equal(whole[70:131], initial_rows(f"blocks.3.{name}.weight", size, range(70, 131), shape, 5))
         assert not torch.equal(whole, initial_rows(f"blocks.4.{name}.weight", size, range(256), shape, 5))
 
 
 @pytest.mark.parametrize(
     ("preset", "size"),
-    [
-        ("tiny", 0.15e6),
-        ("30m", 31e6),
-        ("124m", 124e6),
-        ("350m", 354e6),
-        ("1b", 1e9),
-        ("3b", 3.1e9),
-        ("7b", 7e9),
-    ],
+    [("tiny", 0.15e6), ("30m", 31e6), ("124m", 124e6), ("350m", 354e6), ("1b", 1e9), ("3b", 3.1e9), ("7b", 7e9)],
 )
 def test_presets_have_their_named_size(preset, size):
     shape = requested(Request((f"model={preset}",))).model

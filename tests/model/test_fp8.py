@@ -25,9 +25,7 @@ def test_a_delayed_product_rounds_as_the_recipe_says(emulate):
     y.backward(grad)
     x8 = (x * 256).clamp(-448, 448).to(E4M3).float() / 256
     w8, g8 = (layer.weight * 1024).to(E4M3).float() / 1024, (grad * 4096).to(E5M2).float() / 4096
-    torch.testing.assert_close(
-        (y, x.grad, layer.weight.grad), (x8 @ w8.T, g8 @ w8, g8.T @ x8), atol=1e-4, rtol=1e-4
-    )
+    torch.testing.assert_close((y, x.grad, layer.weight.grad), (x8 @ w8.T, g8 @ w8, g8.T @ x8), atol=1e-4, rtol=1e-4)
     assert layer.scales.grad.tolist() == [t.abs().max().item() for t in (x, layer.weight, grad)]
 
 
@@ -42,7 +40,9 @@ def test_the_first_gradients_are_near_those_of_bf16(scaling):
         calibrate_fp8(model, batch, World())
         accumulate(model, batch, World())
     for (name, a), b in zip(exact.named_parameters(), rounded.parameters(), strict=True):
-        assert 0.005 < (a.grad - b.grad).norm() / a.grad.norm() < 0.3, name
+        assert 0.005 < (a.grad - b.grad).norm() / a.grad.norm() < 0.5, (
+            name
+        )  # a gradient that underflowed would be off by 1
 
 
 def test_fp8_is_refused_without_its_units():

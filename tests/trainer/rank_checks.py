@@ -91,9 +91,7 @@ def validation_is_the_single_rank_answer():
     model, alone = model_of(config, world), model_of(config_of())
     for count in (22, 3):
         found = evaluate.validation_loss(model, sequences, 32 * count, 3, world)
-        assert found == pytest.approx(
-            evaluate.validation_loss(alone, sequences, 32 * count, 8, World()), abs=1e-5
-        )
+        assert found == pytest.approx(evaluate.validation_loss(alone, sequences, 32 * count, 8, World()), abs=1e-5)
 
 
 def train(name, stop_after, *options):
@@ -103,9 +101,7 @@ def train(name, stop_after, *options):
         new_run(folder.path, text, *HERE, *options)
     world.gather_bytes(b"")
     config = folder.config()
-    config = replace(
-        config, launch=config_of(*HERE).launch, train=replace(config.train, stop_after=stop_after)
-    )
+    config = replace(config, launch=config_of(*HERE).launch, train=replace(config.train, stop_after=stop_after))
     seen = {}
 
     class Watched(Trainer):
@@ -138,9 +134,7 @@ def a_nan_on_one_rank_is_one_decision():
     trainer = Poisoned(folder.config(), folder, world)
     trainer.run()
     assert (trainer.progress.skipped, trainer.optimizer.steps) == (1, 7)
-    assert all(
-        local(t).isfinite().all() for tensors in trainer.optimizer.state.values() for t in tensors.values()
-    )
+    assert all(local(t).isfinite().all() for tensors in trainer.optimizer.state.values() for t in tensors.values())
 
 
 if ranks == 2:

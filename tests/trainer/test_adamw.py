@@ -71,9 +71,7 @@ def test_by_default_gains_and_biases_are_not_decayed_and_frozen_weights_are_left
     optimizer = AdamW(model.named_parameters(), **RECIPE)
     (model(torch.ones(2)).sum() * 0).backward()
     optimizer.step()
-    assert [name for name, value in model.state_dict().items() if not value.equal(before[name])] == [
-        "0.weight"
-    ]
+    assert [name for name, value in model.state_dict().items() if not value.equal(before[name])] == ["0.weight"]
 
 
 def descend(make, steps):
@@ -279,6 +277,4 @@ def test_update_norms_are_those_of_the_trace():
     optimizer = AdamW([("a", weight([[1, 2]], [[3, -1]]))])
     for lr in (0.1, 0.02):
         optimizer.step(lr=lr, clip=1, trace=True)
-    assert optimizer.update_norms()["a"] == pytest.approx(
-        optimizer.report.trace["a"].adaptive_delta.norm().item()
-    )
+    assert optimizer.update_norms()["a"] == pytest.approx(optimizer.report.trace["a"].adaptive_delta.norm().item())

@@ -26,9 +26,7 @@ def test_each_epoch_visits_every_sequence_once(count):
     assert (np.sort(epochs) == np.arange(count)).all()
     assert epochs[1, -1] == sequence_ids(np.array([2 * count - 1]), count, seed=4)[0]
     if count > 16:
-        assert (epochs[0] != epochs[1]).any() and (
-            epochs[0] != sequence_ids(np.arange(count), count, 5)
-        ).any()
+        assert (epochs[0] != epochs[1]).any() and (epochs[0] != sequence_ids(np.arange(count), count, 5)).any()
 
 
 def test_a_huge_corpus_is_shuffled_evenly_without_an_index():

@@ -13,16 +13,12 @@ def test_cosine_and_wsd():
     cosine = config_of("schedule.warmup=10").schedule
     assert [rate_share(cosine, step, 110) for step in (1, 10, 60, 110)] == pytest.approx([0.1, 1, 0.55, 0.1])
     wsd = config_of("schedule=wsd", "schedule.warmup=0.1", "train.steps=100").schedule
-    assert [rate_share(wsd, step, 100) for step in (5, 50, 80, 90, 100)] == pytest.approx(
-        [0.5, 1, 1, 0.55, 0.1]
-    )
+    assert [rate_share(wsd, step, 100) for step in (5, 50, 80, 90, 100)] == pytest.approx([0.5, 1, 1, 0.55, 0.1])
     assert rate_share(config_of("schedule.warmup=0").schedule, 1, 1) == pytest.approx(0.1)
 
 
 def test_the_loop_matches_a_plain_pytorch_loop(tmp_path, text):
-    trainer = train_here(
-        tmp_path / "run", text, "train.micro_batch_size=3", "schedule.warmup=4", "optim.clip=0.9"
-    )
+    trainer = train_here(tmp_path / "run", text, "train.micro_batch_size=3", "schedule.warmup=4", "optim.clip=0.9")
     model = model_of(trainer.config)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
     peak = trainer.config.optim.lr
@@ -35,9 +31,7 @@ def test_the_loop_matches_a_plain_pytorch_loop(tmp_path, text):
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.9).item())
         for group in optimizer.param_groups:
-            group["lr"] = peak * (
-                step / 4 if step <= 4 else 0.55 + 0.45 * math.cos(math.pi * (step - 4) / 16)
-            )
+            group["lr"] = peak * (step / 4 if step <= 4 else 0.55 + 0.45 * math.cos(math.pi * (step - 4) / 16))
         optimizer.step()
         losses.append(loss.item())
     assert list(column(trainer.folder, "train/loss").values()) == pytest.approx(losses, abs=1e-4)
@@ -51,9 +45,7 @@ def test_the_loop_matches_a_plain_pytorch_loop(tmp_path, text):
 )
 def test_options_keep_the_loss_curve(tmp_path, text, option, tolerance):
     plain, other = train_here(tmp_path / "a", text), train_here(tmp_path / "b", text, option)
-    assert column(other.folder, "train/loss") == pytest.approx(
-        column(plain.folder, "train/loss"), abs=tolerance
-    )
+    assert column(other.folder, "train/loss") == pytest.approx(column(plain.folder, "train/loss"), abs=tolerance)
     assert {p.dtype for p in other.model.parameters()} == {torch.float32}
 
 
@@ -91,8 +83,7 @@ def test_mfu_is_unknown_on_a_device_that_is_not_in_the_table():
 def test_profile_steps_writes_a_trace_of_those_steps(tmp_path, text):
     folder = train_here(tmp_path / "run", text, "profile.steps=[4,5]", "train.steps=6").folder
     names = [
-        event["name"]
-        for event in json.loads((folder.path / "profile/trace-step-4.json").read_text())["traceEvents"]
+        event["name"] for event in json.loads((folder.path / "profile/trace-step-4.json").read_text())["traceEvents"]
     ]
     assert {name for name in names if name.startswith("ProfilerStep")} == {"ProfilerStep#3", "ProfilerStep#4"}
 

@@ -27,9 +27,7 @@ PLAN[2] += [("dynamic", None, FP8), ("delayed", None, DELAYED), *(("again", n, D
 def root(tmp_path_factory, text):
     root = tmp_path_factory.mktemp("ranks")
     for ranks, runs in PLAN.items():
-        on_ranks(
-            ranks, Path(__file__).with_name("rank_checks.py"), ranks, "cpu", text, root, json.dumps(runs)
-        )
+        on_ranks(ranks, Path(__file__).with_name("rank_checks.py"), ranks, "cpu", text, root, json.dumps(runs))
     return root
 
 
@@ -50,9 +48,7 @@ def test_any_ranks_train_as_one_does(root, alone, name):
     torch.testing.assert_close(stored(folder), stored(alone.folder), atol=1e-3, rtol=0)
     for step, rate in column(alone.folder, "train/lr").items():
         seen = [note["steps"][str(step)] for note in notes(root, name) if str(step) in note["steps"]]
-        expected = [
-            alone.loader.sequences.read(i)[:-1].tolist() for i in alone.loader.ids(32 * (step - 1), 32)
-        ]
+        expected = [alone.loader.sequences.read(i)[:-1].tolist() for i in alone.loader.ids(32 * (step - 1), 32)]
         assert sorted(row for rank in seen for row in rank["rows"]) == sorted(expected)
         assert {rank["rate"] for rank in seen} == {rate}
 
@@ -75,9 +71,7 @@ def test_stopping_twice_in_the_second_epoch_changes_no_bit(root):
 def test_fp8_under_fsdp_follows_bf16_and_its_history_is_resumed(root, tmp_path, text):
     plain = train_here(tmp_path / "run", text, "precision=bf16", *FP8[2:]).folder
     for name in ("dynamic", "delayed"):
-        assert column(RunFolder(root / name), "train/loss") == pytest.approx(
-            column(plain, "train/loss"), rel=0.01
-        )
+        assert column(RunFolder(root / name), "train/loss") == pytest.approx(column(plain, "train/loss"), rel=0.01)
     whole = stored(RunFolder(root / "delayed"))
     assert (whole["buffer/fp8.history"][:6] > 0).all() and identical(whole, stored(RunFolder(root / "again")))
 

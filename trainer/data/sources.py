@@ -36,9 +36,7 @@ def user_file(key: str, name: str) -> Path:
     if not path.is_file():
         raise UserError(f"{key}: there is no file {path}")
     if path.suffix.lower() in _NOT_READ:
-        raise UserError(
-            f"{key}: {path} is a {path.suffix} file; give it as uncompressed text, JSON Lines or Parquet"
-        )
+        raise UserError(f"{key}: {path} is a {path.suffix} file; give it as uncompressed text, JSON Lines or Parquet")
     return path
 
 

@@ -9,13 +9,7 @@ from typing import Any
 
 from ..errors import UserError
 
-TABLE_FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
+TABLE_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".arrow": "arrow"}
 
 
 def read_table(path: Path, column: str | None) -> Iterator[str]:

@@ -44,11 +44,7 @@ _CLIMB = _Bar(1.5, 0.15, 0.15)
 
 def _noise(values: list[float]) -> float:
     """From neighbours' differences, which a trend hardly enters."""
-    return (
-        _MAD_TO_SIGMA * median(abs(b - a) for a, b in pairwise(values)) / math.sqrt(2)
-        if len(values) > 1
-        else 0.0
-    )
+    return _MAD_TO_SIGMA * median(abs(b - a) for a, b in pairwise(values)) / math.sqrt(2) if len(values) > 1 else 0.0
 
 
 @dataclass
@@ -83,10 +79,7 @@ class Detector:
             self._accept(step, loss, grad_norm)
             if self.climbing >= patience:
                 return Verdict(
-                    "divergence",
-                    True,
-                    self.near_best,
-                    f"the loss climbed from {self.best:.3g} to {self.level:.3g}",
+                    "divergence", True, self.near_best, f"the loss climbed from {self.best:.3g} to {self.level:.3g}"
                 )
             return verdict
         usable = math.isfinite(loss) and (grad_norm is None or math.isfinite(grad_norm))
@@ -94,9 +87,7 @@ class Detector:
         verdict = verdict._replace(onset=self.onset)
         self.calm = self.calm + 1 if verdict.kind != "spike" and loss <= self._bar(_ORDINARY) else 0
         # A curve that is logged sparsely has few rows for many steps.
-        long = len(self.trouble) >= patience or (
-            step - self.onset >= 4 * patience and len(self.trouble) >= _BROKEN
-        )
+        long = len(self.trouble) >= patience or (step - self.onset >= 4 * patience and len(self.trouble) >= _BROKEN)
         if self.trouble[-_BROKEN:] == [None] * _BROKEN:
             return Verdict("divergence", True, self.onset, f"{_BROKEN} steps in a row were not finite")
         if long and self._stays_up(_BROKEN) and not self._falling():
@@ -110,12 +101,7 @@ class Detector:
 
     def at_end(self) -> Verdict | None:
         """A divergence, if the curve ends in trouble that it had no time to prove."""
-        if (
-            self.onset is not None
-            and len(self.trouble) >= _CALM
-            and self._stays_up(_CALM)
-            and not self._falling()
-        ):
+        if self.onset is not None and len(self.trouble) >= _CALM and self._stays_up(_CALM) and not self._falling():
             return Verdict("divergence", True, self.onset, f"the loss ended far above {self.level or 0:.3g}")
         return None
 
@@ -124,9 +110,7 @@ class Detector:
 
     def _single(self, step: int, loss: float, grad_norm: float | None, warming: bool) -> Verdict:
         if not math.isfinite(loss) or (grad_norm is not None and not math.isfinite(grad_norm)):
-            return Verdict(
-                "spike", True, step, f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
-            )
+            return Verdict("spike", True, step, f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite")
         if len(self.losses) < LEVEL:
             return Verdict("ok")
         reason, wild = "", False

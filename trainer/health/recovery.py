@@ -33,10 +33,7 @@ class Recovery:
 
     def skipping(self, first_step: int, last_step: int, batch_size: int) -> "Recovery":
         """With the batches that those steps would now train on left out."""
-        new = [
-            self.first_sample(first_step, batch_size),
-            self.first_sample(last_step, batch_size) + batch_size,
-        ]
+        new = [self.first_sample(first_step, batch_size), self.first_sample(last_step, batch_size) + batch_size]
         merged: list[list[int]] = []
         for start, stop in sorted([*self.skipped, new]):
             if merged and start <= merged[-1][1]:
@@ -72,13 +69,7 @@ class Recovery:
 
     def facts(self, config: Config) -> dict[str, Any]:
         optim = self.applied_to(config.optim)
-        return {
-            "try": self.tries,
-            "skipped": self.skipped,
-            "lr": optim.lr,
-            "clip": optim.clip,
-            "beta2": optim.beta2,
-        }
+        return {"try": self.tries, "skipped": self.skipped, "lr": optim.lr, "clip": optim.clip, "beta2": optim.beta2}
 
     def describe(self, config: Config, from_step: int) -> str:
         optim = self.applied_to(config.optim)
@@ -106,3 +97,9 @@ class Recovery:
 def last_good(checkpoints: list[int], sound_until: int) -> int:
     """The newest checkpoint from safely before that step. Step 0 can always be made again from the seed."""
     return max((step for step in checkpoints if step < sound_until - MARGIN), default=0)
+
+
+def worth_keeping(checkpoints: list[int], sound_until: int) -> list[int]:
+    """The last good checkpoint, and the next one, which must live long enough to be trusted in its turn."""
+    good = last_good(checkpoints, sound_until)
+    return [good, *[step for step in checkpoints if step > good][:1]]

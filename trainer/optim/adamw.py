@@ -116,7 +116,7 @@ class AdamW(torch.optim.Optimizer):
         unverified = [name for name in own if self._known_tame.get(name) != self._stamp(name)]
         return take_survey(self._slots(), flags, unverified, self._spread, extra)
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
@@ -188,9 +188,7 @@ class AdamW(torch.optim.Optimizer):
             # A missing gradient is reported by the survey, on all ranks at once.
             parts = (p, p if p.grad is None else p.grad, state["exp_avg"], state["exp_avg_sq"])
             value, grad, first, second = map(local, parts)
-            slots[name] = Slot(
-                value, grad, first, second, local(state["master"]) if "master" in state else None
-            )
+            slots[name] = Slot(value, grad, first, second, local(state["master"]) if "master" in state else None)
         return slots
 
     def _stamp(self, name: str) -> list[tuple[int, int, int]]:

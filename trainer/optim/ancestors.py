@@ -26,9 +26,7 @@ class Momentum(AdamW):
     def rule(before: Tensor, gradient: Tensor, slot: Slot, hyper: Hyper, step: int) -> Trace:
         velocity, unused = hyper.beta1 * slot.first + gradient, slot.second.clone()
         delta, decay = hyper.lr * velocity, (hyper.lr * hyper.weight_decay) * before
-        return Trace(
-            before, gradient, unused, velocity, unused, velocity, unused, delta, decay, before - delta - decay
-        )
+        return Trace(before, gradient, unused, velocity, unused, velocity, unused, delta, decay, before - delta - decay)
 
     @staticmethod
     def delta(slot: Slot, hyper: Hyper, step: int) -> Tensor:

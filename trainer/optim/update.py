@@ -118,9 +118,7 @@ def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> No
     """
     device = slots[0].value.device
     counter = torch.full((), step, dtype=torch.float32, device=device)
-    for bucket in (
-        [slots] if scale == 1 else _scaled_buckets(slots, scale, 2**19 if device.type == "cpu" else 2**25)
-    ):
+    for bucket in [slots] if scale == 1 else _scaled_buckets(slots, scale, 2**19 if device.type == "cpu" else 2**25):
         torch._fused_adamw_(
             [slot.value for slot in bucket],
             [slot.grad for slot in bucket],

@@ -92,11 +92,7 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         path = self.path / "summary.json"
-        return (
-            files.read_json(path, VERSION)
-            if path.exists()
-            else {"status": "running", "step": 0, "val_loss": None}
-        )
+        return files.read_json(path, VERSION) if path.exists() else {"status": "running", "step": 0, "val_loss": None}
 
     def update_summary(self, **changes: Any) -> None:
         files.write_json(self.path / "summary.json", VERSION, {**self.summary(), **changes})

@@ -18,9 +18,7 @@ class Recorder:
         if active:
             self._metrics.mend()
             self._events.mend()
-            self.attempt = max(
-                (e["attempt"] for e in self._events.rows() if e["kind"] in BEGINNINGS), default=-1
-            )
+            self.attempt = max((e["attempt"] for e in self._events.rows() if e["kind"] in BEGINNINGS), default=-1)
 
     def begin_attempt(self, kind: str, step: int, message: str, **details: Any) -> None:
         """Rows of earlier attempts beyond `step` are abandoned from here on."""
@@ -29,12 +27,7 @@ class Recorder:
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
         if self._active:
-            head = {
-                "step": step,
-                "attempt": max(0, self.attempt),
-                "kind": kind,
-                "time": round(time.time(), 3),
-            }
+            head = {"step": step, "attempt": max(0, self.attempt), "kind": kind, "time": round(time.time(), 3)}
             self._events.append({**head, "message": message, **details})
 
     def metrics(self, step: int, tokens: int, values: Row) -> None:

@@ -11,7 +11,7 @@ import threading
 import uuid
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .. import files
 from .folder import RunFolder
@@ -61,7 +61,7 @@ def _start(folder: RunFolder, run_id: str) -> Any:
     if mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
         mode = os.environ["WANDB_MODE"]  # type: ignore[assignment]
 
-    def init(mode: str) -> Any:
+    def init(mode: Literal["online", "offline", "disabled"]) -> Any:
         return wandb.init(
             id=run_id,
             resume="allow" if mode == "online" else None,
@@ -89,9 +89,7 @@ def _start(folder: RunFolder, run_id: str) -> Any:
 def _log_event(run: Any, event: Row) -> None:
     run.log({"step": event["step"], "attempt": event["attempt"], f"events/{event['kind']}": 1})
     if event.get("alert"):
-        run.alert(
-            title=f"Widthwise: {event['kind']}", text=event["message"][:4000], level="WARN", wait_duration=0
-        )
+        run.alert(title=f"Widthwise: {event['kind']}", text=event["message"][:4000], level="WARN", wait_duration=0)
 
 
 def follow(folder: RunFolder) -> None:
@@ -104,7 +102,7 @@ def follow(folder: RunFolder) -> None:
     threading.Thread(target=watch_input, daemon=True).start()
     # The id and the offsets make this one W&B run across resumes, with no row dropped.
     path = folder.path / "wandb.json"
-    saved = files.read_json(path, VERSION) if path.exists() else {"id": uuid.uuid4().hex[:12]}
+    saved: Row = files.read_json(path, VERSION) if path.exists() else {"id": uuid.uuid4().hex[:12]}
     metrics = Lines(folder.metrics.path, saved.get("metrics", 0))
     events = Lines(folder.events.path, saved.get("events", 0))
     run = _start(folder, saved["id"])
