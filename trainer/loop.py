@@ -207,7 +207,7 @@ class Trainer:
         config, step, before = self.config, self.progress.step, self.history.recovery
         self.saver.wait()
         back_to = last_good(self.history.steps(), verdict.onset)
-        plan = before.after_divergence(verdict.onset, step, back_to, config.train.batch_size, config.health)
+        plan = before.after_divergence(verdict.onset, step, back_to, config)
         self.history.decide(plan or replace(before, back_to=back_to))
         self.record.event(
             "divergence", step, f"diverged since step {verdict.onset}: {verdict.reason}", onset=verdict.onset

@@ -171,3 +171,10 @@ def test_a_full_disk_is_named_and_harms_no_checkpoint(tmp_path, text):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert identical(before, stored(folder)) and not list(folder.path.glob("checkpoints/.*"))
+
+
+def test_a_small_rise_is_a_divergence_only_if_the_gradients_grow_too():
+    risen = curve(lambda s: 0.3 * min(1, max(0, s - 900) / 200))
+    for growth, kinds in ((1, []), (3, ["divergence"])):
+        samples = [s._replace(grad_norm=growth ** min(1, max(0, s.step - 900) / 200)) for s in risen]
+        assert [event["kind"] for event in judge(samples, warmup=100)] == kinds

@@ -56,7 +56,8 @@ class Detector:
     steps: list[int] = field(default_factory=list)  # of the last LEVEL accepted losses
     best: float | None = None  # the lowest level so far
     near_best: int = 0  # the last step known to be at about that level
-    climbing: int = 0  # steps in a row with the level far above it
+    log_norm_at_best: float | None = None
+    climbing: int = 0  # rises while the level is far above the best, and falls while it is not
     onset: int | None = None  # of the trouble in hand
     trouble: list[float | None] = field(default_factory=list)  # its latest losses; None is non-finite
     calm: int = 0
@@ -133,11 +134,17 @@ class Detector:
         if grad_norm:
             self.log_norms = [*self.log_norms[1 - WINDOW :], math.log(grad_norm)]
         level = median(self.losses[-LEVEL:])
-        self.best = level if self.best is None else min(self.best, level)
+        log_norm = median(self.log_norms[-LEVEL:]) if self.log_norms else None
+        if self.best is None or level < self.best:
+            self.best, self.log_norm_at_best = level, log_norm
         limit = _CLIMB.above(self.best, _noise(self.losses))
-        if level <= self.best + (limit - self.best) / 3:
+        near = level <= self.best + (limit - self.best) / 3
+        if near:
             self.near_best = self.steps[0]
-        self.climbing = self.climbing + 1 if level > limit else 0
+        # At far too high a rate the loss rises only a little, to that of guessing, but the gradients grow.
+        then = self.log_norm_at_best
+        straining = log_norm is not None and then is not None and log_norm > then + math.log(2)
+        self.climbing = self.climbing + 1 if level > limit or (straining and not near) else max(0, self.climbing - 1)
 
     def _recent(self) -> list[float]:
         return [math.inf if value is None else value for value in self.trouble]

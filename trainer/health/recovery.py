@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..config import Config, HealthConfig, OptimConfig
+from ..config import Config, OptimConfig
 
 MARGIN = 10  # steps before a trouble's onset that are distrusted too
 
@@ -50,18 +50,19 @@ class Recovery:
             optim, lr=optim.lr * self.lr_scale, clip=(optim.clip or 0) * self.clip_scale or None, beta2=beta2
         )
 
-    def after_divergence(
-        self, onset: int, step: int, back_to: int, batch_size: int, health: HealthConfig
-    ) -> "Recovery | None":
+    def after_divergence(self, onset: int, step: int, back_to: int, config: Config) -> "Recovery | None":
         """The next thing to try, or None when the tries are used up."""
+        health, batch_size = config.health, config.train.batch_size
         tries = self.tries if onset <= self.last_trouble + health.forget_after else 0
         if tries >= health.max_rewinds:
             return None
         plan = self.skipping(max(back_to + 1, onset - MARGIN), step + health.skip_batches, batch_size)
         if tries:  # other data did not help, so the settings are at fault
+            # Trouble in warm-up shows that even the rate reached by then is too high.
+            reached = min(1.0, max(0.1, onset / config.schedule.warmup)) if config.schedule.warmup else 1.0
             plan = replace(
                 plan,
-                lr_scale=self.lr_scale * health.lr_factor,
+                lr_scale=self.lr_scale * reached * health.lr_factor,
                 clip_scale=self.clip_scale * health.clip_factor,
                 beta2_gap_scale=self.beta2_gap_scale * (2 if health.lower_beta2 else 1),
             )
