@@ -49,7 +49,10 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             for row in reader:
                 if any(row.pop(None, ())):
-                    raise UserError(f"{path}, line {skipped + reader.line_num}: more cells than the header has")
+                    raise UserError(
+                        f"{path}, line {skipped + reader.line_num}: more cells than the header {first[:40]!r} has; "
+                        "the first line must name the columns, or be a JSON object"
+                    )
                 if len(set(reader.fieldnames or ())) < len(reader.fieldnames or ()) - (reader.fieldnames or []).count(
                     ""
                 ):

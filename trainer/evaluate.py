@@ -14,6 +14,8 @@ from .world import World
 
 @contextmanager
 def _inference(model: Decoder) -> Iterator[None]:
+    if model.fp8:
+        model.fp8.begin_step()  # a resumed run may have no scales yet
     # Eager, because a second graph would take longer to compile than these passes take to run.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
