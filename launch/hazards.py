@@ -2,6 +2,7 @@
 
 import math
 
+from ..model.parametrization import usual_rate
 from ..trainer.config import Config
 
 
@@ -12,6 +13,8 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             f"next to no warm-up at optim.lr={optim.lr:g}: Adam's first steps are full-sized and can wreck "
             "the model. Leave schedule.warmup unset."
         )
+    if optim.algorithm.startswith("adam") and optim.lr > 5 * (usual := usual_rate(config.model)):
+        found.append(f"optim.lr={optim.lr:g} is far above this model's usual {usual / 2:.2g}. Try `widthwise sweep`.")
     if optim.algorithm == "adam_l2" and optim.weight_decay:
         found.append("coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw.")
     if not optim.clip:

@@ -44,6 +44,11 @@ def base_std(shape: Shape) -> float:
     return shape.init_std or (shape.base_width if shape.parametrization == "mup" else shape.width) ** -0.5
 
 
+def usual_rate(shape: Shape) -> float:
+    """The size of a good Adam rate: that at which one step can change a hidden layer's output by about 1."""
+    return _m(shape, "hidden_lr") / shape.width
+
+
 def rule_for(name: str, shape: Shape) -> Rule:
     """The rule for the decoder's parameter of that name."""
     in_block = name.startswith("blocks.")

@@ -101,6 +101,7 @@ def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
         (["schedule.warmup=0"], "warm-up"),
         (["optim.algorithm=adam_l2"], "coupled"),
         (["optim.clip=null"], "clipping is off"),
+        (["optim.lr=0.3"], "far above"),
         (["optim.beta2=0.999"], "beta2"),
         (["precision=fp16"], "fp16"),
         (["precision=bf16", "plan.card=v100"], "no bf16"),

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from support import column, events, identical, new_run, stored, train_here
+from support import column, config_of, events, identical, new_run, stored, train_here
 from widthwise.launch.cli import main
 from widthwise.launch.curves import Sample
 from widthwise.launch.spikes import judge, judge_run
@@ -178,3 +178,11 @@ def test_a_small_rise_is_a_divergence_only_if_the_gradients_grow_too():
     for growth, kinds in ((1, []), (3, ["divergence"])):
         samples = [s._replace(grad_norm=growth ** min(1, max(0, s.step - 900) / 200)) for s in risen]
         assert [event["kind"] for event in judge(samples, warmup=100)] == kinds
+
+
+def test_a_rate_far_too_high_is_cut_to_the_usual_size_when_trouble_recurs():
+    config = config_of("optim.lr=0.5")
+    first = Recovery().after_divergence(60, 120, 0, config)
+    second = first.after_divergence(60, 120, 0, config)
+    assert [plan.applied_to(config.optim).lr for plan in (first, second)] == [0.5, 1 / 32]
+    assert second.after_divergence(9000, 9100, 8000, config).tries == 1  # much later, so a new trouble

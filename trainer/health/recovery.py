@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...model.parametrization import usual_rate
 from ..config import Config, OptimConfig
 
 MARGIN = 10  # steps before a trouble's onset that are distrusted too
@@ -58,11 +59,13 @@ class Recovery:
             return None
         plan = self.skipping(max(back_to + 1, onset - MARGIN), step + health.skip_batches, batch_size)
         if tries:  # other data did not help, so the settings are at fault
-            # Trouble in warm-up shows that even the rate reached by then is too high.
-            reached = min(1.0, max(0.1, onset / config.schedule.warmup)) if config.schedule.warmup else 1.0
+            lr_scale, usual = self.lr_scale * health.lr_factor, usual_rate(config.model) / config.optim.lr
+            # Halving a rate that is far too high only turns a divergence into a plateau, which is not seen.
+            if config.optim.algorithm.startswith("adam") and lr_scale > 2 * usual:
+                lr_scale = usual
             plan = replace(
                 plan,
-                lr_scale=self.lr_scale * reached * health.lr_factor,
+                lr_scale=lr_scale,
                 clip_scale=self.clip_scale * health.clip_factor,
                 beta2_gap_scale=self.beta2_gap_scale * (2 if health.lower_beta2 else 1),
             )
