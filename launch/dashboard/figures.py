@@ -1,6 +1,6 @@
 """Plotly figures of studies. A saved page holds Plotly's script, so it opens with no network."""
 
-import math
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,21 +75,28 @@ def coordinate_check(result: Mapping[str, Any]) -> go.Figure:
             series = {"name": layer, "legendgroup": layer, "showlegend": kind == "initial", "line": line}
             figure.add_scatter(x=result["widths"], y=found[kind]["rms"], **series, **place)
     figure.update_xaxes(type="log", title="width", tickvals=result["widths"])
-    figure.update_yaxes(type="log", matches="y", dtick="D2")
+    figure.update_yaxes(type="log", matches="y", dtick="D2", minorloglabels="complete")
     figure.update_yaxes(title="root mean square", col=1)
     return figure
 
 
+def _smoothed(values: Sequence[float | None]) -> list[float | None]:
+    """The mean over a fortieth of the run, which lets eight noisy curves be told apart."""
+    reach = len(values) // 80
+    windows = ([v for v in values[max(0, i - reach) : i + reach + 1] if v] for i in range(len(values)))
+    return [statistics.fmean(window) if window else None for window in windows]
+
+
 def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]]) -> go.Figure:
     """Each variant's training loss and gradient norm, by step."""
-    figure, places = _panels(["Training loss", "Gradient norm"], "Each lever of the recipe, removed in turn")
+    figure, places = _panels(
+        ["Training loss, smoothed", "Gradient norm, smoothed"], "Each lever of the recipe, removed in turn"
+    )
     for (label, curve), colour in zip(curves.items(), ("black", *qualitative.D3), strict=False):
         for key, place in zip(("loss", "grad_norm"), places, strict=True):
             line = {"color": colour, "width": 2.5 if colour == "black" else 1.3}
             series = {"name": label, "legendgroup": label, "showlegend": key == "loss", "line": line, "mode": "lines"}
-            figure.add_scatter(
-                x=curve["step"], y=[v if v and math.isfinite(v) else None for v in curve[key]], **series, **place
-            )
+            figure.add_scatter(x=curve["step"], y=_smoothed(curve[key]), **series, **place)
     figure.update_xaxes(title="step")
-    figure.update_yaxes(type="log", dtick="D2")
+    figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete")
     return figure
