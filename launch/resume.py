@@ -8,7 +8,8 @@ from typing import Any
 
 from ..trainer.checkpoint import damage
 from ..trainer.config import Config, flatten, unknown_key
-from ..trainer.data.prepare import Corpus, prepare
+from ..trainer.data.corpus import Corpus
+from ..trainer.data.prepare import prepare
 from ..trainer.data.shards import Shards
 from ..trainer.errors import UserError
 from ..trainer.health.recovery import Recovery

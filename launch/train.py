@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..trainer.config import Config
-from ..trainer.data.prepare import Corpus, prepare, require_enough
+from ..trainer.data.corpus import Corpus
+from ..trainer.data.prepare import prepare, require_enough
 from ..trainer.errors import UserError
 from ..trainer.tracking.folder import RunFolder
 from .compose import Request, expand

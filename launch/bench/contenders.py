@@ -8,7 +8,7 @@ from ...model.shape import Shape
 from ...trainer import build
 from ...trainer.config import Config
 from ...trainer.data.batches import Loader
-from ...trainer.data.prepare import Corpus
+from ...trainer.data.corpus import Corpus
 from ...trainer.errors import UserError
 from ...trainer.loop import Trainer
 from ...trainer.step import Losses, attention_kernels

@@ -14,7 +14,8 @@ from ...model.decoder import MLP, Attention, Decoder
 from ...model.shape import Count
 from ...trainer import files
 from ...trainer.config import Config, parse, strictly
-from ...trainer.data.prepare import Corpus, prepare, require_enough
+from ...trainer.data.corpus import Corpus
+from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import UserError
 from ...trainer.loop import Trainer
 from ...trainer.tracking.folder import RunFolder

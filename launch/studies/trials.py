@@ -13,7 +13,8 @@ from typing import Any
 
 from ...trainer import files, hardware
 from ...trainer.config import Config, flatten
-from ...trainer.data.prepare import Corpus, prepare, require_enough
+from ...trainer.data.corpus import Corpus
+from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.folder import RunFolder
 from ..job import Job, say, stop_on_signal

@@ -1,12 +1,15 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from support import column, config_of, events, model_of, train_here
 from widthwise.trainer import hardware
+from widthwise.trainer.loop import Trainer
 from widthwise.trainer.schedule import rate_share
+from widthwise.trainer.world import World
 
 
 def test_cosine_and_wsd():
@@ -95,3 +98,32 @@ def test_a_step_reads_from_the_device_once(tmp_path, text, monkeypatch):
         monkeypatch.setattr(torch.Tensor, name, lambda t, plain=plain: (reads.append(t), plain(t))[1])
     trainer.update(trainer.backward())
     assert len(reads) == 1
+
+
+def test_at_8x_width_the_hidden_rate_is_an_eighth_in_warm_up_at_the_floor_and_after_a_resume(tmp_path, text):
+    rates = []
+
+    class Watched(Trainer):
+        def update(self, losses):
+            outcome = super().update(losses)
+            rates.append(self.optimizer.report.rates)
+            return outcome
+
+    folder = train_here(tmp_path / "run", text, "model.base_width=4", "train.stop_after=2", kind=Watched).folder
+    config = folder.config()
+    Watched(replace(config, train=replace(config.train, stop_after=None)), folder, World()).run()
+    assert [rates[step]["embedding"] / config.optim.lr for step in (0, 2, 19)] == pytest.approx([0.25, 0.75, 0.1])
+    assert all(own["blocks.1.attention.qkv.weight"] == own["embedding"] / 8 for own in rates)
+
+
+def test_checkpoints_by_the_clock(tmp_path, text):
+    class Slow(Trainer):
+        def backward(self):
+            self.saved_at -= 3600 * (self.progress.step == 6)
+            return super().backward()
+
+    assert train_here(tmp_path / "run", text, "checkpoint.every=null", kind=Slow).folder.checkpoint_steps() == [
+        0,
+        7,
+        20,
+    ]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...model.loss import IGNORE
 from ..world import World
+from .corpus import Split
 from .order import sequence_ids
-from .prepare import Split
 from .shards import Shards
 
 

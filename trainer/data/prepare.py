@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,30 +12,11 @@ from filelock import FileLock
 from ..config import DataConfig
 from ..errors import UserError
 from . import shards, sources
+from .corpus import Corpus, Split
 from .shards import Shards, ShardWriter
 from .tokenizer import load_tokenizer
 
 MOST_HELD_OUT = 10_000_000
-
-
-@dataclass(frozen=True)
-class Split:
-    """The tokens [start, stop) of a folder of shards."""
-
-    folder: str
-    digest: str
-    start: int
-    stop: int
-
-    def sequences(self, seq_len: int) -> int:
-        """Each takes one token more than its length, which the next one shares."""
-        return max(0, self.stop - self.start - 1) // seq_len
-
-
-@dataclass(frozen=True)
-class Corpus:
-    train: Split
-    val: Split
 
 
 def prepare(data: DataConfig) -> Corpus:

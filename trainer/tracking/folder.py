@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from .. import files
 from ..config import Config, parse
-from ..data.prepare import Corpus, Split
+from ..data.corpus import Corpus, Split
 from ..errors import UserError
 from ..health.recovery import Recovery
 from .lines import Lines
