@@ -68,9 +68,8 @@ class Ranks:
                 log.write(line)
 
     def running(self, wait: float) -> bool:
-        if (
-            sum(process.is_running() for process in self._family) < self._expected
-        ):  # noted now, because a killed launcher orphans them
+        # Noted now, because a killed launcher orphans them.
+        if sum(process.is_running() for process in self._family) < self._expected:
             self._note_family()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(wait)

@@ -11,7 +11,7 @@ import optuna
 from ...model.parametrization import base_std
 from ...trainer.config import Config
 from .proxy import SweepConfig
-from .rates import Curve, measure_points, rate_ceiling
+from .rates import Curve, at_rate, measure_points, rate_ceiling
 from .trials import Study
 
 _ROUND = 4  # trials asked for at once; fixed, so that a restart asks for the same ones on any machine
@@ -68,7 +68,7 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
             {knob: float(f"{trial.params[knob]:.3g}") for knob in sweep.knobs} for trial in asked
         ]
         # Built at a tiny rate, because a high decay may not be valid at the config's own.
-        base = replace(proxy, optim=replace(proxy.optim, lr=1e-9))
+        base = at_rate(proxy)
         configs = [with_knobs(base, knobs) for knobs in chosen]
         settings = [
             (prefix_of(knobs), config, min(trial.params["lr"], 0.99 * rate_ceiling(config)))

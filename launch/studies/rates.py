@@ -79,6 +79,11 @@ def rate_ceiling(config: Config) -> float:
     return 1 / decay if decay else math.inf
 
 
+def at_rate(config: Config, lr: float = 1e-9) -> Config:
+    """By default, at a placeholder rate that is valid with any weight decay."""
+    return replace(config, optim=replace(config.optim, lr=lr))
+
+
 def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], seeds: int) -> list[Point]:
     """One point for each (name prefix, config, rate), as the mean over seeds."""
     groups = [

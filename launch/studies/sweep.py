@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..table import table
 from ..train import named_folder, require_unused, train
 from .knobs import KEYS, prefix_of, search_knobs, with_knobs
 from .proxy import SweepConfig, corrections, derive_proxy, with_depth_transfer
-from .rates import grid, point_rows, rate_ceiling, rate_curve
+from .rates import at_rate, grid, point_rows, rate_ceiling, rate_curve
 from .trials import open_study
 
 
@@ -40,20 +40,13 @@ def sweep(request: Request) -> dict[str, Any]:
         require_unused(named_folder(target))
     say(f"Proxy: width {proxy.model.width}, depth {proxy.model.depth}, {proxy.model.parameters:,} parameters")
     # The rate is in each trial's name, so a sweep can be run again in its folder with other rates.
-    with open_study(
-        "sweep",
-        replace(proxy, optim=replace(proxy.optim, lr=1e-9)),
-        settings.dir,
-        {},
-        settings.nproc,
-        settings.parallel,
-    ) as study:
+    with open_study("sweep", at_rate(proxy), settings.dir, {}, settings.nproc, settings.parallel) as study:
         curve = rate_curve(study, "", proxy, rates, len(rates) + settings.widen, settings.seeds)
         curves, tried, knobs = {f"width {proxy.model.width}": curve}, [], {}
         if settings.knobs and curve.best_lr:
             tried = search_knobs(study, proxy, settings, curve)
             if knobs := tried[0]["knobs"]:
-                tuned = with_knobs(replace(proxy, optim=replace(proxy.optim, lr=1e-9)), knobs)
+                tuned = with_knobs(at_rate(proxy), knobs)
                 around = grid(tried[0]["lr"], 3, settings.factor)
                 curve = curves["with the best knobs"] = rate_curve(
                     study, prefix_of(knobs), tuned, around, 3 + settings.widen, settings.seeds
@@ -77,8 +70,7 @@ def sweep(request: Request) -> dict[str, Any]:
         if curve.best_lr:
             lr = curve.best_lr * (math.prod(c.factor for c in found) if settings.correct else 1)
             try:
-                winner = with_knobs(replace(target, optim=replace(target.optim, lr=1e-9)), knobs)
-                winner = replace(winner, optim=replace(winner.optim, lr=lr))
+                winner = at_rate(with_knobs(at_rate(target), knobs), lr)
             except ValueError as error:
                 raise UserError(f"at the corrected rate, {error}, or use sweep.correct=false") from None
             panel = {f"Proxy for width {target.model.width}": {name: asdict(c) for name, c in curves.items()}}
