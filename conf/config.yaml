@@ -57,6 +57,21 @@ train:
   micro_batch_size: null      # most sequences in one pass on one rank; default: by model size
   stop_after: null            # this launch saves and stops at that step
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
+  branch_from: null           # a checkpoint's folder: begin with its weights, moments and place in the data
+  until_loss: null            # finish early, once three validations in a row are at or under this
+
+noise:                        # the gradient noise scale; see docs/batch.md
+  enabled: true
+  preconditioned: false       # also measure it as Adam sees it; the ramp and the warning then use that
+  every: 8                    # steps between preconditioned readings, and between splits of a one-part batch
+  window: null                # steps averaged over; default: 5% of the run, from 50 to 500
+
+ramp:                         # grow the batch from train.batch_size; the run keeps its tokens
+  schedule: null              # [[0.2,32],[0.5,64]]: from that share of the run, or that many tokens, that batch
+  follow: false               # double the batch whenever the noise scale allows
+  multiple: 1.0               # follow: the batch stays under this many times the noise scale
+  max_batch_size: null        # follow: default 8 x train.batch_size
+  lr_exponent: 0.5            # the rate scales as the batch to this power
 
 optim:
   algorithm: adamw            # or, for comparison, its ancestors: adam_l2, momentum, sgd
@@ -173,6 +188,15 @@ transfer:
   widths: [64, 128, 256, 512]
   depths: [2, 8]              # at the first width; [] leaves depth out
   seeds: 1
+  parallel: null
+
+critical_batch:
+  dir: null                   # default: a folder beside the run
+  step: null                  # the checkpoint to branch from; default: the newest
+  batch_sizes: null           # default: the run's x 1/4, 1/2, 1, 2, 4 and 8
+  steps: null                 # that the run's own batch takes to the target loss; default: the steps so far, 100 to 1,000
+  lr_exponent: 0.5            # a branch's rate scales as its batch to this power
+  nproc: null                 # ranks a branch; default: the run's on GPUs, 1 on a CPU
   parallel: null
 
 ablate:

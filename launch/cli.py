@@ -44,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         spikes.add_argument(option, metavar="COLUMN", help=f"the column of {what}, if it is not obvious")
     spikes.add_argument("--warmup", type=int, metavar="STEP", help="the warm-up's last step; default: about 2%%")
     spikes.add_argument("--encoding", default="utf-8-sig", help="the file's, if it is not UTF-8")
+    critical = command("critical-batch", "measure a run's critical batch size by branching from it", composes=False)
+    critical.add_argument("run", metavar="RUN", help="a run; overrides such as critical_batch.step=200 may follow")
     command("ablate", "train with each lever of the recipe removed in turn")
     command("plan", "say whether a run fits a card, and how long it will take")
     command("bench", "time the training step beside transformers' Llama")

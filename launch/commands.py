@@ -46,6 +46,10 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         from .resume import resume
 
         return _of_run(resume(args.run, overrides, args.from_step, args.skip))
+    if args.command == "critical-batch":
+        from .studies.critical import critical_batch, describe_critical
+
+        return Outcome(result := critical_batch(args.run, overrides), describe_critical(result))
     if args.command == "spikes":
         from .spikes import describe_spikes, spikes
 

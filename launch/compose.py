@@ -25,6 +25,7 @@ _CONF = Path(conf.__file__).parent
 # Names and paths are taken as typed: Hydra would read brackets as a list and 007 as a number.
 _TEXT_KEYS = {"data.train", "data.val", "data.cache", "run.dir", "run.root", "run.name", "eval.prompt"}
 _TEXT_KEYS |= {"sweep.dir", "coord_check.dir", "transfer.dir", "ablate.dir", "plan.run", "plan.card"}
+_TEXT_KEYS |= {"critical_batch.dir", "train.branch_from"}
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,9 @@ class Job:
     ) -> None:
         self.folder, self.config = folder, folder.config()
         self._stopping, self._gpus = stopping, gpus
-        self._console = None if quiet else Console(folder, self.config.train.steps)
+        steps = self.config.train.steps
+        ramp_tokens = steps * self.config.batch_tokens if self.config.ramp.on else None
+        self._console = None if quiet else Console(folder, steps, ramp_tokens)
 
     def run(self) -> dict[str, Any]:
         """Train until the run ends or stops, and return its summary."""

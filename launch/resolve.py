@@ -2,20 +2,22 @@
 
 import copy
 import importlib.util
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 
-from ..trainer import hardware, memory
-from ..trainer.config import Config, LaunchConfig, parse
+from ..trainer import files, hardware, memory
+from ..trainer.config import Config, LaunchConfig, flatten, parse, unknown_key
 from ..trainer.data.tokenizer import load_tokenizer
 from ..trainer.errors import UserError
 from ..trainer.hardware import Card
 from ..trainer.layout import shard_size
+from ..trainer.ramp import rate_factor
 from ..trainer.schedule import warmup_steps
 from .compose import Request, Values, compose
 
 # Sections that belong to a command, and not to the run.
-TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "ablate")
+TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "critical_batch", "ablate")
 
 
 def to_config(values: Values) -> Config:
@@ -35,7 +37,30 @@ def to_config(values: Values) -> Config:
         train = replace(train, steps=-(-train.tokens // config.batch_tokens), tokens=None)
     warmup = warmup_steps(config.schedule, train.steps)
     data = replace(data, train=_absolute(data.train), val=_absolute(data.val), cache=_absolute(data.cache))
-    return replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup))
+    train = replace(train, branch_from=_absolute(train.branch_from))
+    return _with_ramp(replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup)))
+
+
+def _with_ramp(config: Config) -> Config:
+    """Its schedule in tokens, which stay put if the run is extended."""
+    ramp, total = config.ramp, config.train.steps * config.batch_tokens
+    if ramp.follow and ramp.schedule:
+        raise UserError("ramp.schedule and ramp.follow both set the batch size; give one")
+    if ramp.follow and not (config.noise.enabled and config.train.batch_size > 1):
+        raise UserError("ramp.follow needs the noise scale: noise.enabled=true, and train.batch_size of 2 or more")
+    if (ramp.max_batch_size or config.train.batch_size) < config.train.batch_size:
+        raise UserError(f"ramp.max_batch_size is under train.batch_size={config.train.batch_size}, where a ramp begins")
+    stages = tuple((float(max(1, round(at * total if at < 1 else at))), size) for at, size in ramp.schedule or ())
+    if any(a[0] >= b[0] for a, b in pairwise([*stages, (total, 0)])):
+        raise UserError(
+            "ramp.schedule is [[WHEN,BATCH],...] with each WHEN later than the last: a share of the run "
+            f"under 1, or tokens under its {total:,}"
+        )
+    try:
+        replace(config.optim, lr=config.optim.lr * rate_factor(config, config.largest_batch))
+    except ValueError as error:
+        raise UserError(f"at the ramp's largest batch, {error}") from None
+    return replace(config, ramp=replace(ramp, schedule=stages or None))
 
 
 def _absolute(name: str | None) -> str | None:
@@ -48,6 +73,22 @@ def requested(request: Request) -> Config:
         raise UserError("train.steps and train.tokens both set the run's length; give one")
     if "train.steps" in request.keys():  # noqa: SIM118
         values["train"]["tokens"] = None  # the command line beats a config file's token count
+    return to_config(values)
+
+
+def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
+    """A run's config with those dotted keys changed. Only keys that begin as one of `may_change` can be."""
+    values = asdict(saved)
+    before = flatten(values)
+    for key, value in changes.items():
+        if key not in before:
+            raise UserError(unknown_key(key, before))
+        if value != files.finite(before[key]) and not key.startswith(may_change):
+            raise UserError(
+                f"{key} is {before[key]} in this run and cannot become {value} {where}; start a new run for that"
+            )
+        section, _, leaf = key.rpartition(".")
+        (values[section] if section else values)[leaf] = value
     return to_config(values)
 
 

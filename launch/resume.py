@@ -3,74 +3,49 @@
 import re
 from collections.abc import Collection
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from ..trainer.checkpoint import damage
-from ..trainer.config import Config, flatten, unknown_key
-from ..trainer.data.corpus import Corpus
-from ..trainer.data.prepare import prepare
-from ..trainer.data.shards import Shards
+from ..trainer.checkpoint import damage, read_state
+from ..trainer.config import Config, flatten
 from ..trainer.errors import UserError
 from ..trainer.health.recovery import Recovery
 from ..trainer.schedule import decay_start
+from ..trainer.state import Progress
 from ..trainer.tracking.folder import RunFolder
 from ..trainer.tracking.recorder import Recorder
 from ..trainer.world import World
 from .compose import override_values
 from .job import run_job, say
-from .resolve import on_this_machine, to_config
+from .resolve import on_this_machine, overridden
+from .stored import DATA_MAY_MOVE, corpus_of, find_run, standing_steps
 
 _MAY_CHANGE = (
-    *(
-        "launch.",
-        "parallel.",
-        "optim.lr",
-        "optim.clip",
-        "optim.beta2",
-        "optim.weight_decay",
-        "eval.",
-        "checkpoint.",
-        "log.",
-        "profile.",
-        "health.",
-        "wandb.mode",
-        "compile",
-        "deterministic",
-    ),
+    *("launch.", "parallel.", "eval.", "checkpoint.", "log.", "profile.", "health.", "noise.", "wandb.mode"),
+    *("optim.lr", "optim.clip", "optim.beta2", "optim.weight_decay", "compile", "deterministic"),
     *("train.micro_batch_size", "train.stop_after", "train.attention", "train.steps", "train.tokens"),
-    *("data.train", "data.val", "data.cache"),  # they may move; their tokens must be the same
+    *DATA_MAY_MOVE,
 )
 
 
-def find_run(name: str) -> RunFolder:
-    for path in (Path(name), Path("runs") / name):
-        if RunFolder(path).holds_run:
-            return RunFolder(path.absolute())
-    raise UserError(f"{name} is not a run folder: it has no config.yaml")
+def progress_at(folder: RunFolder, step: int) -> Progress:
+    """What the checkpoint of `step` says, or else what a fixed batch would give."""
+    try:
+        return Progress(**read_state(folder.checkpoint(step))["progress"])
+    except (OSError, ValueError, KeyError, TypeError):  # the ranks name the damage, and fall back
+        return Progress(step=step, tokens=step * folder.config().batch_tokens)
 
 
-def _changed(saved: Config, overrides: tuple[str, ...], step: int) -> Config:
-    values = asdict(saved)
-    values["train"]["stop_after"] = None  # it held for one launch only
-    before = flatten(values)
-    for key, value in override_values(overrides).items():
-        if key not in before:
-            raise UserError(unknown_key(key, before))
-        if value != before[key] and not key.startswith(_MAY_CHANGE):
-            raise UserError(
-                f"{key} is {before[key]} in this run and cannot become {value} on resume; start a new run for that"
-            )
-        section, _, leaf = key.rpartition(".")
-        (values[section] if section else values)[leaf] = value
-    config = to_config(values)
+def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> Config:
+    once = {"train.stop_after": None}  # it held for one launch only
+    config, step = overridden(saved, once | override_values(overrides), _MAY_CHANGE, "on resume"), progress.step
     old, new = saved.train.steps, config.train.steps
     if new != old and config.schedule.kind == "cosine":
         raise UserError(
             f"train.steps cannot go from {old} to {new}: a cosine's whole shape depends on its length. "
             "A warm-up-stable-decay run (schedule=wsd) can be extended."
         )
-    if new != old and step > (stable := min(decay_start(config.schedule, steps) for steps in (old, new))):
+    stable = min(decay_start(config.schedule, steps) for steps in (old, new))
+    if new != old and step > (stable := progress.sizes(saved).reaching(stable * saved.train.batch_size)):
         raise UserError(
             f"train.steps cannot go from {old} to {new} at step {step}: the stable phase ends at step {stable}. "
             "Go back to it with --from-step."
@@ -78,22 +53,6 @@ def _changed(saved: Config, overrides: tuple[str, ...], step: int) -> Config:
     if (config.train.stop_after or step + 1) <= step:
         raise UserError(f"train.stop_after={config.train.stop_after}, but the run is already at step {step}")
     return config
-
-
-def _same_corpus(folder: RunFolder, saved: Config, config: Config) -> Corpus:
-    """The run's own shards if they are still there, or else the same tokens made again."""
-    corpus = folder.corpus()
-    splits = (corpus.train, corpus.val)
-    try:
-        if config.data == saved.data and all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits):
-            return corpus
-    except (OSError, ValueError):
-        say("The run's token shards are gone from the cache, so they are made again.")
-    again = prepare(config.data)
-    for key, old, new in zip(("data.train", "data.val"), splits, (again.train, again.val), strict=True):
-        if replace(new, folder=old.folder) != old:
-            raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
-    return again
 
 
 def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, changed: Collection[str]) -> Recovery:
@@ -106,7 +65,7 @@ def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, ch
         bounds = re.fullmatch(r"(\d+)[:-](\d+)", skip)
         if not bounds or not step < int(bounds[1]) <= int(bounds[2]):
             raise UserError(f"--skip takes FIRST:LAST, both after step {step}, where the run goes on (--from-step)")
-        recovery = recovery.skipping(int(bounds[1]), int(bounds[2]), config.train.batch_size)
+        recovery = recovery.skipping(int(bounds[1]), int(bounds[2]), progress_at(folder, step).sizes(config))
     return replace(recovery, tries=0) if folder.summary()["status"] == "diverged" else recovery
 
 
@@ -115,21 +74,21 @@ def resume(
 ) -> dict[str, Any]:
     folder = find_run(name)
     with folder.locked():
-        saved, summary, back_to = folder.config(), folder.summary(), folder.recovery().back_to
-        steps = [step for step in folder.checkpoint_steps() if back_to is None or step <= back_to]
+        saved, summary, steps = folder.config(), folder.summary(), standing_steps(folder)
         if from_step and from_step not in steps:
             raise UserError(f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}")
         step = max(steps, default=0) if from_step is None else from_step
-        config = on_this_machine(_changed(saved, overrides, step))
+        progress = progress_at(folder, step)
+        config = on_this_machine(_changed(saved, overrides, progress))
         config = replace(config, run=replace(config.run, dir=str(folder.path)))
         recovery = _recovery(folder, config, step, skip, override_values(overrides))
-        corpus = _same_corpus(folder, saved, config)
+        corpus = corpus_of(folder, saved, config)
         before, after = flatten(asdict(saved)), flatten(asdict(config))
         changes = {key: [before[key], after[key]] for key in after if after[key] != before[key]}
         changes.pop("train.stop_after", None)
         if summary["status"] == "diverged" and not (overrides or skip or from_step is not None):
             raise UserError(f"unchanged, it would fail again: {summary['message']}")
-        finished = summary["status"] == "finished" and step == config.train.steps
+        finished = summary["status"] == "finished" and step == progress.last_step(config)
         if finished and not damage(folder.checkpoint(step), World()):
             say("This run has finished already; --from-step goes back into it.")
             return summary

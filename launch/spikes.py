@@ -6,6 +6,7 @@ from typing import Any
 
 from ..trainer.errors import UserError
 from ..trainer.health.detector import Detector, Verdict
+from ..trainer.ramp import planned
 from ..trainer.tracking.folder import RunFolder
 from .curves import Sample, read_curve
 from .table import table
@@ -73,7 +74,8 @@ def _run_samples(folder: RunFolder) -> list[Sample]:
 
 def judge_run(folder: RunFolder) -> list[Event]:
     config, samples = folder.config(), _run_samples(folder)
-    return judge(samples, round(config.schedule.warmup or 0), config.health.patience) if samples else []
+    warmup = planned(config).reaching(round(config.schedule.warmup or 0) * config.train.batch_size)
+    return judge(samples, warmup, config.health.patience) if samples else []
 
 
 def spikes(

@@ -55,7 +55,13 @@ def require_unused(path: Path | None) -> None:
 def checked(config: Config) -> tuple[Config, Corpus]:
     require_unused(named_folder(config))
     corpus = prepare(config.data)
-    require_enough(corpus, config.model.seq_len, config.train.batch_size)
+    require_enough(
+        corpus, config.model.seq_len, config.largest_batch if config.ramp.schedule else config.train.batch_size
+    )
+    if config.train.branch_from and not (Path(config.train.branch_from) / "manifest.json").is_file():
+        raise UserError(
+            f"train.branch_from: {config.train.branch_from} is not a checkpoint, such as RUN/checkpoints/step-00000200"
+        )
     return on_this_machine(config), corpus
 
 

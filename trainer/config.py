@@ -5,7 +5,7 @@ A key added after a release needs a default here that keeps older run folders be
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from annotated_types import Ge, Gt, Le, Lt
@@ -50,6 +50,29 @@ class TrainConfig:
     micro_batch_size: Count | None
     stop_after: Count | None
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"]
+    branch_from: str | None = None
+    until_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class NoiseConfig:
+    enabled: bool = False
+    preconditioned: bool = False
+    every: Count = 8
+    window: Count | None = None
+
+
+@dataclass(frozen=True)
+class RampConfig:
+    schedule: tuple[tuple[Positive, Count], ...] | None = None
+    follow: bool = False
+    multiple: Positive = 1.0
+    max_batch_size: Count | None = None
+    lr_exponent: Annotated[float, Ge(0), Le(1)] = 0.5
+
+    @property
+    def on(self) -> bool:
+        return bool(self.schedule or self.follow)
 
 
 @dataclass(frozen=True)
@@ -174,6 +197,15 @@ class Config:
     launch: LaunchConfig
     fp8: Fp8Config
     profile: ProfileConfig
+    noise: NoiseConfig = field(default_factory=NoiseConfig)
+    ramp: RampConfig = field(default_factory=RampConfig)
+
+    @property
+    def largest_batch(self) -> int:
+        first = self.train.batch_size
+        if self.ramp.follow:
+            return max(first, self.ramp.max_batch_size or 8 * first)
+        return max([first, *(size for _, size in self.ramp.schedule or ())])
 
     @property
     def batch_tokens(self) -> int:
@@ -183,10 +215,21 @@ class Config:
 def keys_of(kind: Any, prefix: str = "") -> list[str]:
     """The dotted keys of a config dataclass."""
     keys = []
-    for field in fields(kind):
-        key = prefix + field.name
-        keys += keys_of(field.type, f"{key}.") if is_dataclass(field.type) else [key]
+    for one in fields(kind):
+        key = prefix + one.name
+        keys += keys_of(one.type, f"{key}.") if is_dataclass(one.type) else [key]
     return keys
+
+
+def later_keys(kind: Any, prefix: str = "") -> dict[str, Any]:
+    """The keys that were added after the first release, with the values that mean its behaviour."""
+    found: dict[str, Any] = {}
+    for one in fields(kind):
+        if is_dataclass(one.type):
+            found |= later_keys(one.type, f"{prefix}{one.name}.")
+        elif one.default is not MISSING:
+            found[prefix + one.name] = one.default
+    return found
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -16,13 +16,18 @@ def reshards(config: Config) -> bool:
     return config.model.parameters > 2e9 if asked == "auto" else bool(asked)
 
 
-def micro_batch(config: Config) -> tuple[int, int]:
+def micro_batch(config: Config, batch_size: int | None = None) -> tuple[int, int]:
     """Passes a step and rows a pass, on each rank. Rows beyond the global batch are unscored padding."""
     shape = config.model
     # By default about 16 GB of activations on a GPU, and 2 GB on a CPU.
     activations = 2**29 if config.launch.device == "cuda" else 2**25
     tokens = min(2**16, activations // (shape.width * shape.depth))
     most = config.train.micro_batch_size or max(1, tokens // shape.seq_len)
-    each = -(-config.train.batch_size // config.launch.ranks)
+    each = -(-(batch_size or config.train.batch_size) // config.launch.ranks)
     passes = -(-each // most)
     return passes, -(-each // passes)
+
+
+def splits_batches(config: Config) -> bool:
+    """Whether the noise scale needs an occasional batch split, because a step has only one part."""
+    return config.noise.enabled and config.launch.ranks * micro_batch(config)[0] == 1

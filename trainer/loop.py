@@ -4,13 +4,17 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
-from . import build, checkpoint, diagnostics, evaluate, hardware
+from . import build, checkpoint, diagnostics, evaluate, hardware, origin, ramp
+from .batching import Batching
 from .config import Config
 from .data.batches import Loader, Sequences
 from .data.tokenizer import load_tokenizer
+from .gauge import Gauge
 from .health.detector import Detector, Verdict
+from .health.noise import Noise
 from .health.recovery import last_good, worth_keeping
 from .history import History
 from .layout import micro_batch
@@ -44,30 +48,39 @@ class Trainer:
         corpus = folder.corpus()
         _, self.rows = micro_batch(config)
         self.tokenizer = load_tokenizer(config.data.tokenizer)
-        self.loader = Loader(Sequences(corpus.train, config.model.seq_len), config.seed, self.rows, world)
+        train = Sequences(corpus.train, config.model.seq_len)
+        self.loader = Loader(train, config.seed, partial(ramp.rows_at, config), world)
         self.val = Sequences(corpus.val, config.model.seq_len)
         self.model = build.empty_model(config, world)
         self.optimizer = build.build_optimizer(self.model, config)
         self.progress, self.detector = Progress.at_start(config.precision), Detector()
         self.record = Recorder(folder, active=world.is_main)
         self.history = History(folder, self.record, world)
+        self.batching = Batching(config, Gauge(self.model, self.optimizer, world), self.record, world.size)
+        self.batch_size = config.train.batch_size  # of the step in hand
         self.saver = checkpoint.Saver(folder, config.checkpoint.keep, world)
         self.device_name = hardware.device_name(world.device.type)
         self.step_began = self.saved_at = time.perf_counter()
 
+    @property
+    def last_step(self) -> int:
+        """Of this launch."""
+        last = self.progress.last_step(self.config)
+        return min(last, self.config.train.stop_after or last)
+
     def run(self) -> None:
         config = self.config
         resumed = self.restore()
-        done, last = (self.progress.step, min(config.train.steps, config.train.stop_after or config.train.steps))
+        done = self.progress.step
         self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
         if not resumed and config.health.enabled and config.health.max_rewinds:
             self.save()  # something to go back to, and early proof that the disk takes a checkpoint
         with (
             attention_kernels(config),
             paced_collector() as collect,
-            tracing(config.profile, self.folder.path / "profile", done, last - done, self.world) as trace,
+            tracing(config.profile, self.folder.path / "profile", done, self.last_step - done, self.world) as trace,
         ):
-            while self.progress.step < last:
+            while self.progress.step < self.last_step:
                 row, verdict, stop, save = self.update(self.backward())
                 step = self.progress.step
                 if verdict.kind == "divergence":
@@ -75,9 +88,9 @@ class Trainer:
                     if self.rewind(verdict):
                         continue
                     return
-                if due(config.eval.every, step) or step == last:
+                if due(config.eval.every, step) or step == self.last_step:
                     row["val/loss"] = self.validate()
-                ending = stop or step == last
+                ending = stop or step == self.last_step
                 unusual = verdict.kind != "ok" or "val/loss" in row or due(config.log.layers_every, step)
                 if due(config.log.every, step) or unusual or ending:
                     self.record.metrics(step, self.progress.tokens, row)
@@ -96,20 +109,26 @@ class Trainer:
         progress, self.step_began = self.progress, time.perf_counter()
         self.optimizer.zero_grad()
         progress.cursor = self.history.recovery.next_sample(progress.cursor)
-        batch = self.loader.batch(progress.cursor, self.config.train.batch_size)
+        self.batch_size = ramp.batch_at(self.config, progress.sizes(self.config), progress.step + 1)
+        batch = self.loader.batch(progress.cursor, self.batch_size)
         if progress.step == 0:
             calibrate_fp8(self.model, batch, self.world)
-        return accumulate(self.model, batch, self.world, progress.loss_scale)
+        batch, measuring = self.batching.measured(batch, progress.step + 1)
+        with measuring:
+            return accumulate(self.model, batch, self.world, progress.loss_scale)
 
     def update(self, losses: Losses) -> Outcome:
         """Reduce, judge, and commit or skip."""
         config, progress, loss_scale = self.config, self.progress, self.progress.loss_scale
         overdue = self.step_began - self.saved_at > 60 * (config.checkpoint.minutes or math.inf)
-        found = measure(self.optimizer, losses, loss_scale, wishes=(self.stop_requested(), overdue))
+        wishes = (self.stop_requested(), overdue)
+        found = measure(self.optimizer, losses, loss_scale, wishes, self.batching.gauge.sums())
         progress.step += 1
+        progress.tokens += self.batch_size * config.model.seq_len
         verdict = self.judge(found, losses)
         optim = self.history.recovery.applied_to(config.optim)
-        lr = optim.lr * rate_share(config.schedule, progress.step, config.train.steps)
+        lr = optim.lr * rate_share(config.schedule, progress.position(config), config.train.steps)
+        lr *= ramp.rate_factor(config, self.batch_size)
         if not verdict.skip:
             for group in self.optimizer.param_groups:
                 group["betas"] = (group["betas"][0], optim.beta2)
@@ -125,8 +144,10 @@ class Trainer:
             remember_fp8_maxima(self.model, self.world)
             progress.updates += 1
             progress.clipped += bool(self.optimizer.report and self.optimizer.report.clipped)
-        progress.cursor += config.train.batch_size
-        progress.tokens += config.batch_tokens
+            if verdict.kind == "ok":
+                self.batching.note(found, loss_scale)
+        progress.cursor += self.batch_size
+        self.batching.react(progress)
         return Outcome(self.metrics(found, lr, verdict.skip), verdict, *found.wishes)
 
     def judge(self, found: Measurement, losses: Losses) -> Verdict:
@@ -138,23 +159,26 @@ class Trainer:
                 return Verdict("ok", skip=True, reason="fp16 overflowed, so the loss scale is halved")
         if not config.health.enabled:
             return Verdict("ok")
-        warmup = warmup_steps(config.schedule, config.train.steps)
+        warmup = progress.sizes(config).reaching(
+            warmup_steps(config.schedule, config.train.steps) * config.train.batch_size
+        )
         verdict = self.detector.judge(progress.step, found.loss, found.grad_norm, warmup, config.health.patience)
         layers = diagnostics.by_layer({name: norm / loss_scale for name, norm in found.survey.grad_norms.items()})
         if verdict.kind == "ok":
             progress.usual_grad_norms = diagnostics.follow_layers(progress.usual_grad_norms, layers)
         elif verdict.kind == "spike" and verdict.onset == progress.step:
             progress.spikes += 1
-            ids = self.loader.ids(progress.cursor, config.train.batch_size)
+            ids = self.loader.ids(progress.cursor, self.batch_size)
             worst = diagnostics.worst_sequences(losses.rows, ids, self.loader.sequences, self.tokenizer, self.world)
             grown = diagnostics.grown_layers(progress.usual_grad_norms, layers)
             message = f"spike: {verdict.reason}; worst text in {worst[0]['source']}, most growth in {grown[0]['layer']}"
             self.record.event("spike", progress.step, message, sequences=worst, layers=grown)
-        return (progress.step == config.train.steps and self.detector.at_end()) or verdict
+        return (progress.step == progress.last_step(config) and self.detector.at_end()) or verdict
 
     def metrics(self, found: Measurement, lr: float, skipped: bool) -> Row:
         config, progress = self.config, self.progress
-        speed = config.batch_tokens / (time.perf_counter() - self.step_began)
+        tokens = self.batch_size * config.model.seq_len
+        speed = tokens / (time.perf_counter() - self.step_began)
         row = {
             "train/loss": found.loss,
             "train/grad_norm": found.grad_norm,
@@ -163,6 +187,8 @@ class Trainer:
             "train/clip_rate": progress.clipped / max(1, progress.updates),
             "train/epoch": progress.cursor / self.loader.sequences.count,
             "train/top_logit": found.top_logit,
+            "noise/batch_tokens": tokens,
+            **self.batching.noise.metrics(),
             "perf/tokens_per_s": speed,
             "perf/mfu": hardware.mfu(speed, config.model.flops_per_token, self.device_name, self.world.size),
             "perf/memory_bytes": hardware.peak_memory(self.world.device.type),
@@ -175,30 +201,36 @@ class Trainer:
 
     def validate(self) -> float:
         loss = evaluate.validation_loss(self.model, self.val, self.config.eval.tokens, self.rows, self.world)
-        step = self.progress.step
+        step, target = self.progress.step, self.config.train.until_loss
+        if target is not None and due(self.config.eval.every, step):  # not the extra one at a stop
+            self.progress.under_target = self.progress.under_target + 1 if loss <= target else 0
         self.record.summary(step=step, tokens=self.progress.tokens, val_loss=loss, val_step=step)
         return loss
 
     def save(self) -> None:
         self.saver.wait()
         step, health = self.progress.step, self.config.health
-        may_rewind = health.enabled and health.max_rewinds and step < self.config.train.steps
+        may_rewind = health.enabled and health.max_rewinds and step < self.progress.last_step(self.config)
         spare = worth_keeping(self.folder.checkpoint_steps(), self.detector.sound_until) if may_rewind else []
-        state = {"progress": asdict(self.progress), "detector": asdict(self.detector)}
+        state = {
+            "progress": asdict(self.progress),
+            "detector": asdict(self.detector),
+            "noise": asdict(self.batching.noise),
+        }
         self.saver.start(step, tensors_of(self.model, self.optimizer), state, spare)
         self.saved_at = time.perf_counter()
 
     def restore(self) -> bool:
-        """Load the newest whole checkpoint. With none, begin from the seed and return False."""
+        """Load the newest whole checkpoint. With none, begin from the run's origin and return False."""
         step, tensors = self.history.newest_whole(), tensors_of(self.model, self.optimizer)
         if step is None:
-            build.initialise(self.model, self.config.seed)
-            self.optimizer.forget()
-            self.progress, self.detector = Progress.at_start(self.config.precision), Detector()
+            self.progress = origin.begin(self.model, self.optimizer, self.config, self.world)
+            self.detector, self.batching.noise = Detector(), Noise()
             return False
         checkpoint.load(self.folder.checkpoint(step), tensors)
         state = checkpoint.read_state(self.folder.checkpoint(step))
         self.progress, self.detector = Progress(**state["progress"]), Detector(**state["detector"])
+        self.batching.noise = Noise.restored(state["noise"]) if "noise" in state else Noise()
         self.optimizer.steps = self.progress.updates
         return True
 
@@ -207,7 +239,7 @@ class Trainer:
         config, step, before = self.config, self.progress.step, self.history.recovery
         self.saver.wait()
         back_to = last_good(self.history.steps(), verdict.onset)
-        plan = before.after_divergence(verdict.onset, step, back_to, config)
+        plan = before.after_divergence(verdict.onset, step, back_to, config, self.progress.sizes(config))
         self.history.decide(plan or replace(before, back_to=back_to))
         self.record.event(
             "divergence", step, f"diverged since step {verdict.onset}: {verdict.reason}", onset=verdict.onset
@@ -227,7 +259,7 @@ class Trainer:
     def finish(self) -> None:
         config, step = self.config, self.progress.step
         self.saver.wait()
-        status = "finished" if step == config.train.steps else "stopped"
+        status = "finished" if step == self.progress.last_step(config) else "stopped"
         if status == "finished" and (length := config.eval.sample_tokens):
             prompt = self.tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
             more = evaluate.generate(
@@ -243,5 +275,8 @@ class Trainer:
             "spikes": progress.spikes,
             "skipped_steps": progress.skipped,
             "rewinds": self.history.recovery.rewinds,
+            "steps": progress.last_step(self.config),
+            "batch_tokens": progress.sizes(self.config).at(max(1, progress.step)) * self.config.model.seq_len,
+            "noise": (noise := self.batching.noise.best()) and noise._asdict(),
         }
         self.record.summary(status=status, step=progress.step, tokens=progress.tokens, **counts, **more)

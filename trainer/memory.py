@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ..model.shape import SHORT_CONTEXT, chunk_rows
 from .config import Config
 from .layout import micro_batch, reshards, shard_size
+from .ramp import rows_at
 
 LEDGER = {"master weights": 4, "first moment": 4, "second moment": 4, "gradients": 4}  # bytes a parameter
 # The CUDA context, NCCL's buffers and the allocator's fragmentation take the rest of a card.
@@ -44,7 +45,8 @@ def _block_activations(config: Config, size: int) -> int:
 
 def rank_memory(config: Config) -> Memory:
     shape, shards, sharded = config.model, shard_size(config), config.launch.ranks > 1
-    passes, rows = micro_batch(config)
+    rows = rows_at(config, config.largest_batch)
+    passes = -(-config.largest_batch // (rows * config.launch.ranks))
     tokens, size = rows * shape.seq_len, 4 if config.precision == "fp32" else 2
     block, table = shape.block_matmul_parameters, shape.padded_vocab * shape.width
     tables = table if shape.tie_embeddings else 2 * table

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..model.decoder import Decoder
+from . import ramp
+from .config import Config
 from .optim import AdamW
 
 _FIRST_LOSS_SCALE = 2.0**16
 _LARGEST_LOSS_SCALE = 2.0**24
 _STEPS_BEFORE_GROWTH = 2000
+_VALIDATIONS_UNDER = 3
 
 
 @dataclass
@@ -26,10 +29,24 @@ class Progress:
     skipped: int = 0
     spikes: int = 0
     usual_grad_norms: dict[str, float] = field(default_factory=dict)  # by layer
+    first_sample: int = 0  # the cursor at step 0; not zero in a branch
+    grown: list[list[int]] = field(default_factory=list)  # [first step, batch size], from following the noise scale
+    under_target: int = 0  # validations in a row at or under train.until_loss
 
     @classmethod
     def at_start(cls, precision: str) -> "Progress":
         return cls(loss_scale=_FIRST_LOSS_SCALE if precision == "fp16" else 1.0)
+
+    def sizes(self, config: Config) -> ramp.Sizes:
+        return ramp.planned(config, self.grown, self.first_sample)
+
+    def last_step(self, config: Config) -> int:
+        """The step that ends the run, as far as can be known now."""
+        return self.step if self.under_target >= _VALIDATIONS_UNDER else ramp.last_step(config, self.sizes(config))
+
+    def position(self, config: Config) -> float:
+        """Where the rate's schedule stands, in steps of the first batch size."""
+        return self.tokens / config.batch_tokens
 
     def adjust_loss_scale(self, overflowed: bool) -> None:
         """Halve it on an overflow, and double it after a long stretch without one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,7 @@ class Measurement:
     grad_norm: float  # before clipping, without the loss scale
     wishes: list[bool]  # whether any rank had each wish
     survey: Survey
+    extra: list[float] = field(default_factory=list)  # the caller's own numbers, summed over ranks
 
 
 def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Losses:
@@ -72,12 +73,15 @@ def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1
     return Losses(by_row.sum(dim=1) / scored, by_row[0])
 
 
-def measure(optimizer: AdamW, losses: Losses, loss_scale: float = 1.0, wishes: Sequence[bool] = ()) -> Measurement:
-    """The step's one reduction of metrics, and its one host read. A rank's `wishes` ride along."""
+def measure(
+    optimizer: AdamW, losses: Losses, loss_scale: float = 1.0, wishes: Sequence[bool] = (), extra: Tensor | None = None
+) -> Measurement:
+    """The step's one reduction of metrics, and its one host read. A rank's `wishes` and `extra` ride along."""
     flags = [losses.means.new_full((1,), wish) for wish in wishes]
-    survey = optimizer.survey(extra=torch.cat((losses.means, *flags)))
-    loss, top_logit, *counts = survey.extra
-    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, [count > 0 for count in counts], survey)
+    survey = optimizer.survey(extra=torch.cat((losses.means, *flags, *([] if extra is None else [extra]))))
+    loss, top_logit, *rest = survey.extra
+    wished = [count > 0 for count in rest[: len(wishes)]]
+    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, wished, survey, rest[len(wishes) :])
 
 
 def remember_fp8_maxima(model: Decoder, world: World) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative, sample_colorscale
 from plotly.subplots import make_subplots
 
 from ...trainer import files
+from ...trainer.tracking.folder import RunFolder
 
 Curves = Mapping[str, Mapping[str, Any]]
 
@@ -100,3 +102,71 @@ def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]]) -> go.F
     figure.update_xaxes(title="step")
     figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete")
     return figure
+
+
+def critical_batch(result: Mapping[str, Any]) -> go.Figure:
+    """The branches' losses, and what each batch size paid in steps and in tokens to reach the target."""
+    titles = ["Branches, to a common loss", "Steps against batch", "The trade-off"]
+    figure, (curves, by_batch, trade) = _panels(titles, f"Critical batch at step {result['step']:,}", 3)
+    branches = result["branches"]
+    sizes = sorted({branch["batch_size"] for branch in branches})
+    shades = sample_colorscale("Viridis", [0.9 * index / len(sizes) for index in range(len(sizes))])
+    fitted = [branch["batch_tokens"] for branch in branches if branch["fitted"]]
+    if result["fewest_steps"]:
+        batches = np.geomspace(min(fitted) / 1.5, max(fitted) * 1.5, 50)
+        steps = result["fewest_steps"] + result["fewest_tokens"] / batches
+        line = {"mode": "lines", "line_color": "#999", "name": "S<sub>min</sub> + E<sub>min</sub> / B"}
+        figure.add_scatter(x=batches.tolist(), y=steps.tolist(), **line, **by_batch)
+        figure.add_scatter(x=(steps * batches).tolist(), y=steps.tolist(), showlegend=False, **line, **trade)
+    for branch in branches:
+        size, colour, steps = branch["batch_tokens"], shades[sizes.index(branch["batch_size"])], branch["steps"]
+        name = f"{size:,} tokens, rate {branch['lr']:.2g}"
+        x, y = [step * size for step in branch["curve"]["steps"]], branch["curve"]["losses"]
+        style = {"color": colour, "width": 1.5, "dash": "solid" if branch["fitted"] else "dot"}
+        figure.add_scatter(x=x, y=y, mode="lines", line=style, name=name, legendgroup=name, **curves)
+        if steps:
+            marker = {"color": colour, "size": 10, "symbol": "circle" if branch["fitted"] else "circle-open"}
+            point = {"y": [steps], "marker": marker, "name": name, "legendgroup": name, "showlegend": False}
+            figure.add_scatter(x=[size], mode="markers", **point, **by_batch)
+            figure.add_scatter(x=[size * steps], mode="markers", **point, **trade)
+    figure.add_hline(result["target_loss"], line={"color": "#999", "dash": "dash", "width": 1}, **curves)
+    if reached := [branch["steps"] for branch in branches if branch["steps"]]:
+        span = [min(reached) / 1.5, max(reached) * 1.5]
+        low, high = result["interval_tokens"]
+        if low and high:
+            band = {"fill": "toself", "fillcolor": "rgba(214,39,40,0.12)", "mode": "none", "name": "90% interval"}
+            figure.add_scatter(x=[low, low, high, high], y=span + span[::-1], **band, **by_batch)
+        marks = [
+            (f"critical batch {result['bound'] or ''}", result["critical_batch_tokens"] or low or high, "#d62728"),
+            ("noise scale", (result["noise"] or {}).get("scale"), "#1f77b4"),
+            ("preconditioned noise scale", (result["adam_noise"] or {}).get("scale"), "#17becf"),
+        ]
+        for name, at, colour in (mark for mark in marks if mark[1]):
+            line = {"color": colour, "dash": "dash" if "noise" in name else "solid"}
+            figure.add_scatter(x=[at, at], y=span, mode="lines", line=line, name=name, **by_batch)
+    figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete", tickangle=0, title="tokens")
+    figure.update_xaxes(dtick=1, **curves)
+    figure.update_xaxes(title="batch, in tokens", **by_batch)
+    figure.update_yaxes(title="validation loss", **curves)
+    for place in (by_batch, trade):
+        figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete", title="steps", **place)
+    return figure
+
+
+def of_study(path: Path, kind: str, result: Mapping[str, Any]) -> go.Figure | None:
+    """The one picture of a finished study, from what its folder holds."""
+    match kind:
+        case "sweep" if result["best_lr"]:
+            curves = result.get("curves") or {f"width {result['proxy']['width']}": result}
+            return loss_against_rate({f"Proxy for width {result['target']['width']}": curves})
+        case "transfer":
+            return loss_against_rate(result["families"])
+        case "coord-check":
+            return coordinate_check(result)
+        case "critical-batch":
+            return critical_batch(result)
+        case "ablate":
+            keys = {"step": "step", "loss": "train/loss", "grad_norm": "train/grad_norm"}
+            rows = {one["name"]: RunFolder(path / one["name"]).metrics.rows() for one in result["variants"]}
+            return ablation({name: {k: [row[key] for row in rows[name]] for k, key in keys.items()} for name in rows})
+    return None

@@ -8,7 +8,6 @@ from ...trainer.config import Config, parse, strictly
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
 from ..compose import Request, compose
-from ..dashboard import figures
 from ..resolve import requested
 from ..spikes import judge_run
 from ..table import table
@@ -58,7 +57,7 @@ def ablate(request: Request) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(str(error)) from None
     with open_study("ablate", config, settings.dir, {"sgd": settings.sgd_lr_mult}, slots=settings.parallel) as study:
-        variants, curves = [], {}
+        variants = []
         for name, trial in study.run(configs).items():
             folder = RunFolder(study.path / name)
             rows = folder.metrics.rows()
@@ -73,10 +72,7 @@ def ablate(request: Request) -> dict[str, Any]:
                     "peak_lr": max((row["train/lr"] for row in rows if not row["train/skipped"]), default=0.0),
                 }
             )
-            keys = {"step": "step", "loss": "train/loss", "grad_norm": "train/grad_norm"}
-            curves[name] = {label: [row[key] for row in rows] for label, key in keys.items()}
-        plot = figures.save(figures.ablation(curves), study.path / "ablation.html")
-        return study.conclude({"variants": variants, "plot": plot})
+        return study.conclude({"variants": variants}, "ablation.html")
 
 
 def describe_ablation(result: dict[str, Any]) -> str:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...model.decoder import MLP, Attention, Decoder
 from ...model.shape import Count
-from ...trainer import files
 from ...trainer.config import Config, parse, strictly
 from ...trainer.data.corpus import Corpus
 from ...trainer.data.prepare import prepare, require_enough
@@ -21,12 +20,11 @@ from ...trainer.loop import Trainer
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.world import World
 from ..compose import Request, compose
-from ..dashboard import figures
 from ..job import say
 from ..resolve import on_this_machine, requested
 from ..table import table
 from ..train import create, fresh_folder
-from .trials import VERSION
+from . import record
 
 # Slopes of log size on log width. A missing rule shows as 0.5 or 1. Sizes may fall: under muP the first
 # logits do, by design. A change may not, or a wide model would stop learning.
@@ -126,16 +124,13 @@ def coordinate_check(request: Request) -> dict[str, Any]:
         means = np.array([[run[name] for run in runs] for runs in by_width]).mean(axis=1)  # [widths, kinds]
         layers[name] = {kind: _judged(kind, widths, means[:, i]) for i, kind in enumerate(KINDS)}
     result = {
-        "dir": str(path),
         "parametrization": config.model.parametrization + "".join(f" without {r}" for r in config.model.without),
         "widths": widths,
         "steps": settings.steps,
         "layers": layers,
         "passed": all(found["passed"] for layer in layers.values() for found in layer.values()),
     }
-    result["plot"] = figures.save(figures.coordinate_check(result), path / "coord-check.html")
-    files.write_json(path / "study.json", VERSION, {"kind": "coord-check", "identity": {}, "result": result})
-    return result
+    return record.conclude(path, "coord-check", result, "coord-check.html", config.wandb)
 
 
 def describe_check(result: dict[str, Any]) -> str:

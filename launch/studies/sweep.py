@@ -10,7 +10,6 @@ from ...trainer import files
 from ...trainer.config import Config, parse
 from ...trainer.errors import UserError
 from ..compose import Request, as_yaml, compose
-from ..dashboard import figures
 from ..job import say
 from ..resolve import requested
 from ..table import table
@@ -73,14 +72,13 @@ def sweep(request: Request) -> dict[str, Any]:
                 winner = at_rate(with_knobs(at_rate(target), knobs), lr)
             except ValueError as error:
                 raise UserError(f"at the corrected rate, {error}, or use sweep.correct=false") from None
-            panel = {f"Proxy for width {target.model.width}": {name: asdict(c) for name, c in curves.items()}}
             result |= {
                 "target_lr": lr,
                 "command": _write_target(winner, study.path),
                 "config": str(study.path / "target.yaml"),
-                "plot": figures.save(figures.loss_against_rate(panel), study.path / "sweep.html"),
+                "curves": {name: asdict(one) for name, one in curves.items()},
             }
-        result = study.conclude(result)
+        result = study.conclude(result, "sweep.html" if curve.best_lr else None)
     if settings.launch and curve.best_lr:
         say(describe_sweep(result))
         result["run"] = train(Request((), str(study.path), "target"))

@@ -10,7 +10,6 @@ from ...model.shape import Count, Shape
 from ...trainer.config import Config, parse, strictly
 from ...trainer.errors import UserError
 from ..compose import Request, compose
-from ..dashboard import figures
 from ..resolve import requested
 from ..table import table
 from .rates import grid, measure_points, rate_curve
@@ -76,8 +75,7 @@ def transfer(request: Request) -> dict[str, Any]:
         raise UserError(f"transfer.widths: {error}") from None
     with open_study("transfer", config, settings.dir, {}, slots=settings.parallel) as study:
         found = {name: _family(study, config, shapes, settings.seeds) for name, shapes in families.items()}
-        plot = figures.save(figures.loss_against_rate(found), study.path / "transfer.html")
-        return study.conclude({"families": found, "plot": plot})
+        return study.conclude({"families": found}, "transfer.html")
 
 
 def describe_transfer(result: dict[str, Any]) -> str:

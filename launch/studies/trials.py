@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer import files, hardware
-from ...trainer.config import Config, flatten
+from ...trainer.config import Config, WandbConfig, flatten, later_keys
 from ...trainer.data.corpus import Corpus
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import RunError, UserError
@@ -20,10 +20,11 @@ from ...trainer.tracking.folder import RunFolder
 from ..job import Job, say, stop_on_signal
 from ..resolve import on_this_machine
 from ..train import create
+from . import record
+from .record import VERSION
 
-VERSION = 1  # of study.json
 # These change how a trial is run, and not what it finds.
-_INCIDENTAL = ("run.", "launch.", "wandb.", "checkpoint.", "log.", "profile.", "data.cache")
+_INCIDENTAL = ("run.", "launch.", "wandb.", "checkpoint.", "log.", "profile.", "noise.", "data.cache")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> di
 class Study:
     def __init__(self, path: Path, corpus: Corpus, ranks: int, slots: int | None, device: str) -> None:
         self.path, self.corpus, self._ranks = path, corpus, ranks
+        self.wandb = WandbConfig("disabled", "", None, None)
         self.stopping: Callable[[], bool] = lambda: False
         self.trials: dict[str, Trial] = {}
         units = hardware.gpu_count() if device == "cuda" else hardware.cores()
@@ -100,14 +102,12 @@ class Study:
             self._free.put(gpus)
         summary = folder.summary()
         finished = summary["status"] == "finished" and summary["val_loss"] is not None
-        flops = summary["step"] * config.batch_tokens * config.model.flops_per_token
+        flops = summary.get("tokens", summary["step"] * config.batch_tokens) * config.model.flops_per_token
         return Trial(name, summary["status"], summary["val_loss"] if finished else math.inf, flops)
 
-    def conclude(self, result: dict[str, Any]) -> dict[str, Any]:
-        result = {"dir": str(self.path), **result}
-        saved = files.read_json(self.path / "study.json", VERSION)
-        files.write_json(self.path / "study.json", VERSION, {**saved, "result": result})
-        return result
+    def conclude(self, result: dict[str, Any], plot: str | None = None) -> dict[str, Any]:
+        kind = files.read_json(self.path / "study.json", VERSION)["kind"]
+        return record.conclude(self.path, kind, result, plot, self.wandb)
 
 
 def _idle_gpus(count: int, needed: int) -> list[str]:
@@ -124,29 +124,38 @@ def _idle_gpus(count: int, needed: int) -> list[str]:
 
 @contextmanager
 def open_study(
-    kind: str, config: Config, folder: str | None, settings: Mapping[str, Any], ranks: int = 1, slots: int | None = None
+    kind: str,
+    config: Config,
+    folder: str | None,
+    settings: Mapping[str, Any],
+    ranks: int = 1,
+    slots: int | None = None,
+    corpus: Corpus | None = None,
 ) -> Iterator[Study]:
     """`config` and `settings` are all that decides the trials' results.
 
     The default folder is named by their hash, so the same command finds its own unfinished work.
     """
-    corpus = prepare(config.data)
+    corpus = corpus or prepare(config.data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     device = on_this_machine(replace(config, launch=replace(config.launch, nproc=ranks, nodes=1))).launch.device
     identity = {"kind": kind, **_identity(config, corpus, settings)}
-    default = Path(config.run.root) / f"{kind}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+    # Without the keys that came later and change nothing, so that an older release's folder is found.
+    later = files.finite(later_keys(Config))
+    named = {key: value for key, value in identity.items() if key not in later or value != later[key]}
+    default = Path(config.run.root) / f"{kind}-{hashlib.sha256(repr(named).encode()).hexdigest()[:8]}"
     path = Path(folder or default).expanduser().absolute()
-    record = path / "study.json"
-    if not record.exists() and any(entry.name[0] != "." for entry in path.glob("*")):
+    listing = path / "study.json"
+    if not listing.exists() and any(entry.name[0] != "." for entry in path.glob("*")):
         raise UserError(f"{path} is not empty and holds no study; name a new folder")
     path.mkdir(parents=True, exist_ok=True)
     with RunFolder(path).locked(), stop_on_signal() as stopping:
-        if not record.exists():
-            files.write_json(record, VERSION, {"kind": kind, "identity": identity})
-        saved = files.read_json(record, VERSION)["identity"]
+        if not listing.exists():
+            files.write_json(listing, VERSION, {"kind": kind, "identity": identity})
+        saved = later | files.read_json(listing, VERSION)["identity"]
         if differing := [key for key in saved if key in identity and saved[key] != identity[key]]:
             raise UserError(f"{path} holds a study with another {', '.join(differing)}; name a new folder")
         study = Study(path, corpus, ranks, slots, device)
-        study.stopping = stopping
+        study.stopping, study.wandb = stopping, config.wandb
         say(f"Study in {path}, {study.slots} trials at a time")
         yield study

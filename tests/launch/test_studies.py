@@ -10,7 +10,7 @@ import torch
 from support import CLI, config_of, model_of, tiny, train_here, wait_for, widthwise
 from widthwise.launch.compose import Request, compose
 from widthwise.launch.resolve import requested
-from widthwise.launch.studies import knobs, trials
+from widthwise.launch.studies import knobs
 from widthwise.launch.studies.ablate import ablate, describe_ablation
 from widthwise.launch.studies.coordinates import coordinate_check, describe_check
 from widthwise.launch.studies.proxy import SweepConfig, corrections, derive_proxy
@@ -21,24 +21,7 @@ from widthwise.model.parametrization import attention_scale, branch_scale, rule_
 from widthwise.trainer import build
 from widthwise.trainer.config import parse
 from widthwise.trainer.errors import UserError
-from widthwise.trainer.loop import Trainer
 from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.world import World
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Trials are real runs, but in this process, which saves starting one for each."""
-
-    class Job:
-        def __init__(self, folder, *_, **__):
-            self.folder = folder
-
-        def run(self):
-            Trainer(self.folder.config(), self.folder, World()).run()
-            return self.folder.summary()
-
-    monkeypatch.setattr(trials, "Job", Job)
 
 
 @pytest.mark.parametrize("tied", ["true", "false"])
@@ -75,6 +58,7 @@ def test_depth_and_head_size_rules():
 )
 def test_coordinate_check(tmp_path, text, change, passes):
     small = ("coord_check.widths=[64,128,256,512]", "coord_check.seeds=1", "model.head_dim=16", "model.seq_len=32")
+    small += ("wandb.mode=disabled",)
     result = coordinate_check(Request((change, *small, f"data.train={text}", f"coord_check.dir={tmp_path}")))
     assert result["passed"] is passes, describe_check(result)
 

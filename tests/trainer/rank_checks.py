@@ -19,6 +19,7 @@ from widthwise.model.loss import IGNORE
 from widthwise.trainer import build, evaluate, optim
 from widthwise.trainer.data.batches import Batch, Sequences
 from widthwise.trainer.data.prepare import prepare
+from widthwise.trainer.gauge import Gauge
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim.shards import local
 from widthwise.trainer.step import accumulate, measure
@@ -57,6 +58,26 @@ def uneven_batches_give_the_mean_over_scored_tokens(*layout):
         assert found.loss == pytest.approx(expected.item(), abs=1e-5)
         for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
             torch.testing.assert_close(whole(ours.grad), theirs.grad, atol=1e-5, rtol=1e-5)
+
+
+def the_noise_gauge_sees_each_part_of_the_batch(*layout):
+    options = ("model.tie_embeddings=true", "parallel.activation_checkpointing=true")
+    config, plain = config_of(*HERE, *options, *layout), config_of(*options)
+    tokens, targets = torch.randint(257, (2, 2 * ranks, 3, 32), generator=torch.Generator().manual_seed(1))
+    targets[0, 1:] = IGNORE
+    readings = []
+    for settings, place, mine in ((config, world, slice(world.rank, None, ranks)), (plain, World(), slice(None))):
+        model, batch = model_of(settings, place), Batch(tokens[mine], targets[mine]).to(place.device)
+        optimizer = build.build_optimizer(model, settings)
+        accumulate(model, batch, place)
+        optimizer.step(lr=1e-9)  # for the second moments
+        optimizer.zero_grad()
+        gauge = Gauge(model, optimizer, place)
+        with gauge.watching((batch.targets != IGNORE).sum(dim=(1, 2)), preconditioned=True):
+            losses = accumulate(model, batch, place)
+        found = measure(optimizer, losses, extra=gauge.sums())
+        readings.append([term for sample in gauge.samples(found.extra, found.grad_norm) for term in sample])
+    assert readings[0] == pytest.approx(readings[1], rel=1e-3)
 
 
 def the_optimizer_is_one_optimizer(*layout):
@@ -142,6 +163,7 @@ if ranks == 2:
 for layout in LAYOUTS:
     uneven_batches_give_the_mean_over_scored_tokens(*layout)
     the_optimizer_is_one_optimizer(*layout)
+    the_noise_gauge_sees_each_part_of_the_batch(*layout)
 validation_is_the_single_rank_answer()
 for name, stop_after, options in json.loads(sys.argv[5]):
     train(name, stop_after, *options)

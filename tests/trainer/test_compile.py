@@ -17,11 +17,13 @@ def test_compiled_training_matches_eager_and_a_changing_rate_recompiles_nothing(
     assert counters["stats"]["unique_graphs"] == 3  # the block, the last norm and the softmax
     assert len(set(column(compiled.folder, "train/lr").values())) == 20
     assert column(compiled.folder, "train/loss") == pytest.approx(column(eager.folder, "train/loss"), abs=1e-4)
+    assert compiled.batching.noise.plain.means == pytest.approx(eager.batching.noise.plain.means, rel=1e-3)
 
 
 @pytest.mark.parametrize("scaling", ["dynamic", "delayed"])
 def test_fp8_compiles_whole_and_new_scales_recompile_nothing(tmp_path, text, scaling):
     options = ("precision=fp8", "fp8.emulate=true", f"fp8.scaling={scaling}", "model.head_dim=16", "train.steps=4")
+    options += ("train.micro_batch_size=4",)
     eager = train_here(tmp_path / "eager", text, *options)
     torch.compiler.reset()
     # Traced and partitioned in full; generating C++ for it would take minutes.

@@ -1,11 +1,13 @@
 """Sequences to one rank's micro-batches."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...model.loss import IGNORE
@@ -23,6 +25,12 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(part.to(device, non_blocking=True) for part in self))
+
+    def halved(self) -> "Batch":
+        """One micro-batch as two."""
+        spare = (0, 0, 0, self.tokens.shape[1] % 2)
+        parts = (F.pad(self.tokens[0], spare), F.pad(self.targets[0], spare, value=IGNORE))
+        return Batch(*(part.unflatten(0, (2, -1)) for part in parts))
 
 
 class Sequences:
@@ -54,9 +62,12 @@ class Sequences:
 
 
 class Loader:
-    """Training batches by cursor, the global index of their first sample. It holds no position."""
+    """Training batches by cursor, the global index of their first sample. It holds no position.
 
-    def __init__(self, sequences: Sequences, seed: int, rows: int, world: World) -> None:
+    `rows` is those of one pass, or gives them for a batch size.
+    """
+
+    def __init__(self, sequences: Sequences, seed: int, rows: int | Callable[[int], int], world: World) -> None:
         self.sequences = sequences
         self._seed, self._rows, self._world = seed, rows, world
         self._reader = ThreadPoolExecutor(1, "prefetch", initializer=world.claim_device)
@@ -73,4 +84,5 @@ class Loader:
         return batch
 
     def _read(self, cursor: int, size: int) -> Batch:
-        return self.sequences.share(self.ids(cursor, size), self._rows, self._world)
+        rows = self._rows(size) if callable(self._rows) else self._rows
+        return self.sequences.share(self.ids(cursor, size), rows, self._world)

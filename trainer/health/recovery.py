@@ -5,8 +5,13 @@ from typing import Any
 
 from ...model.parametrization import usual_rate
 from ..config import Config, OptimConfig
+from ..ramp import Sizes
 
 MARGIN = 10  # steps before a trouble's onset that are distrusted too
+
+
+def _as_sizes(batch_size: int | Sizes) -> Sizes:
+    return batch_size if isinstance(batch_size, Sizes) else Sizes(((1, batch_size),))
 
 
 @dataclass(frozen=True)
@@ -25,16 +30,18 @@ class Recovery:
     def next_sample(self, cursor: int) -> int:
         return next((stop for start, stop in self.skipped if start <= cursor < stop), cursor)
 
-    def first_sample(self, step: int, batch_size: int) -> int:
+    def first_sample(self, step: int, batch_size: int | Sizes) -> int:
         """Where the batch of `step` begins, given the skipped ranges."""
-        cursor = (step - 1) * batch_size
+        sizes = _as_sizes(batch_size)
+        cursor = sizes.first_sample + sizes.before(step)
         for start, stop in self.skipped:
             cursor += stop - start if start <= cursor else 0
         return cursor
 
-    def skipping(self, first_step: int, last_step: int, batch_size: int) -> "Recovery":
+    def skipping(self, first_step: int, last_step: int, batch_size: int | Sizes) -> "Recovery":
         """With the batches that those steps would now train on left out."""
-        new = [self.first_sample(first_step, batch_size), self.first_sample(last_step, batch_size) + batch_size]
+        sizes = _as_sizes(batch_size)
+        new = [self.first_sample(first_step, sizes), self.first_sample(last_step, sizes) + sizes.at(last_step)]
         merged: list[list[int]] = []
         for start, stop in sorted([*self.skipped, new]):
             if merged and start <= merged[-1][1]:
@@ -51,9 +58,11 @@ class Recovery:
             optim, lr=optim.lr * self.lr_scale, clip=(optim.clip or 0) * self.clip_scale or None, beta2=beta2
         )
 
-    def after_divergence(self, onset: int, step: int, back_to: int, config: Config) -> "Recovery | None":
+    def after_divergence(
+        self, onset: int, step: int, back_to: int, config: Config, sizes: Sizes | None = None
+    ) -> "Recovery | None":
         """The next thing to try, or None when the tries are used up."""
-        health, batch_size = config.health, config.train.batch_size
+        health, batch_size = config.health, sizes or config.train.batch_size
         tries = self.tries if onset <= self.last_trouble + health.forget_after else 0
         if tries >= health.max_rewinds:
             return None

@@ -15,7 +15,9 @@ def printable(text: str) -> str:
 
 
 class Console:
-    def __init__(self, folder: RunFolder, steps: int) -> None:
+    def __init__(self, folder: RunFolder, steps: int, ramp_tokens: int | None = None) -> None:
+        """With a ramp, `ramp_tokens` is the run's length, from which its last step is projected."""
+        self._ramp_tokens = ramp_tokens
         self._metrics, self._events = folder.metrics.from_now(), folder.events.from_now()
         self._steps = steps
         self._bar: tqdm | None = None
@@ -45,6 +47,8 @@ class Console:
                 miniters=0,
                 mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file needs few lines
             )
+        if self._ramp_tokens:
+            self._bar.total = row["step"] - (row["tokens"] - self._ramp_tokens) // row["noise/batch_tokens"]
         self._bar.set_postfix_str(facts, refresh=False)
         self._bar.update(row["step"] - self._bar.n)
 
@@ -63,6 +67,12 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(f"Validation loss  {summary['val_loss']:.4f} at step {summary['val_step']:,}")
     if any(counts := [summary.get(key, 0) for key in ("spikes", "skipped_steps", "rewinds")]):
         lines.append("Health           spikes {}, skipped steps {}, rewinds {}".format(*counts))
+    if (noise := summary.get("noise")) and noise["scale"]:
+        band = f"{noise['low']:,.0f} to {noise['high']:,.0f}" if noise["high"] else f"over {noise['low']:,.0f}"
+        lines.append(
+            f"Noise scale      {noise['scale']:,.0f} tokens ({band}) against a batch of {summary['batch_tokens']:,}; "
+            "a proxy, see critical-batch"
+        )
     if speed := summary.get("tokens_per_s"):
         mfu = "unknown for this device" if summary["mfu"] is None else f"{summary['mfu']:.1%}"
         lines.append(f"Speed            {speed:,.0f} tokens/s, MFU {mfu}")

@@ -14,11 +14,14 @@ class Recorder:
         self._folder, self._active = folder, active
         self._metrics, self._events = folder.metrics, folder.events
         self.attempt = -1
+        self.kinds: set[str] = set()  # of the run's events so far, in any attempt
         self._last_beat = 0.0
         if active:
             self._metrics.mend()
             self._events.mend()
-            self.attempt = max((e["attempt"] for e in self._events.rows() if e["kind"] in BEGINNINGS), default=-1)
+            events = self._events.rows()
+            self.kinds = {event["kind"] for event in events}
+            self.attempt = max((e["attempt"] for e in events if e["kind"] in BEGINNINGS), default=-1)
 
     def begin_attempt(self, kind: str, step: int, message: str, **details: Any) -> None:
         """Rows of earlier attempts beyond `step` are abandoned from here on."""
@@ -26,6 +29,7 @@ class Recorder:
         self.event(kind, step, message, **details)
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
+        self.kinds.add(kind)
         if self._active:
             head = {"step": step, "attempt": max(0, self.attempt), "kind": kind, "time": round(time.time(), 3)}
             self._events.append({**head, "message": message, **details})

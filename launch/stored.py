@@ -1,0 +1,52 @@
+"""Finding a run, its checkpoint and its tokens again, for the commands that take a RUN."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..trainer.config import Config
+from ..trainer.data.corpus import Corpus
+from ..trainer.data.prepare import prepare
+from ..trainer.data.shards import Shards
+from ..trainer.errors import UserError
+from ..trainer.tracking.folder import RunFolder
+from .job import say
+
+DATA_MAY_MOVE = ("data.train", "data.val", "data.cache")  # if their tokens stay the same
+
+
+def find_run(name: str) -> RunFolder:
+    for path in (Path(name), Path("runs") / name):
+        if RunFolder(path).holds_run:
+            return RunFolder(path.absolute())
+    raise UserError(f"{name} is not a run folder: it has no config.yaml")
+
+
+def standing_steps(folder: RunFolder) -> list[int]:
+    """The checkpoints that no decided rewind has abandoned."""
+    back_to = folder.recovery().back_to
+    return [step for step in folder.checkpoint_steps() if back_to is None or step <= back_to]
+
+
+def chosen_step(folder: RunFolder, asked: int | None, option: str) -> int:
+    steps = standing_steps(folder)
+    if not steps:
+        raise UserError(f"{folder.path} has no checkpoint yet")
+    if asked is not None and asked not in steps:
+        raise UserError(f"there is no checkpoint of step {asked}; {option} can be {steps}")
+    return steps[-1] if asked is None else asked
+
+
+def corpus_of(folder: RunFolder, saved: Config, config: Config) -> Corpus:
+    """The run's own shards if they are still there, or else the same tokens made again."""
+    corpus = folder.corpus()
+    splits = (corpus.train, corpus.val)
+    try:
+        if config.data == saved.data and all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits):
+            return corpus
+    except (OSError, ValueError):
+        say("The run's token shards are gone from the cache, so they are made again.")
+    again = prepare(config.data)
+    for key, old, new in zip(("data.train", "data.val"), splits, (again.train, again.val), strict=True):
+        if replace(new, folder=old.folder) != old:
+            raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
+    return again

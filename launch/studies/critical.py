@@ -1,0 +1,274 @@
+"""`widthwise critical-batch`: branch from a checkpoint at several batch sizes, and race to one loss."""
+
+import math
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from annotated_types import Ge, Le, MinLen
+
+from ...model.shape import Count
+from ...trainer import checkpoint, ramp
+from ...trainer.config import Config, RampConfig, ScheduleConfig, parse, strictly
+from ...trainer.errors import RunError, UserError
+from ...trainer.health.noise import Noise
+from ...trainer.health.recovery import Recovery
+from ...trainer.schedule import rate_share
+from ...trainer.state import Progress
+from ...trainer.tracking.folder import RunFolder
+from ...trainer.world import World
+from ..compose import Request, compose, override_values
+from ..job import say
+from ..resolve import overridden
+from ..stored import DATA_MAY_MOVE, chosen_step, corpus_of, find_run
+from ..table import table
+from . import tradeoff
+from .rates import rate_ceiling
+from .trials import Study, open_study
+
+_VALIDATIONS = 24  # of the first branch; the others validate after as many tokens
+_OVERRUN = 1.25  # the first branch goes this far past its target, so that its trend there is known
+_MUCH_SCATTER = 0.2
+_ALLOWANCE = 1.5  # on the most steps that a branch should need
+_MAY_CHANGE = ("launch.", "parallel.", "wandb.", "compile", "eval.tokens", "train.micro_batch_size", *DATA_MAY_MOVE)
+
+
+@strictly
+@dataclass(frozen=True)
+class CriticalConfig:
+    dir: str | None
+    step: Count | None
+    batch_sizes: Annotated[tuple[Count, ...], MinLen(2)] | None
+    steps: Annotated[int, Ge(16)] | None
+    lr_exponent: Annotated[float, Ge(0), Le(1)]
+    nproc: Count | None
+    parallel: Count | None
+
+
+def _snapshot(source: Path, copy: Path) -> None:
+    """A live parent may retire its checkpoint while the branches still need it."""
+    if not copy.exists():
+        draft = copy.with_name(f".{copy.name}")
+        shutil.rmtree(draft, ignore_errors=True)
+        linkable = source.stat().st_dev == copy.parent.stat().st_dev
+        shutil.copytree(source, draft, copy_function=os.link if linkable else shutil.copy2)
+        draft.rename(copy)
+    if problem := checkpoint.damage(copy, World()):
+        shutil.rmtree(copy)
+        raise UserError(f"{source} is damaged: {problem}; name another with critical_batch.step=")
+
+
+def _as_it_stood(config: Config, progress: Progress, recovery: Recovery) -> Config:
+    """The parent's settings at its checkpoint, held constant."""
+    size, optim = progress.sizes(config).at(progress.step), recovery.applied_to(config.optim)
+    share = rate_share(config.schedule, progress.position(config), config.train.steps) * ramp.rate_factor(config, size)
+    return replace(
+        config,
+        optim=replace(optim, lr=optim.lr * share),
+        schedule=ScheduleConfig("wsd", warmup=0, floor=1.0, decay_fraction=1.0),
+        train=replace(config.train, batch_size=size, until_loss=None),
+        ramp=RampConfig(),
+        noise=replace(config.noise, enabled=True),
+        profile=replace(config.profile, steps=None),
+        log=replace(config.log, layers_every=None),
+    )
+
+
+class _Race:
+    def __init__(self, study: Study, base: Config, steps: int, skipped: list[list[int]]) -> None:
+        self._study, self._base, self._steps, self._skipped = study, base, steps, skipped
+        self.target: float | None = None
+
+    def run(self, rates: dict[int, float]) -> list[dict[str, Any]]:
+        """One branch for each batch size, at its rate. The first of all sets the target."""
+        configs = {f"batch-{size}-lr-{lr:.3g}": self._branch(size, lr) for size, lr in rates.items()}
+        for name in configs:
+            (folder := RunFolder(self._study.path / name)).path.mkdir(exist_ok=True)
+            if not folder.holds_run:
+                folder.write_recovery(Recovery(self._skipped))
+        trials = self._study.run(configs)
+        return [self._read(name, config, trials[name].status) for name, config in configs.items()]
+
+    def _branch(self, size: int, lr: float) -> Config:
+        base, fewer = self._base, self._base.train.batch_size / size
+        steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, fewer))
+        return replace(
+            base,
+            optim=replace(base.optim, lr=lr),
+            train=replace(base.train, batch_size=size, steps=round(steps), until_loss=self.target),
+            eval=replace(base.eval, every=max(1, round(self._steps * _OVERRUN * fewer / _VALIDATIONS))),
+        )
+
+    def _read(self, name: str, config: Config, status: str) -> dict[str, Any]:
+        rows = RunFolder(self._study.path / name).metrics.rows()
+        curve = {row["step"]: row["val/loss"] for row in rows if row.get("val/loss") is not None}
+        steps, losses = sorted(curve), [curve[step] for step in sorted(curve)]
+        if self.target is None:
+            if status != "finished":
+                raise RunError(f"the branch at the run's own batch {status}; see {self._study.path / name}")
+            slope, intercept = tradeoff.trend(steps, losses)
+            self.target = intercept + slope * math.log(self._steps)
+        needed = tradeoff.steps_to(self.target, steps, losses) if status == "finished" else None
+        return {
+            "name": name,
+            "status": status,
+            "batch_size": config.train.batch_size,
+            "batch_tokens": config.batch_tokens,
+            "lr": config.optim.lr,
+            "steps": needed,
+            "curve": {"steps": steps, "losses": losses},
+        }
+
+
+def _branches(race: _Race, base: Config, sizes: list[int], exponent: float) -> list[dict[str, Any]]:
+    own = base.train.batch_size
+    found = race.run({own: base.optim.lr})
+    if found[0]["steps"] is None:
+        return found
+    ceiling = 0.9 * rate_ceiling(base)
+    found += race.run({size: min(base.optim.lr * (size / own) ** exponent, ceiling) for size in sizes if size != own})
+    # Past the bend the rate cannot go on rising. A branch that lost to a smaller batch runs again at that one's.
+    again = {}
+    for branch in (b for b in found if b["batch_size"] > own):
+        rival = min((b for b in found if b["batch_size"] < branch["batch_size"]), key=_slowness)
+        if _slowness(branch) > _slowness(rival) and f"{rival['lr']:.3g}" != f"{branch['lr']:.3g}":
+            again[branch["batch_size"]] = rival["lr"]
+    return sorted(found + race.run(again), key=lambda branch: (branch["batch_size"], _slowness(branch)))
+
+
+def _slowness(branch: dict[str, Any]) -> float:
+    return branch["steps"] or math.inf
+
+
+def _verdict(branches: list[dict[str, Any]], batch_tokens: int, pass_tokens: int, seq_len: int) -> dict[str, Any]:
+    fastest: dict[int, float] = {}
+    for branch in branches:
+        branch["fitted"] = bool(branch["steps"]) and branch["batch_tokens"] not in fastest
+        if branch["fitted"]:
+            fastest[branch["batch_tokens"]] = branch["steps"]
+    fit = tradeoff.fit(list(fastest), list(fastest.values()))
+    known = fit and (fit.critical or fit.low or fit.high)
+    thrifty = int(tradeoff.thrifty_batch(known) // seq_len) if known else None
+    return {
+        "critical_batch_tokens": fit and fit.critical,
+        "interval_tokens": [fit and fit.low, fit and fit.high],
+        "bound": fit.bound if fit else "none",
+        "fewest_steps": fit and fit.fewest_steps,
+        "fewest_tokens": fit and fit.fewest_tokens,
+        "scatter": fit and fit.scatter,
+        "waste": tradeoff.waste(batch_tokens, known) if known else None,
+        "thrifty_batch_size": thrifty,
+        "micro_batch_size": pass_tokens // seq_len,
+        "gpus": None if thrifty is None else max(min(1, thrifty), thrifty * seq_len // pass_tokens),
+    }
+
+
+def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]:
+    own = tuple(word for word in overrides if word.startswith("critical_batch."))
+    settings = parse(CriticalConfig, compose(Request(own))["critical_batch"], "critical_batch.")
+    changes = override_values(tuple(word for word in overrides if word not in own))
+    parent = find_run(name)
+    saved = parent.config()
+    config = overridden(saved, changes, _MAY_CHANGE, "in a branch")
+    step = chosen_step(parent, settings.step, "critical_batch.step")
+    if not step:
+        raise UserError(f"{parent.path} has no checkpoint after step 0 yet; let it train further")
+    source = parent.checkpoint(step)
+    try:
+        state, manifest = checkpoint.read_state(source), (source / "manifest.json").read_text()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{source} is damaged: {error}; name another with critical_batch.step=") from None
+    progress, recovery = Progress(**state["progress"]), parent.recovery()
+    base = _as_it_stood(config, progress, recovery)
+    size, seq_len = base.train.batch_size, base.model.seq_len
+    sizes = sorted({*(settings.batch_sizes or (max(1, size * 2**n // 4) for n in range(6))), size})
+    steps = settings.steps or min(1000, max(100, step))  # the loss falls by about as much at each doubling
+    if "eval.tokens" not in changes:  # validation must not cost more than the training between two of them
+        base = replace(base, eval=replace(base.eval, tokens=min(base.eval.tokens, max(2**15, 8 * base.batch_tokens))))
+    base = replace(base, run=replace(base.run, root=str(parent.path.parent)))
+    base = replace(base, wandb=replace(base.wandb, group=changes.get("wandb.group")))
+    ranks = settings.nproc or changes.get("launch.nproc") or (base.launch.nproc if base.launch.device == "cuda" else 1)
+    identity = {"checkpoint": manifest, "steps": steps}
+    corpus = corpus_of(parent, saved, config)
+    with open_study("critical-batch", base, settings.dir, identity, ranks or 1, settings.parallel, corpus) as study:
+        say(f"Branching from step {step} at batches of {', '.join(map(str, sizes))} sequences")
+        _snapshot(source, study.path / "checkpoint")
+        base = replace(base, train=replace(base.train, branch_from=str(study.path / "checkpoint")))
+        race = _Race(study, base, steps, [pair for pair in recovery.skipped if pair[0] >= progress.cursor])
+        branches = _branches(race, base, sizes, settings.lr_exponent)
+        noise = Noise.restored(state["noise"]) if "noise" in state else Noise()
+        result = {
+            "run": str(parent.path),
+            "step": step,
+            "batch_size": size,
+            "batch_tokens": base.batch_tokens,
+            "target_loss": race.target,
+            "noise": (plain := noise.plain.estimate()) and plain._asdict(),
+            "adam_noise": (adam := noise.adam.estimate()) and adam._asdict(),
+            **_verdict(branches, base.batch_tokens, ramp.rows_at(saved, size) * seq_len, seq_len),
+            "branches": branches,
+        }
+        return study.conclude(result | {"finding": " ".join(finding(result))}, "critical-batch.html")
+
+
+def finding(result: dict[str, Any]) -> list[str]:
+    """The result in plain words."""
+    bound, (low, high), batch = result["bound"], result["interval_tokens"], result["batch_tokens"]
+    if bound == "none":
+        if sum(branch["fitted"] for branch in result["branches"]) >= 3:
+            return ["The branches scatter too much to place the bend. Raise critical_batch.steps."]
+        return [
+            "Fewer than three branches reached the target, so there is no fit: the loss hardly falls from this "
+            "checkpoint. Raise critical_batch.steps, or branch earlier with critical_batch.step."
+        ]
+    if bound is None:
+        lines = [
+            f"The critical batch is {result['critical_batch_tokens']:,.0f} tokens (90%: {low:,.0f} to {high:,.0f})."
+        ]
+    else:
+        more = "larger" if bound == "at least" else "smaller"
+        lines = [
+            f"The critical batch is {bound} {low or high:,.0f} tokens: the branches do not bracket the bend, "
+            f"so add {more} critical_batch.batch_sizes."
+        ]
+    if result["scatter"] > _MUCH_SCATTER:
+        lines.append(
+            f"Treat that as rough: the branches scatter by {result['scatter']:.0%} around the curve, as they do "
+            "when the loss falls too little in them. Raise critical_batch.steps."
+        )
+    wastes = {None: "about", "at least": "at most", "at most": "at least"}[bound]
+    lines.append(
+        f"The present batch of {batch:,} tokens wastes {wastes} {result['waste']:.0%} of its tokens, "
+        "against a very small batch that would take more steps."
+    )
+    thrifty, gpus, limit = result["thrifty_batch_size"], result["gpus"], f"{tradeoff.TOLERATED_WASTE:.0%}"
+    if not thrifty:
+        return [*lines, f"Even one sequence a step {'may waste' if bound == 'at least' else 'wastes'} over {limit}."]
+    each = min(thrifty, result["micro_batch_size"])
+    return [
+        *lines,
+        f"Waste stays under {limit} up to {bound or 'about'} {thrifty:,} sequences a step, which fill "
+        f"{gpus:,} GPU{'s' * (gpus != 1)} at {each:,} a pass" + (f", or {thrifty:,} at one each." if each > 1 else "."),
+    ]
+
+
+def describe_critical(result: dict[str, Any]) -> str:
+    rows = [
+        [
+            f"{b['batch_size']:,}",
+            f"{b['batch_tokens']:,}",
+            f"{b['lr']:.3g}",
+            f"{b['steps']:,.0f}" if b["steps"] else "not reached" if b["status"] == "finished" else b["status"],
+            f"{b['steps'] * b['batch_tokens']:,.0f}" if b["steps"] else "",
+            "" if b["fitted"] else "left out",
+        ]
+        for b in result["branches"]
+    ]
+    lines = [f"From step {result['step']:,} to a validation loss of {result['target_loss']:.4f}:"]
+    lines += [table(["batch", "in tokens", "rate", "steps", "tokens", ""], rows), "", *finding(result)]
+    for key, label in (("noise", "noise scale"), ("adam_noise", "preconditioned noise scale")):
+        if result[key] and math.isfinite(scale := result[key]["scale"] or math.inf):
+            lines.append(f"The {label} there, which is only a proxy, read {scale:,.0f} tokens.")
+    return "\n".join([*lines, f"Plot  {result['plot']}"])
