@@ -40,14 +40,27 @@ model:
   output_mult: 1.0
   base_depth: null            # set it to transfer across depth as well (CompleteP)
   without: []                 # muP rules to leave out, to see what each does; see docs/transfer.md
+  init_from: null             # a run, or a Llama-family model in a folder or on the hub; sets the shape and tokenizer
 
-data:
-  train: null                 # a text, JSON Lines or Parquet file; default: Python's standard library
-  val: null                   # default: held out from the training data
+data:                         # see docs/data.md
+  train: null                 # a file, folder, glob or hub data set, or a list; default: Python's standard library
+  weights: null               # of a list's sources in the mix; default: their sizes
+  val: null                   # default: held out from each training source
   val_fraction: 0.1           # the share that is held out, at most 10M tokens
-  tokenizer: bytes
-  encoding: utf-8             # of text files
+  tokenizer: bytes            # bytes; bpe, to train one; a hub name; a tokenizer.json or its folder; or a run
+  vocab_size: 8192            # of a trained bpe
+  end_token: null             # that ends a document; default: the tokenizer's own
+  mask_documents: false       # no attention across the end of a document
+  format: null                # text, jsonl, json, csv, tsv, parquet or arrow; default: by extension
+  encoding: utf-8
   text_column: null           # default: "text", or the only column of text
+  separator: null             # of CSV cells; default: a comma, or a tab in TSV
+  quoted: true                # false: a " in CSV or TSV is an ordinary character
+  skip_lines: 0               # above a CSV's header, or the first line of JSON Lines
+  config: null                # these four are for hub data sets
+  split: train
+  val_split: validation
+  max_tokens: null            # streamed from each; default: enough for the run
   cache: null                 # token shards; default: ~/.cache/widthwise
 
 train:
@@ -58,6 +71,7 @@ train:
   stop_after: null            # this launch saves and stops at that step
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
   branch_from: null           # a checkpoint's folder: begin with its weights, moments and place in the data
+  branch_v_scale: 1.0         # on its second moments, which depend on the batch size
   until_loss: null            # finish early, once three validations in a row are at or under this
 
 noise:                        # the gradient noise scale; see docs/batch.md

@@ -35,6 +35,28 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
     resume.add_argument("--from-step", type=int, metavar="N", help="go back to the checkpoint of that step")
     resume.add_argument("--skip", metavar="A:B", help="leave out the batches that steps A to B would train on")
+    command("prepare", "tokenize the data ahead of time")
+
+    def of_model(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = command(name, summary, composes=False)
+        sub.add_argument("run", metavar="RUN", help="a run's folder or name")
+        sub.add_argument("--step", type=int, metavar="N", help="the checkpoint; default: the newest")
+        return sub
+
+    score = of_model("eval", "give loss, perplexity and bits per byte; data.val=SOURCE names other text")
+    score.add_argument("--tasks", metavar="A,B", help="lm-evaluation-harness tasks to run as well")
+    score.add_argument("--include-path", metavar="DIR", help="a folder of your own tasks")
+    score.add_argument("--limit", type=int, metavar="N", help="examples of each task")
+    score.add_argument("--shots", type=int, metavar="N", help="solved examples before each question")
+    sample = of_model("sample", "generate text")
+    sample.add_argument("--prompt", default="", metavar="TEXT", help="default: begin a new document")
+    sample.add_argument("--tokens", type=int, default=200, metavar="N", help="at most this many; default: 200")
+    sample.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest token; default: 0.7")
+    sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    sample.add_argument("--seed", type=int, default=0)
+    export = of_model("export", "write a model that transformers loads")
+    export.add_argument("dir", metavar="DIR", help="a new or empty folder")
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
     command("sweep", "tune a narrow proxy, and write the config of the wide model")
     command("coord-check", "check that activations keep their size as the model widens")
     command("transfer", "draw loss against rate at several widths and depths")

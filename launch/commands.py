@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any, NamedTuple
 
 from ..trainer.errors import UserError
-from ..trainer.tracking.console import describe
+from ..trainer.tracking.console import describe, printable
 from .compose import Request, as_yaml, compose
 
 
@@ -41,23 +41,52 @@ def _sweep(request: Request) -> Outcome:
     return Outcome(result, describe_sweep(result), result["best_lr"] is not None)
 
 
+def _eval(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
+    from .use.harness import describe_tasks, run_tasks
+    from .use.score import describe_score, score
+
+    result = score(args.run, overrides, args.step)
+    if not args.tasks:
+        return Outcome(result, describe_score(result))
+    tasks = run_tasks(args.run, args.tasks.split(","), args.include_path, args.limit, args.shots, result["step"])
+    return Outcome(result | tasks, f"{describe_score(result)}\n\n{describe_tasks(tasks)}")
+
+
+def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
+    """The commands that compose no config of their own."""
+    if overrides and args.command not in ("resume", "critical-batch", "eval", "sample"):
+        raise UserError(f"{args.command} takes no overrides, but got {overrides[0]}")
+    match args.command:
+        case "resume":
+            from .resume import resume
+
+            return _of_run(resume(args.run, overrides, args.from_step, args.skip))
+        case "critical-batch":
+            from .studies.critical import critical_batch, describe_critical
+
+            return Outcome(result := critical_batch(args.run, overrides), describe_critical(result))
+        case "eval":
+            return _eval(args, overrides)
+        case "sample":
+            from .use.sample import sample
+
+            options = (args.tokens, args.temperature, args.top_k, args.seed, args.step, overrides)
+            return Outcome(result := sample(args.run, args.prompt, *options), printable(result["text"]))
+        case "export":
+            from .use.export import export
+
+            result = export(args.run, args.dir, args.step, args.dtype)
+            return Outcome(result, "Step {step:,} is in {dir}, as {architecture}.".format(**result))
+        case _:
+            from .spikes import describe_spikes, spikes
+
+            result = spikes(args.file, args.step, args.loss, args.grad_norm, args.warmup, args.encoding)
+            return Outcome(result, describe_spikes(result))
+
+
 def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
-    if args.command == "resume":
-        from .resume import resume
-
-        return _of_run(resume(args.run, overrides, args.from_step, args.skip))
-    if args.command == "critical-batch":
-        from .studies.critical import critical_batch, describe_critical
-
-        return Outcome(result := critical_batch(args.run, overrides), describe_critical(result))
-    if args.command == "spikes":
-        from .spikes import describe_spikes, spikes
-
-        if overrides:
-            raise UserError(f"spikes takes one file and no overrides, but got {overrides[0]}")
-        result = spikes(args.file, args.step, args.loss, args.grad_norm, args.warmup, args.encoding)
-        return Outcome(result, describe_spikes(result))
-
+    if "cfg" not in args:
+        return _on_stored(args, overrides)
     request = Request(overrides, args.config_dir, args.config_name)
     if args.cfg:
         values = compose(request)
@@ -67,6 +96,10 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             return _train(args, request)
         case "sweep":
             return _sweep(request)
+        case "prepare":
+            from .corpus import describe_corpus, prepare_ahead
+
+            return Outcome(result := prepare_ahead(request), describe_corpus(result))
         case "plan":
             from .plan import describe_plan, plan
 

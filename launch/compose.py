@@ -25,7 +25,9 @@ _CONF = Path(conf.__file__).parent
 # Names and paths are taken as typed: Hydra would read brackets as a list and 007 as a number.
 _TEXT_KEYS = {"data.train", "data.val", "data.cache", "run.dir", "run.root", "run.name", "eval.prompt"}
 _TEXT_KEYS |= {"sweep.dir", "coord_check.dir", "transfer.dir", "ablate.dir", "plan.run", "plan.card"}
-_TEXT_KEYS |= {"critical_batch.dir", "train.branch_from"}
+_TEXT_KEYS |= {"critical_batch.dir", "train.branch_from", "model.init_from", "data.tokenizer", "data.end_token"}
+_TEXT_KEYS |= {"data.text_column", "data.separator", "data.config", "data.split", "data.val_split"}
+_LIST_KEYS = ("data.train", "data.val")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def quoted(text: str) -> str:
 def _parse(override: str, sweeping: bool = False) -> Override:
     key, equals, value = override.partition("=")
     is_text = key in _TEXT_KEYS and value != "null" and not value.startswith(("'", '"'))
+    if key in _LIST_KEYS and value.startswith("[") and value.endswith("]"):
+        is_text = Path(value).exists()
     if equals and is_text and not (sweeping and "," in value and not Path(value).exists()):
         override = f"{key}={quoted(value)}"
     elif key == "+experiment":  # the usual Hydra spelling, though this group is declared already

@@ -9,15 +9,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..trainer import hardware
-from ..trainer.config import Config
 from ..trainer.errors import RunError
-from ..trainer.layout import micro_batch
 from ..trainer.tracking.console import Console
 from ..trainer.tracking.failure import Failure
 from ..trainer.tracking.folder import RunFolder
 from ..trainer.tracking.recorder import Recorder
 from ..trainer.tracking.wandb_mirror import Mirror
-from .hazards import hazards
+from .introduction import introduction
 from .ranks import Ranks
 
 _START_SECONDS = 300  # allowed for imports and the first step, however short the timeout
@@ -25,20 +23,6 @@ _START_SECONDS = 300  # allowed for imports and the first step, however short th
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def _introduce(config: Config, folder: RunFolder) -> None:
-    launch, split = config.launch, folder.corpus().train
-    passes, rows = micro_batch(config)
-    sequences = split.sequences(config.model.seq_len)
-    tail = split.stop - split.start - 1 - sequences * config.model.seq_len
-    epochs = config.train.steps * config.train.batch_size / sequences
-    say(f"Run    {folder.path}")
-    say(f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}")
-    say(f"Data   {split.stop - split.start:,} tokens ({tail} left over at the end), {epochs:.2f} epochs")
-    say(f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each {passes} x {rows} sequences")
-    for warning in hazards(config, hardware.has_bf16(launch.device)):
-        say(f"warning: {warning}")
 
 
 @contextmanager
@@ -79,7 +63,7 @@ class Job:
         facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
         folder.update_summary(status="running", message=None, **facts)
         if self._console:
-            _introduce(config, folder)
+            say(introduction(config, folder))
         this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode)
         try:
             self._restart_until_done()

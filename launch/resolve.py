@@ -2,12 +2,14 @@
 
 import copy
 import importlib.util
+import math
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
 from ..trainer import files, hardware, memory
-from ..trainer.config import Config, LaunchConfig, flatten, parse, unknown_key
+from ..trainer.config import Config, DataConfig, LaunchConfig, flatten, parse, unknown_key
+from ..trainer.data import sources
 from ..trainer.data.tokenizer import load_tokenizer
 from ..trainer.errors import UserError
 from ..trainer.hardware import Card
@@ -15,28 +17,43 @@ from ..trainer.layout import shard_size
 from ..trainer.ramp import rate_factor
 from ..trainer.schedule import warmup_steps
 from .compose import Request, Values, compose
+from .inherit import inherit
 
 # Sections that belong to a command, and not to the run.
 TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "critical_batch", "ablate")
 
 
-def to_config(values: Values) -> Config:
-    """Check the values, and fill in those that follow from the others on any machine."""
+def to_config(values: Values, vocab: int | None = None) -> Config:
+    """Check the values, and fill in those that follow from the others on any machine.
+
+    `vocab` is the tokenizer's size, where it is known already.
+    """
     values = copy.deepcopy({key: value for key, value in values.items() if key not in TOOL_SECTIONS})
     for section in ("model", "data"):
         if not isinstance(values.get(section), dict):
             raise UserError(f"{section} must be a section of keys")
-    vocab = load_tokenizer(values["data"].get("tokenizer", "")).vocab_size
+    data = parse(DataConfig, values["data"], "data.")
+    if vocab is None:
+        if data.tokenizer not in ("bytes", "bpe") and Path(data.tokenizer).expanduser().exists():
+            data = replace(data, tokenizer=str(_absolute(data.tokenizer)))
+        vocab = (
+            data.vocab_size if data.tokenizer == "bpe" else load_tokenizer(data.tokenizer, data.end_token).vocab_size
+        )
     if values["model"].get("vocab_size") is None:
         values["model"]["vocab_size"] = vocab
     config = parse(Config, values)
     if config.model.vocab_size < vocab:
         raise UserError(f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids")
-    train, data = config.train, config.data
+    train = config.train
     if train.tokens is not None:
         train = replace(train, steps=-(-train.tokens // config.batch_tokens), tokens=None)
     warmup = warmup_steps(config.schedule, train.steps)
-    data = replace(data, train=_absolute(data.train), val=_absolute(data.val), cache=_absolute(data.cache))
+    data = replace(data, train=sources.settled(data.train), val=sources.settled(data.val), cache=_absolute(data.cache))
+    named = sources.listed(data, "train") + sources.listed(data, "val")
+    if data.max_tokens is None and any(source.path.startswith(sources.HUB) for source in named):
+        # A power of two, so that runs of about one length share their shards.
+        needed = max(2**22, math.ceil(train.steps * config.batch_tokens / (1 - data.val_fraction)))
+        data = replace(data, max_tokens=2 ** needed.bit_length() if needed < 2**30 else needed)
     train = replace(train, branch_from=_absolute(train.branch_from))
     return _with_ramp(replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup)))
 
@@ -73,6 +90,8 @@ def requested(request: Request) -> Config:
         raise UserError("train.steps and train.tokens both set the run's length; give one")
     if "train.steps" in request.keys():  # noqa: SIM118
         values["train"]["tokens"] = None  # the command line beats a config file's token count
+    if isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
+        inherit(values, request)
     return to_config(values)
 
 
@@ -89,7 +108,7 @@ def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], wher
             )
         section, _, leaf = key.rpartition(".")
         (values[section] if section else values)[leaf] = value
-    return to_config(values)
+    return to_config(values, saved.model.vocab_size)
 
 
 def _placed(launch: LaunchConfig) -> LaunchConfig:

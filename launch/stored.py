@@ -1,6 +1,5 @@
 """Finding a run, its checkpoint and its tokens again, for the commands that take a RUN."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ..trainer.config import Config
@@ -39,14 +38,24 @@ def chosen_step(folder: RunFolder, asked: int | None, option: str) -> int:
 def corpus_of(folder: RunFolder, saved: Config, config: Config) -> Corpus:
     """The run's own shards if they are still there, or else the same tokens made again."""
     corpus = folder.corpus()
-    splits = (corpus.train, corpus.val)
     try:
-        if config.data == saved.data and all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in splits):
+        whole = all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in (*corpus.trains, *corpus.vals))
+        if whole and config.data == saved.data:
             return corpus
     except (OSError, ValueError):
         say("The run's token shards are gone from the cache, so they are made again.")
-    again = prepare(config.data)
-    for key, old, new in zip(("data.train", "data.val"), splits, (again.train, again.val), strict=True):
-        if replace(new, folder=old.folder) != old:
+    again = prepare(config.data, folder.tokenizer())
+    for key, old, new in (("data.train", corpus.trains, again.trains), ("data.val", corpus.vals, again.vals)):
+        if [(s.digest, s.start, s.stop, s.share) for s in old] != [(s.digest, s.start, s.stop, s.share) for s in new]:
             raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
     return again
+
+
+def whole_checkpoint(folder: RunFolder, asked: int | None, option: str) -> Path:
+    from ..trainer.checkpoint import damage
+    from ..trainer.world import World
+
+    path = folder.checkpoint(chosen_step(folder, asked, option))
+    if problem := damage(path, World()):
+        raise UserError(f"{path} is damaged: {problem}; name another with {option}")
+    return path

@@ -13,6 +13,7 @@ from ..trainer.data.prepare import prepare, require_enough
 from ..trainer.errors import UserError
 from ..trainer.tracking.folder import RunFolder
 from .compose import Request, expand
+from .inherit import with_weights
 from .job import run_job, say
 from .resolve import on_this_machine, requested
 
@@ -54,7 +55,7 @@ def require_unused(path: Path | None) -> None:
 
 def checked(config: Config) -> tuple[Config, Corpus]:
     require_unused(named_folder(config))
-    corpus = prepare(config.data)
+    config, corpus = with_weights(config), prepare(config.data)
     require_enough(
         corpus, config.model.seq_len, config.largest_batch if config.ramp.schedule else config.train.batch_size
     )

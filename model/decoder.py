@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attend import attend
+from .documents import Mask, attend_within, document_mask
 from .loss import Scores, output_loss, softmax_rows
 from .parametrization import attention_scale, branch_scale, logit_scale
 from .shape import Shape
@@ -64,10 +65,11 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.out = Linear(shape.width, shape.width)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, D] -> the same
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:  # [B, T, D] -> same
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.scale)  # [B, H, T, K]
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, K]
+        y = attend(q, k, v, self.scale) if mask is None else attend_within(q, k, v, self.scale, mask)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -92,13 +94,13 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(shape.width, shape.norm_eps)
         self.mlp = MLP(shape)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, D] -> the same
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:  # [B, T, D] -> same
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._branches, x, cos, sin, use_reentrant=False, preserve_rng_state=False)
-        return self._branches(x, cos, sin)
+            return checkpoint(self._branches, x, cos, sin, mask, use_reentrant=False, preserve_rng_state=False)
+        return self._branches(x, cos, sin, mask)
 
-    def _branches(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x.add(self.attention(self.attention_norm(x), cos, sin), alpha=self.branch_scale)
+    def _branches(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None) -> Tensor:
+        x = x.add(self.attention(self.attention_norm(x), cos, sin, mask), alpha=self.branch_scale)
         return x.add(self.mlp(self.mlp_norm(x)), alpha=self.branch_scale)
 
 
@@ -115,6 +117,7 @@ class Decoder(nn.Module):
         # A tied model has no second name for the matrix, so nothing can untie it or count it twice.
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
         self.fp8: DelayedScaling | None = None
+        self.document_end: int | None = None  # the token across which there is no attention
         self._softmax = softmax_rows
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Scores:  # [B, T] each
@@ -122,8 +125,9 @@ class Decoder(nn.Module):
         shape = self.shape
         x = F.embedding(tokens, self.embedding).to(self.dtype) * shape.input_mult
         cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype)
+        mask = None if self.document_end is None else document_mask(tokens, self.document_end, fused=x.is_cuda)
         for block in self.blocks:
-            x = block(x, cos, sin)
+            x = block(x, cos, sin, mask)
         x = self.norm(x) * logit_scale(shape)
         head = self.embedding if self.head is None else self.head
         if targets is None:

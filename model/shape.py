@@ -46,6 +46,7 @@ class Shape:
     output_mult: Positive
     base_depth: Count | None
     without: tuple[MupRule, ...]
+    init_from: str | None = None
 
     def __post_init__(self) -> None:
         if self.base_depth and self.parametrization != "mup":

@@ -1,15 +1,21 @@
 import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 # Test files run side by side, one core each.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Read once, at import. Only the `hub` fixture goes online, and it fills the developer's own model cache.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
-    """No test sees the developer's caches or W&B login, or reaches a server."""
+    """No test sees the developer's token shards or W&B login."""
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for key in [key for key in os.environ if key.startswith("WANDB_")]:
@@ -18,8 +24,22 @@ def isolated(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
         patch.setenv("NETRC", str(home / "netrc"))
         patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-        patch.setenv("HF_HUB_OFFLINE", "1")
         yield
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Downloads those files of a model, so that the product finds them in the cache. Skips if it cannot."""
+
+    def download(name, *patterns):
+        code = f"import huggingface_hub as h; print(h.snapshot_download({name!r}, allow_patterns={list(patterns)}))"
+        online = os.environ | {"HF_HUB_OFFLINE": "0"}
+        done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True)
+        if done.returncode:
+            pytest.skip(f"{name} cannot be had from the hub: {done.stderr.strip().splitlines()[-1]}")
+        return Path(done.stdout.strip())
+
+    return download
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from annotated_types import Ge, Gt, Le, Lt
+from annotated_types import Ge, Gt, Le, Lt, MinLen
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from ..model.shape import Count, Positive, Shape
@@ -30,16 +30,52 @@ class RunConfig:
     dir: str | None
 
 
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of data.train or data.val. What it leaves unset comes from the `data` section."""
+
+    path: str
+    weight: Positive | None = None
+    name: str | None = None
+    format: Format | None = None
+    encoding: str | None = None
+    text_column: str | None = None
+    separator: str | None = None
+    quoted: bool | None = None
+    skip_lines: Whole | None = None
+    config: str | None = None
+    split: str | None = None
+    max_tokens: Count | None = None
+
+
+Sources = str | Annotated[tuple[str | Source, ...], MinLen(1)] | None
+
+
 @strictly
 @dataclass(frozen=True)
 class DataConfig:
-    train: str | None
-    val: str | None
+    train: Sources
+    val: Sources
     val_fraction: Annotated[float, Gt(0), Lt(1)]
     tokenizer: str
     encoding: str
     text_column: str | None
     cache: str | None
+    weights: tuple[Positive, ...] | None = None
+    format: Format | None = None
+    separator: str | None = None
+    quoted: bool = True
+    skip_lines: Whole = 0
+    config: str | None = None
+    split: str = "train"
+    val_split: str = "validation"
+    max_tokens: Count | None = None
+    vocab_size: Annotated[int, Ge(258)] = 8192
+    end_token: str | None = None
+    mask_documents: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +87,7 @@ class TrainConfig:
     stop_after: Count | None
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"]
     branch_from: str | None = None
+    branch_v_scale: Positive = 1.0
     until_loss: float | None = None
 
 
@@ -270,11 +307,11 @@ def parse(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             path = prefix + ".".join(map(str, error["loc"]))
             key = next((k for k in keys if path.startswith(f"{k}.")), path)  # drop a union's branch
             if error["type"] == "unexpected_keyword_argument":
-                problems[key] = unknown_key(key, keys)
+                problems[key] = unknown_key(key, keys) if key == path else f"{key} has no option {error['loc'][-1]}"
             elif error["type"] == "value_error":
                 problems[key] = str(error["ctx"]["error"])
             elif error["type"] == "missing":
-                problems[key] = f"{key} is not set"
+                problems[key] = f"{key} is not set" if key == path else f"an entry of {key} lacks {error['loc'][-1]}"
             else:
                 wanted = error["msg"].removeprefix("Input ")
                 before = problems.get(key)

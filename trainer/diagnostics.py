@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .data.batches import Sequences
-from .data.tokenizer import ByteTokenizer
+from .data.tokenizer import Tokenizer
 from .optim import AdamW
 from .world import World
 
@@ -41,7 +41,7 @@ def grown_layers(usual: dict[str, float], now: dict[str, float]) -> list[dict[st
 
 
 def worst_sequences(
-    row_losses: Tensor, ids: np.ndarray, sequences: Sequences, tokenizer: ByteTokenizer, world: World
+    row_losses: Tensor, ids: np.ndarray, sequences: Sequences, tokenizer: Tokenizer, world: World
 ) -> list[dict[str, Any]]:
     """The batch's highest losses, from each rank's summed loss a row."""
     losses = row_losses.new_zeros(len(ids))

@@ -1,6 +1,6 @@
 """Validation loss and text samples. Every rank must call these together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -22,26 +22,65 @@ def _inference(model: Decoder) -> Iterator[None]:
     parallel.release(model)
 
 
-def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows: int, world: World) -> float:
-    """The mean over the split, or over evenly spaced sequences of it if it is longer than `most_tokens`."""
+def spread_ids(sequences: Sequences, most_tokens: int) -> np.ndarray:
+    """All of the split, or evenly spaced sequences of it if it is longer than `most_tokens`."""
     count = min(sequences.count, max(1, most_tokens // sequences.seq_len))
-    ids = np.arange(count) * sequences.count // count
+    return np.arange(count) * sequences.count // count
+
+
+def summed_loss(model: Decoder, sequences: Sequences, ids: np.ndarray, rows: int, world: World) -> float:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     with _inference(model):
         for tokens, targets in zip(*sequences.share(ids, rows, world).to(world.device), strict=True):
             total += model(tokens, targets).token_loss.sum(dtype=torch.float64)
-    return world.sum(total).item() / (count * sequences.seq_len)
+    return world.sum(total).item()
+
+
+def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows: int, world: World) -> float:
+    ids = spread_ids(sequences, most_tokens)
+    return summed_loss(model, sequences, ids, rows, world) / (len(ids) * sequences.seq_len)
+
+
+def validation_metrics(
+    model: Decoder, sources: Sequence[Sequences], most_tokens: int, rows: int, world: World
+) -> dict[str, float]:
+    """Each source's loss, where there are several, and their mean by share."""
+    losses = {one.splits[0]: validation_loss(model, one, most_tokens // len(sources), rows, world) for one in sources}
+    each = {f"val/loss/{split.name}": loss for split, loss in losses.items() if len(sources) > 1}
+    return {"val/loss": sum(split.share * loss for split, loss in losses.items()), **each}
 
 
 def generate(
-    model: Decoder, prompt: list[int], length: int, vocab: int, seed: int, world: World, temperature: float = 0.7
+    model: Decoder,
+    prompt: list[int],
+    length: int,
+    vocab: int,
+    seed: int,
+    world: World,
+    temperature: float = 0.7,
+    top_k: int | None = None,
+    stop: int | None = None,
 ) -> list[int]:
-    """`length` more tokens, drawn from the first `vocab` ids."""
+    """Up to `length` more tokens, drawn from the first `vocab` ids, and ending before `stop`."""
     random = torch.Generator(world.device).manual_seed(seed)
     tokens = torch.tensor([prompt], device=world.device)
-    with _inference(model):
+    top_k = min(vocab, top_k or vocab) if temperature else 1
+    with _inference(model), _unmasked(model):
         for _ in range(length):
             logits = model(tokens[:, -model.shape.seq_len :])[:, -1, :vocab].float().nan_to_num(0, 0, 0)
-            chosen = torch.multinomial((logits / temperature).softmax(-1), 1, generator=random)
+            logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
+            chosen = torch.multinomial((logits / (temperature or 1)).softmax(-1), 1, generator=random)
+            if stop is not None and chosen.item() == stop:
+                break
             tokens = torch.cat((tokens, chosen), dim=1)
     return tokens[0, len(prompt) :].tolist()
+
+
+@contextmanager
+def _unmasked(model: Decoder) -> Iterator[None]:
+    """The fused kernel would compile anew for each length."""
+    end, model.document_end = model.document_end, None
+    try:
+        yield
+    finally:
+        model.document_end = end

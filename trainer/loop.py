@@ -11,7 +11,6 @@ from . import build, checkpoint, diagnostics, evaluate, hardware, origin, ramp
 from .batching import Batching
 from .config import Config
 from .data.batches import Loader, Sequences
-from .data.tokenizer import load_tokenizer
 from .gauge import Gauge
 from .health.detector import Detector, Verdict
 from .health.noise import Noise
@@ -47,11 +46,13 @@ class Trainer:
         self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
         corpus = folder.corpus()
         _, self.rows = micro_batch(config)
-        self.tokenizer = load_tokenizer(config.data.tokenizer)
-        train = Sequences(corpus.train, config.model.seq_len)
+        self.tokenizer = folder.tokenizer()
+        train = Sequences(corpus.train, config.model.seq_len, corpus.more_train)
         self.loader = Loader(train, config.seed, partial(ramp.rows_at, config), world)
-        self.val = Sequences(corpus.val, config.model.seq_len)
+        self.vals = [Sequences(split, config.model.seq_len) for split in corpus.vals]
+        self.val = self.vals[0]
         self.model = build.empty_model(config, world)
+        self.model.document_end = self.tokenizer.end if config.data.mask_documents else None
         self.optimizer = build.build_optimizer(self.model, config)
         self.progress, self.detector = Progress.at_start(config.precision), Detector()
         self.record = Recorder(folder, active=world.is_main)
@@ -73,6 +74,9 @@ class Trainer:
         resumed = self.restore()
         done = self.progress.step
         self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
+        if not resumed and config.model.init_from and not config.train.branch_from:
+            self.record.summary(initial_val_loss=(loss := self.validate()))
+            self.record.event("initial_loss", 0, f"the validation loss before training is {loss:.4f}", val_loss=loss)
         if not resumed and config.health.enabled and config.health.max_rewinds:
             self.save()  # something to go back to, and early proof that the disk takes a checkpoint
         with (
@@ -89,7 +93,7 @@ class Trainer:
                         continue
                     return
                 if due(config.eval.every, step) or step == self.last_step:
-                    row["val/loss"] = self.validate()
+                    row |= self.validation_row()
                 ending = stop or step == self.last_step
                 unusual = verdict.kind != "ok" or "val/loss" in row or due(config.log.layers_every, step)
                 if due(config.log.every, step) or unusual or ending:
@@ -200,12 +204,15 @@ class Trainer:
         return row
 
     def validate(self) -> float:
-        loss = evaluate.validation_loss(self.model, self.val, self.config.eval.tokens, self.rows, self.world)
-        step, target = self.progress.step, self.config.train.until_loss
+        return self.validation_row()["val/loss"]
+
+    def validation_row(self) -> Row:
+        row = evaluate.validation_metrics(self.model, self.vals, self.config.eval.tokens, self.rows, self.world)
+        loss, step, target = row["val/loss"], self.progress.step, self.config.train.until_loss
         if target is not None and due(self.config.eval.every, step):  # not the extra one at a stop
             self.progress.under_target = self.progress.under_target + 1 if loss <= target else 0
         self.record.summary(step=step, tokens=self.progress.tokens, val_loss=loss, val_step=step)
-        return loss
+        return row
 
     def save(self) -> None:
         self.saver.wait()

@@ -56,6 +56,10 @@ class Progress:
             self.loss_scale, self.steps_at_scale = min(max(scale, 1.0), _LARGEST_LOSS_SCALE), 0
 
 
+def weights_of(model: Decoder) -> dict[str, Tensor]:
+    return {f"model/{name}": weight for name, weight in model.named_parameters()}
+
+
 def tensors_of(model: Decoder, optimizer: AdamW) -> dict[str, Tensor]:
     """The live tensors, under their names in a checkpoint."""
     tensors = {f"model/{name}": weight for name, weight in optimizer.parameters.items()}

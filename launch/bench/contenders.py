@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from ...model.llama import their_config
 from ...model.shape import Shape
 from ...trainer import build
 from ...trainer.config import Config
@@ -57,21 +58,7 @@ def llama(shape: Shape) -> torch.nn.Module:
         import transformers
     except ImportError:
         raise UserError("the baseline needs transformers: pip install transformers") from None
-    kind = transformers.Qwen3Config if shape.qk_norm else transformers.LlamaConfig
-    config = kind(
-        vocab_size=shape.vocab_size,
-        hidden_size=shape.width,
-        intermediate_size=shape.mlp_width,
-        num_hidden_layers=shape.depth,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        max_position_embeddings=shape.seq_len,
-        rms_norm_eps=shape.norm_eps,
-        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_base},
-        tie_word_embeddings=shape.tie_embeddings,
-        use_cache=False,
-    )
+    config = transformers.AutoConfig.for_model(**their_config(shape, shape.vocab_size), use_cache=False)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 
 

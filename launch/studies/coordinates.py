@@ -20,6 +20,7 @@ from ...trainer.loop import Trainer
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.world import World
 from ..compose import Request, compose
+from ..inherit import require_from_scratch
 from ..job import say
 from ..resolve import on_this_machine, requested
 from ..table import table
@@ -101,7 +102,7 @@ def coordinate_check(request: Request) -> dict[str, Any]:
     # The check needs few tokens and few layers, whatever the model's own size.
     small = ("model.depth=2", "model.seq_len=64", "train.batch_size=4", "model.vocab_size=null", "optim.lr=1e-3")
     steady = ("schedule.warmup=0", "schedule.floor=1", "precision=fp32", "compile=false", "launch.nproc=1")
-    config = on_this_machine(requested(request.beneath(*small, *steady)))
+    config = on_this_machine(require_from_scratch(requested(request.beneath(*small, *steady)), "coord-check"))
     first = -(-64 // config.model.width_step) * config.model.width_step
     widths = sorted(set(settings.widths or [first * 2**n for n in range(5 if first < 128 else 4)]))
     if len(widths) < 4 or any(width % config.model.width_step for width in widths):

@@ -13,7 +13,7 @@ from ...model.shape import Count
 from ...trainer import checkpoint, ramp
 from ...trainer.config import Config, RampConfig, ScheduleConfig, parse, strictly
 from ...trainer.errors import RunError, UserError
-from ...trainer.health.noise import Noise
+from ...trainer.health.noise import Estimate, Noise
 from ...trainer.health.recovery import Recovery
 from ...trainer.schedule import rate_share
 from ...trainer.state import Progress
@@ -77,8 +77,9 @@ def _as_it_stood(config: Config, progress: Progress, recovery: Recovery) -> Conf
 
 
 class _Race:
-    def __init__(self, study: Study, base: Config, steps: int, skipped: list[list[int]]) -> None:
+    def __init__(self, study: Study, base: Config, steps: int, skipped: list[list[int]], noise: Noise) -> None:
         self._study, self._base, self._steps, self._skipped = study, base, steps, skipped
+        self._noise_tokens = min(1e15, (noise.best() or Estimate(math.inf, 0, 0)).scale)
         self.target: float | None = None
 
     def run(self, rates: dict[int, float]) -> list[dict[str, Any]]:
@@ -94,10 +95,14 @@ class _Race:
     def _branch(self, size: int, lr: float) -> Config:
         base, fewer = self._base, self._base.train.batch_size / size
         steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, fewer))
+        # A squared gradient goes as 1 + noise scale / batch. With the parent's second moments, a large batch would
+        # begin at a low effective rate, and win by what is really a decay.
+        noise = self._noise_tokens / base.batch_tokens
+        train = replace(base.train, branch_v_scale=(1 + noise * fewer) / (1 + noise))
         return replace(
             base,
             optim=replace(base.optim, lr=lr),
-            train=replace(base.train, batch_size=size, steps=round(steps), until_loss=self.target),
+            train=replace(train, batch_size=size, steps=round(steps), until_loss=self.target),
             eval=replace(base.eval, every=max(1, round(self._steps * _OVERRUN * fewer / _VALIDATIONS))),
         )
 
@@ -196,9 +201,9 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
         say(f"Branching from step {step} at batches of {', '.join(map(str, sizes))} sequences")
         _snapshot(source, study.path / "checkpoint")
         base = replace(base, train=replace(base.train, branch_from=str(study.path / "checkpoint")))
-        race = _Race(study, base, steps, [pair for pair in recovery.skipped if pair[0] >= progress.cursor])
-        branches = _branches(race, base, sizes, settings.lr_exponent)
         noise = Noise.restored(state["noise"]) if "noise" in state else Noise()
+        race = _Race(study, base, steps, [pair for pair in recovery.skipped if pair[0] >= progress.cursor], noise)
+        branches = _branches(race, base, sizes, settings.lr_exponent)
         result = {
             "run": str(parent.path),
             "step": step,

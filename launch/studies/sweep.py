@@ -10,6 +10,7 @@ from ...trainer import files
 from ...trainer.config import Config, parse
 from ...trainer.errors import UserError
 from ..compose import Request, as_yaml, compose
+from ..inherit import require_from_scratch
 from ..job import say
 from ..resolve import requested
 from ..table import table
@@ -29,7 +30,7 @@ def _write_target(target: Config, folder: Path) -> str:
 
 def sweep(request: Request) -> dict[str, Any]:
     settings = parse(SweepConfig, compose(request)["sweep"], "sweep.")
-    asked = requested(request)
+    asked = require_from_scratch(requested(request), "sweep")
     target = with_depth_transfer(asked, settings)
     proxy = derive_proxy(target, settings)
     rates = sorted(set(settings.lrs or grid(proxy.optim.lr, settings.points, settings.factor)))

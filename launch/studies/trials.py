@@ -17,6 +17,7 @@ from ...trainer.data.corpus import Corpus
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.folder import RunFolder
+from ..inherit import require_from_scratch
 from ..job import Job, say, stop_on_signal
 from ..resolve import on_this_machine
 from ..train import create
@@ -37,7 +38,8 @@ class Trial:
 
 def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(_INCIDENTAL)}
-    text = {"training text": corpus.train.digest, "validation text": corpus.val.digest}
+    splits = {"training text": corpus.trains, "validation text": corpus.vals}
+    text = {key: " ".join(split.digest for split in some) for key, some in splits.items()}
     return files.finite({**values, **text, **settings})
 
 
@@ -136,7 +138,8 @@ def open_study(
 
     The default folder is named by their hash, so the same command finds its own unfinished work.
     """
-    corpus = corpus or prepare(config.data)
+    if corpus is None:
+        corpus = prepare(require_from_scratch(config, kind).data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     device = on_this_machine(replace(config, launch=replace(config.launch, nproc=ranks, nodes=1))).launch.device
     identity = {"kind": kind, **_identity(config, corpus, settings)}

@@ -31,6 +31,15 @@ def ours(tmp_path, text, *overrides):
     return Ours(config, prepare(config.data), tmp_path / "run", CUDA)
 
 
+@pytest.mark.parametrize("compiled", ["true", "false"])
+def test_masked_documents_on_the_fused_kernel_follow_a_cpu(tmp_path, text, compiled):
+    (lines := tmp_path / "lines.csv").write_text("text\n" + text.read_text())
+    options = (*SHAPE, "data.mask_documents=true", "train.steps=5")
+    expected = train_here(tmp_path / "cpu", lines, *options).folder.summary()["val_loss"]
+    found = ours(tmp_path, lines, *options, f"compile={compiled}").final_loss()
+    assert found == pytest.approx(expected, rel=0.02)
+
+
 def test_adamw_matches_pytorch():
     a = torch.randn(7000, 5000, device="cuda", requires_grad=True)
     b = a.detach().clone().requires_grad_()

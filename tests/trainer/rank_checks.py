@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
-from support import config_of, model_of, new_run
+from support import config_of, model_of, new_run, stored, train_here
+from widthwise.launch.use.export import export
 from widthwise.model.loss import IGNORE
-from widthwise.trainer import build, evaluate, optim
+from widthwise.trainer import build, evaluate, optim, pretrained
 from widthwise.trainer.data.batches import Batch, Sequences
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.gauge import Gauge
@@ -158,6 +159,19 @@ def a_nan_on_one_rank_is_one_decision():
     assert all(local(t).isfinite().all() for tensors in trainer.optimizer.state.values() for t in tensors.values())
 
 
+def a_pretrained_model_is_laid_over_the_ranks():
+    if world.is_main and not (root / "export").exists():
+        options = ("train.steps=1", "model.kv_group=2", "model.parametrization=standard")
+        export(str(train_here(root / "source", text, *options).folder.path), str(root / "export"))
+    world.gather_bytes(b"")
+    model = model_of(config_of(*HERE, "model.kv_group=2", "model.parametrization=standard", "seed=5"), world)
+    pretrained.load(root / "export", model)
+    expected = stored(RunFolder(root / "source"))
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(whole(weight)[:257], expected[f"model/{name}"][:257])
+
+
+a_pretrained_model_is_laid_over_the_ranks()
 if ranks == 2:
     a_nan_on_one_rank_is_one_decision()
 for layout in LAYOUTS:

@@ -1,6 +1,8 @@
 """Sequences to one rank's micro-batches."""
 
-from collections.abc import Callable
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from torch import Tensor
 from ...model.loss import IGNORE
 from ..world import World
 from .corpus import Split
-from .order import sequence_ids
+from .order import Mix, sequence_ids
 from .shards import Shards
 
 
@@ -34,20 +36,26 @@ class Batch(NamedTuple):
 
 
 class Sequences:
-    """A split, cut into sequences."""
+    """A split, and any `more` after it, cut into sequences. With `tail`, a split's last one may be short."""
 
-    def __init__(self, split: Split, seq_len: int) -> None:
-        self._shards = Shards(Path(split.folder))
-        self._start = split.start
-        self.seq_len = seq_len
-        self.count = split.sequences(seq_len)
+    def __init__(self, split: Split, seq_len: int, more: Sequence[Split] = (), tail: bool = False) -> None:
+        self.splits, self.seq_len = (split, *more), seq_len
+        self._shards = [Shards(Path(one.folder)) for one in self.splits]
+        self.counts = [-(-(one.tokens - 1) // seq_len) if tail else one.sequences(seq_len) for one in self.splits]
+        *self._firsts, self.count = itertools.accumulate(self.counts, initial=0)
+
+    def _place(self, index: int) -> tuple[int, int]:
+        which = bisect.bisect_right(self._firsts, index) - 1
+        return which, self.splits[which].start + (index - self._firsts[which]) * self.seq_len
 
     def read(self, index: int) -> np.ndarray:  # [T + 1]
-        start = self._start + index * self.seq_len
-        return self._shards.read(start, start + self.seq_len + 1)
+        which, start = self._place(index)
+        return self._shards[which].read(start, min(start + self.seq_len + 1, self.splits[which].stop))
 
     def source(self, index: int) -> str:
-        return self._shards.source_at(self._start + index * self.seq_len + self.seq_len // 2)
+        which, start = self._place(index)
+        file = self._shards[which].source_at(start + self.seq_len // 2)
+        return f"{self.splits[which].name}: {file}" if len(self.splits) > 1 else file
 
     def share(self, ids: np.ndarray, rows: int, world: World) -> Batch:
         """Every `world.size`-th of `ids`. All ranks get the same shape, as FSDP2 and compile need."""
@@ -56,7 +64,7 @@ class Sequences:
         targets = np.full_like(tokens, IGNORE)
         for row, index in enumerate(ids[world.rank :: world.size]):
             sequence = self.read(int(index))
-            tokens[row], targets[row] = sequence[:-1], sequence[1:]
+            tokens[row, : len(sequence) - 1], targets[row, : len(sequence) - 1] = sequence[:-1], sequence[1:]
         parts = [torch.from_numpy(part).view(passes, rows, -1) for part in (tokens, targets)]
         return Batch(*(part.pin_memory() if world.device.type == "cuda" else part for part in parts))
 
@@ -70,11 +78,15 @@ class Loader:
     def __init__(self, sequences: Sequences, seed: int, rows: int | Callable[[int], int], world: World) -> None:
         self.sequences = sequences
         self._seed, self._rows, self._world = seed, rows, world
+        self._mix = Mix([split.share for split in sequences.splits], seed) if len(sequences.splits) > 1 else None
         self._reader = ThreadPoolExecutor(1, "prefetch", initializer=world.claim_device)
         self._ahead: dict[tuple[int, int], Future[Batch]] = {}
 
     def ids(self, cursor: int, size: int) -> np.ndarray:
-        return sequence_ids(np.arange(cursor, cursor + size), self.sequences.count, self._seed)
+        samples = np.arange(cursor, cursor + size)
+        if self._mix:
+            return self._mix.sequence_ids(samples, self.sequences.counts)
+        return sequence_ids(samples, self.sequences.count, self._seed)
 
     def batch(self, cursor: int, size: int) -> Batch:
         """The batch, on the device. The one after it is read in the background."""

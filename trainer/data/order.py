@@ -1,5 +1,7 @@
 """Which sequence a global sample index means: a pure function of the seed, with no table in memory."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 _ROUNDS = 6
@@ -30,3 +32,34 @@ def sequence_ids(samples: np.ndarray, sequences: int, seed: int) -> np.ndarray:
         values[walking] = (left << half) | right
         walking = walking[values[walking] >= sequences]
     return values.astype(np.int64)
+
+
+class Mix:
+    """Which source each sample comes from: a pattern that repeats, with every source at its share.
+
+    Its turns are spread evenly and then shuffled in short stretches. A strict rotation would give each rank its
+    own source, and the noise scale would read their difference as noise.
+    """
+
+    _PERIOD, _STRETCH = 2**16, 64
+
+    def __init__(self, shares: Sequence[float], seed: int) -> None:
+        self._seed = seed
+        self._turns = np.maximum(1, np.rint(np.array(shares) * self._PERIOD)).astype(np.int64)
+        times = np.concatenate([(np.arange(turns) + 0.5) / turns for turns in self._turns])
+        pattern = np.repeat(np.arange(len(shares)), self._turns)[np.argsort(times, kind="stable")]
+        places = np.arange(len(pattern) // self._STRETCH * self._STRETCH)
+        pattern[places] = pattern[places - places % self._STRETCH + sequence_ids(places, self._STRETCH, seed)]
+        self._pattern, self._earlier = pattern, np.empty_like(pattern)
+        for source, turns in enumerate(self._turns):
+            self._earlier[pattern == source] = np.arange(turns)
+
+    def sequence_ids(self, samples: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        """Ids run through the sources one after another. Each source has epochs of its own."""
+        periods, places = np.divmod(samples, len(self._pattern))
+        ids = np.empty(len(samples), dtype=np.int64)
+        for source in np.unique(self._pattern[places]).tolist():
+            own = self._pattern[places] == source
+            nth = periods[own] * self._turns[source] + self._earlier[places[own]]
+            ids[own] = sum(counts[:source]) + sequence_ids(nth, counts[source], self._seed + source)
+        return ids

@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,28 @@ MANIFEST = "manifest.json"
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, vocab_size: int, shard_tokens: int = 2**28) -> None:
+    def __init__(self, folder: Path, vocab_size: int, shard_tokens: int = 2**28, keep: int = 0) -> None:
+        """Goes on after the first `keep` tokens of the folder's shards. Raises ValueError if it lacks them."""
         self.folder = folder
         self.dtype = "<u2" if vocab_size <= 2**16 else "<u4"
         self.tokens = 0
         self._shard_tokens = shard_tokens
         self._digest = hashlib.sha256()
         self._pending: list[np.ndarray] = []
-        self._written = 0
+        self._written = self._synced = 0
+        (folder / MANIFEST).unlink(missing_ok=True)
+        for index, path in enumerate(sorted(folder.glob("*.bin"))):
+            kept = min(max(0, keep - index * shard_tokens), shard_tokens) * np.dtype(self.dtype).itemsize
+            if not kept:
+                path.unlink()  # and not emptied, which would crash a job that has it mapped
+                continue
+            os.truncate(path, min(kept, path.stat().st_size))
+            with path.open("rb") as file:
+                while len(ids := np.fromfile(file, self.dtype, 2**22)):
+                    self._digest.update(ids.astype("<u4").data)
+                    self.tokens = self._written = self.tokens + len(ids)
+        if self.tokens != keep:
+            raise ValueError(f"{folder} holds {self.tokens} tokens, not {keep}")
 
     def add(self, ids: np.ndarray) -> None:
         self._pending.append(ids)
@@ -41,14 +56,20 @@ class ShardWriter:
                 file.write(part.astype(self.dtype).data)
             self._written += len(part)
 
-    def finish(self, **about: Any) -> None:
+    def sync(self) -> int:
+        """Put all that was added on the disk, and return its count."""
         self._flush()
+        for index in range(self._synced // self._shard_tokens, -(-self.tokens // self._shard_tokens)):
+            files.sync(self.folder / f"{index:05}.bin")
+        self._synced = self.tokens
+        return self.tokens
+
+    def finish(self, **about: Any) -> None:
+        self.sync()
         shards = [
             {"file": f"{index:05}.bin", "tokens": min(self._shard_tokens, self.tokens - start)}
             for index, start in enumerate(range(0, self.tokens, self._shard_tokens))
         ]
-        for shard in shards:
-            files.sync(self.folder / str(shard["file"]))
         content = {"dtype": self.dtype, "tokens": self.tokens, "digest": self._digest.hexdigest()}
         files.write_json(self.folder / MANIFEST, VERSION, {**content, "shards": shards, **about})
 

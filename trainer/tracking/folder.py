@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 
 from .. import files
 from ..config import Config, parse
-from ..data.corpus import Corpus, Split
+from ..data.corpus import Corpus
+from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import UserError
 from ..health.recovery import Recovery
 from .lines import Lines
@@ -77,11 +78,24 @@ class RunFolder:
             raise UserError(f"{path} is not a run's config: {error}") from None
 
     def write_corpus(self, corpus: Corpus) -> None:
-        files.write_json(self.path / "data.json", VERSION, asdict(corpus))
+        if corpus.tokenizer and not self._tokenizer.exists():
+            draft = shutil.copytree(corpus.tokenizer, self.path / ".tokenizer", dirs_exist_ok=True)
+            Path(draft).rename(self._tokenizer)
+        files.write_json(self.path / "data.json", VERSION, asdict(replace(corpus, tokenizer=None)))
+
+    @property
+    def _tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    def tokenizer(self) -> Tokenizer:
+        name = self.config().data.tokenizer
+        if name != "bytes" and not self._tokenizer.exists():
+            raise UserError(f"{self._tokenizer} is missing; put back a copy of the tokenizer {name}")
+        return load_tokenizer(name if name == "bytes" else str(self._tokenizer))
 
     def corpus(self) -> Corpus:
-        saved = files.read_json(self.path / "data.json", VERSION)
-        return Corpus(Split(**saved["train"]), Split(**saved["val"]))
+        saved = Corpus.restored(files.read_json(self.path / "data.json", VERSION))
+        return replace(saved, tokenizer=str(self._tokenizer) if self._tokenizer.exists() else None)
 
     def write_recovery(self, recovery: Recovery) -> None:
         files.write_json(self.path / "recovery.json", VERSION, asdict(recovery))

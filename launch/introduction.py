@@ -1,0 +1,43 @@
+"""What a launch says about itself before the first step."""
+
+from pathlib import Path
+
+from ..trainer import hardware
+from ..trainer.config import Config
+from ..trainer.data.corpus import Split
+from ..trainer.data.shards import Shards
+from ..trainer.layout import micro_batch
+from ..trainer.tracking.folder import RunFolder
+from .hazards import hazards
+
+_MANY_EPOCHS = 4
+
+
+def _source(config: Config, split: Split, mixed: bool) -> tuple[str, list[str]]:
+    seq_len, manifest = config.model.seq_len, Shards(Path(split.folder)).manifest
+    tail = split.tokens - 1 - split.sequences(seq_len) * seq_len
+    epochs = split.share * config.train.steps * config.train.batch_size / split.sequences(seq_len)
+    line = f"{split.name}, {split.share:.1%} of the mix: " * mixed
+    line += f"{split.tokens:,} tokens ({tail} left over at the end), {epochs:.2f} epochs"
+    line += f", {manifest['empty_documents']:,} empty documents left out" * bool(manifest.get("empty_documents"))
+    name, warnings = split.name or "the text", []
+    if epochs > _MANY_EPOCHS:
+        fix = "Lower its weight, or add text." if mixed else "Add text, or shorten the run."
+        warnings.append(f"{name} will be repeated {epochs:.1f} times, and the model may learn it by heart. {fix}")
+    if unknown := manifest.get("unknown_tokens"):
+        warnings.append(f"the tokenizer turns {unknown:,} pieces of {name} into its unknown token, losing their text.")
+    return f"Data   {line}", warnings
+
+
+def introduction(config: Config, folder: RunFolder) -> str:
+    launch, (passes, rows), splits = config.launch, micro_batch(config), folder.corpus().trains
+    sources = [_source(config, split, len(splits) > 1) for split in splits]
+    warnings = [warning for _, some in sources for warning in some] + hazards(config, hardware.has_bf16(launch.device))
+    begun = f", from {config.model.init_from} at optim.lr={config.optim.lr:.3g}" * bool(config.model.init_from)
+    lines = [
+        f"Run    {folder.path}",
+        f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}{begun}",
+        *(line for line, _ in sources),
+        f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each {passes} x {rows} sequences",
+    ]
+    return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])

@@ -1,0 +1,41 @@
+"""Attention that stays within a document: FlexAttention's fused kernel on a GPU, and a plain mask on a CPU."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+Mask = Tensor | BlockMask
+
+
+def document_mask(tokens: Tensor, end: int, fused: bool) -> Mask:  # [B, T]
+    """A token sees the earlier ones of its own document, to which the end token belongs."""
+    ends = tokens == end
+    document = ends.cumsum(dim=1) - ends.long()
+    if not fused:
+        return (document[:, None, :, None] == document[:, None, None, :]).tril()
+
+    def sees(row: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query >= key) & (document[row, query] == document[row, key])
+
+    return create_block_mask(sees, len(tokens), None, tokens.shape[1], tokens.shape[1], tokens.device)
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def attend_within(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> Tensor:  # as `attend`
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    if isinstance(mask, Tensor):
+        return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, **options).to(q.dtype)
+    if torch.compiler.is_compiling() or not q.is_cuda:
+        return flex_attention(q, k, v, block_mask=mask, **options)
+    # Only compiled is it fused, so it is, even with compile=false and in validation.
+    with torch.compiler.set_stance("default"):
+        return _compiled()(q, k, v, block_mask=mask, **options)

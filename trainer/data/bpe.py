@@ -1,0 +1,34 @@
+"""A byte-level BPE, trained on the user's own sources."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tokenizers
+
+from .cutting import cut
+from .inputs import Input
+from .tokenizer import END, ByteTokenizer, LibraryTokenizer, byte_level
+
+NAME = "bpe"
+_SAMPLE = 200_000_000  # characters; the trainer holds each distinct word in memory
+
+
+def _sample(sources: Sequence[Input]) -> Iterator[str]:
+    """The start of each file: an equal part of its source's equal part, and what shorter files left over."""
+    for source in sources:
+        left = _SAMPLE // len(sources)
+        for part in range(len(source.names)):
+            floor = left - left // (len(source.names) - part)
+            for piece in (piece for document in source.documents(part) for piece in cut(document, ByteTokenizer())):
+                yield piece.text
+                if (left := left - len(piece.text)) <= floor:
+                    break
+
+
+def train_bpe(sources: Sequence[Input], vocab_size: int) -> LibraryTokenizer:
+    print(f"Training a BPE of {vocab_size:,} tokens", file=sys.stderr)
+    inner, alphabet = byte_level(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    options: dict[str, Any] = {"special_tokens": [END], "initial_alphabet": alphabet, "show_progress": False}
+    inner.train_from_iterator(_sample(sources), tokenizers.trainers.BpeTrainer(vocab_size=vocab_size, **options))
+    return LibraryTokenizer(NAME, inner)

@@ -1,0 +1,27 @@
+"""Files from the Hugging Face hub, through its own cache."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .errors import UserError
+
+
+def looks_like_name(name: str) -> bool:
+    """A mistyped path is not worth a request."""
+    first = name.partition("/")[0]
+    is_file = Path(name).suffix.lower() in (".json", ".txt", ".model", ".safetensors", ".bin")
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not is_file and not Path(first).exists()
+
+
+def fetched(key: str, name: str, patterns: Sequence[str], choices: str) -> Path:
+    """The local folder with those files of the model `name`. The cache is used if the hub cannot be reached."""
+    if not looks_like_name(name):
+        raise UserError(f"{key}: there is no {name}; give {choices}")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # from the hub, its HTTP client or the cache
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"{key}: {name} is not here, and the hub did not give it ({cause}); give {choices}") from None
