@@ -140,13 +140,27 @@ wandb:
   entity: null
   group: null
 
-launch:
+launch:                       # see docs/jobs.md
   device: auto                # auto, cpu or cuda
-  nproc: null                 # ranks; default: every GPU, or two CPU ranks
-  nodes: 1
+  nproc: null                 # ranks a node; default: every GPU, or two CPU ranks
   threads: null               # CPU threads a rank; default: the cores, shared out
   timeout: 1800               # seconds without progress after which the ranks count as hung
   max_restarts: 3             # in a row with no new checkpoint
+  detach: false               # return at once; the job waits for free GPUs and outlives the terminal
+  nodes: 1
+  node_rank: 0                # without Slurm: which node this command is typed on
+  address: null               # node 0's, or its interface such as ib0; default: that of its host name
+  port: null                  # node 0 listens on this one and the next; default: free ones
+  engine: local               # local or slurm; the keys below are Slurm's
+  partition: null
+  account: null
+  gpus: null                  # a node, as 8 or h100:8; default: none
+  cpus: null                  # a node; default: 4 for each GPU, or one for each CPU rank
+  time: null                  # minutes, or as "12:00:00" or "2-00:00:00"; default: the partition's
+  grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
+  setup: []                   # shell lines to run first, such as "module load cuda"
+  options: []                 # more for sbatch, such as "--qos=high"
+  dry_run: false              # print the job script, and do nothing
 
 fp8:                          # with precision=fp8
   scaling: dynamic            # dynamic or delayed

@@ -4,3 +4,4 @@ num_machines: 1
 machine_rank: 0
 mixed_precision: "no"
 use_cpu: false
+same_network: true

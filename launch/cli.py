@@ -35,6 +35,15 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
     resume.add_argument("--from-step", type=int, metavar="N", help="go back to the checkpoint of that step")
     resume.add_argument("--skip", metavar="A:B", help="leave out the batches that steps A to B would train on")
+    runs = command("runs", "list the runs and their jobs", composes=False)
+    runs.add_argument("folder", metavar="FOLDER", nargs="?", default="runs", help="default: runs")
+    logs = command("logs", "show a job's output, and follow it until the job ends", composes=False)
+    logs.add_argument("--no-follow", action="store_true", help="show what there is, and return")
+    logs.add_argument("--ranks", action="store_true", help="the raw output of node 0's ranks")
+    stop = command("stop", "save and stop a job, or take it out of its queue", composes=False)
+    stop.add_argument("--no-wait", action="store_true", help="return without waiting for the save")
+    for sub in (logs, stop):
+        sub.add_argument("run", metavar="RUN", help="a run's folder or name")
     command("prepare", "tokenize the data ahead of time")
 
     def of_model(name: str, summary: str) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Each command's arguments to its work, and its result to text."""
 
 import shlex
+import sys
 from argparse import Namespace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,13 @@ class Outcome(NamedTuple):
 
 
 def _of_run(summary: dict[str, Any]) -> Outcome:
+    if "script" in summary:
+        return Outcome(summary, summary["script"].rstrip())
+    if summary["status"] == "running":
+        run, how = shlex.quote(summary["dir"]), summary["slurm_id"]
+        lines = [f"Submitted as Slurm job {how}" if how else "Started, detached"]
+        lines += [f"To follow it     widthwise logs {run}", f"To stop it       widthwise stop {run}"]
+        return Outcome(summary, printable("\n".join(lines)))
     text = describe(summary)
     if summary["status"] in ("stopped", "failed"):
         text += f"\nTo go on         widthwise resume {shlex.quote(summary['dir'])}"
@@ -52,6 +60,20 @@ def _eval(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     return Outcome(result | tasks, f"{describe_score(result)}\n\n{describe_tasks(tasks)}")
 
 
+def _job(args: Namespace) -> Outcome:
+    from .jobs import control, overview
+    from .stored import find_run
+
+    if args.command == "runs":
+        return Outcome(result := overview.runs(args.folder), overview.describe_runs(result))
+    if args.command == "stop":
+        found = control.stop(find_run(args.run), not args.no_wait)
+    else:
+        found = control.logs(find_run(args.run), not args.no_follow, args.ranks, sys.stderr if args.json else None)
+    said = f"{found['dir']}: {found['state']}" + f", at step {found['step']:,}" * (found["state"] != "running")
+    return Outcome(found, printable(said + f"; {found['message']}" * bool(found["message"])))
+
+
 def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     """The commands that compose no config of their own."""
     if overrides and args.command not in ("resume", "critical-batch", "eval", "sample"):
@@ -65,6 +87,8 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             from .studies.critical import critical_batch, describe_critical
 
             return Outcome(result := critical_batch(args.run, overrides), describe_critical(result))
+        case "runs" | "logs" | "stop":
+            return _job(args)
         case "eval":
             return _eval(args, overrides)
         case "sample":

@@ -27,6 +27,7 @@ _TEXT_KEYS = {"data.train", "data.val", "data.cache", "run.dir", "run.root", "ru
 _TEXT_KEYS |= {"sweep.dir", "coord_check.dir", "transfer.dir", "ablate.dir", "plan.run", "plan.card"}
 _TEXT_KEYS |= {"critical_batch.dir", "train.branch_from", "model.init_from", "data.tokenizer", "data.end_token"}
 _TEXT_KEYS |= {"data.text_column", "data.separator", "data.config", "data.split", "data.val_split"}
+_TEXT_KEYS |= {"launch.time", "launch.partition", "launch.account", "launch.address"}
 _LIST_KEYS = ("data.train", "data.val")
 
 

@@ -12,6 +12,7 @@ from ..trainer.hardware import Card
 from ..trainer.layout import micro_batch, reshards, shard_size
 from .compose import Request, compose
 from .hazards import hazards
+from .jobs.slurm import gpus_a_node
 from .resolve import requested, settled
 from .resume import find_run
 from .table import table
@@ -93,7 +94,9 @@ def plan(request: Request) -> dict[str, Any]:
         launch = _spread_over(config.launch, settings.gpus)
     else:
         default = _GPUS_A_NODE if config.launch.nodes > 1 else hardware.gpu_count() or 1
-        launch = replace(config.launch, device="cuda", nproc=config.launch.nproc or default)
+        launch = replace(
+            config.launch, device="cuda", nproc=config.launch.nproc or gpus_a_node(config.launch) or default
+        )
     config = settled(config, launch, card)
     shape, tokens, card_bytes = (config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30)
     mfu, mfu_source = _mfu(settings)

@@ -1,4 +1,4 @@
-"""One launch of a run's ranks on this machine, through Accelerate."""
+"""One launch of a run's ranks on this node, through Accelerate."""
 
 import os
 import subprocess
@@ -11,30 +11,35 @@ import psutil
 
 from ..trainer import hardware
 from ..trainer.config import LaunchConfig
+from ..trainer.processes import deaf_to
 from ..trainer.tracking.failure import Failure, failure_in
 from ..trainer.tracking.folder import RunFolder
+from .jobs.network import Meeting, interface_towards
 
 # Given so that the user's own default Accelerate config is not read.
 _ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
-_OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "OMPI_", "MV2_", "ACCELERATE_")
+_OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
 
 
-def rank_command(launch: LaunchConfig, program: list[str]) -> list[str]:
-    """The command that runs `program`, a script or `-m MODULE` and its arguments, on every rank."""
-    python = [sys.executable, "-P"]
+def rank_command(launch: LaunchConfig, program: list[str], meeting: Meeting | None = None) -> list[str]:
+    """The command that runs `program`, a script or `-m MODULE` and its arguments, on every rank of this node."""
     if launch.ranks == 1:
-        return python + program
+        return [*deaf_to("USR1"), sys.executable, "-P", *program]
+    address, port, node = meeting or ("127.0.0.1", 0, 0)
     # --multi_gpu is Accelerate's only way to start several ranks; ACCELERATE_USE_CPU makes them gloo's.
-    options = f"--multi_gpu --num_processes {launch.ranks} --main_process_port 0".split()
-    return [*python, "-m", "accelerate.commands.launch", "--config_file", str(_ACCELERATE_CONFIG), *options, *program]
+    options = f"--multi_gpu --num_processes {launch.ranks} --num_machines {launch.nodes} --machine_rank {node}"
+    options += f" --main_process_ip {address} --main_process_port {port} --rdzv_backend static"
+    agent = [sys.executable, "-P", "-m", "widthwise.launch.jobs.agent", "--config_file", str(_ACCELERATE_CONFIG)]
+    return [*deaf_to("USR1"), *agent, *options.split(), *program]
 
 
-def rank_environment(launch: LaunchConfig) -> dict[str, str]:
+def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> dict[str, str]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith(_OUTER_JOB)}
-    environment["OMP_NUM_THREADS"] = str(launch.threads or max(1, hardware.cores() // launch.ranks))
+    environment["OMP_NUM_THREADS"] = str(launch.threads or max(1, hardware.cores() // (launch.nproc or 1)))
     environment["PYTHONSAFEPATH"] = "1"  # a user's own files must not shadow modules
-    if sys.platform == "linux":
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if interface := interface_towards(meeting.address if meeting else "127.0.0.1"):
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+        environment.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if launch.device == "cpu":
         environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     return environment
@@ -43,15 +48,17 @@ def rank_environment(launch: LaunchConfig) -> dict[str, str]:
 class Ranks:
     """The running processes. Their output goes to logs/ranks.log."""
 
-    def __init__(self, folder: RunFolder, launch: LaunchConfig, gpus: str | None = None) -> None:
-        self.log = folder.logs / "ranks.log"
+    def __init__(
+        self, folder: RunFolder, launch: LaunchConfig, gpus: str | None = None, meeting: Meeting | None = None
+    ) -> None:
+        self.log = folder.logs / (f"ranks-{meeting.node}.log" if meeting and meeting.node else "ranks.log")
         self.failures: list[Failure] = []
         self._family: set[psutil.Process] = set()
-        self._expected = launch.ranks if launch.ranks > 1 else 0
+        self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0
         program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
         self._process = subprocess.Popen(
-            rank_command(launch, program),
-            env=rank_environment(launch) | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}),
+            rank_command(launch, program, meeting),
+            env=rank_environment(launch, meeting) | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -75,6 +82,10 @@ class Ranks:
             self._process.wait(wait)
             return False
         return True
+
+    @property
+    def succeeded(self) -> bool:
+        return self._process.returncode == 0
 
     def _note_family(self) -> None:
         """Each rank has a session of its own, so they are found by descent."""

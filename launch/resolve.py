@@ -18,6 +18,9 @@ from ..trainer.ramp import rate_factor
 from ..trainer.schedule import warmup_steps
 from .compose import Request, Values, compose
 from .inherit import inherit
+from .jobs import slurm
+from .jobs.network import own_address
+from .jobs.provenance import require_no_secret
 
 # Sections that belong to a command, and not to the run.
 TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "critical_batch", "ablate")
@@ -97,8 +100,11 @@ def requested(request: Request) -> Config:
 
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
     """A run's config with those dotted keys changed. Only keys that begin as one of `may_change` can be."""
-    values = asdict(saved)
+    values, changes = asdict(saved), dict(changes)
     before = flatten(values)
+    if group := changes.pop("launch", None):  # the place changes, and the rest stays
+        chosen = compose(Request((f"launch={group}",)))["launch"]
+        changes = {f"launch.{key}": chosen[key] for key in ("engine", "device", "nproc", "nodes")} | changes
     for key, value in changes.items():
         if key not in before:
             raise UserError(unknown_key(key, before))
@@ -112,8 +118,8 @@ def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], wher
 
 
 def _placed(launch: LaunchConfig) -> LaunchConfig:
-    if launch.nodes != 1:
-        raise UserError(f"launch.nodes={launch.nodes}: a job runs on one machine; use launch.nodes=1")
+    if launch.nodes > 1 and launch.address:
+        own_address(launch.address)
     gpus = 0 if launch.device == "cpu" else hardware.gpu_count()
     if launch.device == "cuda" and not gpus:
         raise UserError("launch.device is cuda, but PyTorch sees no GPU here; use launch.device=cpu")
@@ -135,6 +141,12 @@ def _require_fp8(config: Config, card: Card | None) -> None:
         raise UserError("precision=fp8 needs model.width, model.head_dim and model.seq_len in multiples of 16")
 
 
+def _require_whole_shards(config: Config) -> None:
+    if (ranks := config.launch.ranks) % shard_size(config):
+        fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        raise UserError(f"parallel.shard_size must divide the {ranks} ranks; use one of {fits}")
+
+
 def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
     """The config as it would run with that launch, on that card or else on this machine's CPU."""
     has_bf16 = card.has_bf16 if card else hardware.has_bf16("cpu")
@@ -144,9 +156,7 @@ def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
         precision=("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision,
         compile=card is not None if config.compile == "auto" else config.compile,
     )
-    if launch.ranks % shard_size(config):
-        fits = [n for n in range(1, launch.ranks + 1) if launch.ranks % n == 0]
-        raise UserError(f"parallel.shard_size must divide the {launch.ranks} ranks; use one of {fits}")
+    _require_whole_shards(config)
     if config.precision == "fp8":
         _require_fp8(config, card)
     if card and config.train.micro_batch_size is None and not memory.fits(config, room := card.memory_gib * 2**30):
@@ -157,3 +167,15 @@ def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
 def on_this_machine(config: Config) -> Config:
     launch = _placed(config.launch)
     return settled(config, launch, hardware.installed_card() if launch.device == "cuda" else None)
+
+
+def placed(config: Config) -> Config:
+    """The config of a job, for wherever it is to run."""
+    require_no_secret(config)
+    if config.launch.engine == "local":
+        if config.launch.dry_run:
+            raise UserError("launch.dry_run prints a Slurm script, so it needs launch=slurm; or see --cfg job")
+        return on_this_machine(config)
+    config = replace(config, launch=slurm.placed(config.launch))
+    _require_whole_shards(config)
+    return config

@@ -16,8 +16,11 @@ from ..trainer.tracking.recorder import Recorder
 from ..trainer.world import World
 from .compose import override_values
 from .job import run_job, say
-from .resolve import on_this_machine, overridden
+from .jobs import slurm
+from .jobs.control import require_idle
+from .resolve import overridden, placed
 from .stored import DATA_MAY_MOVE, corpus_of, find_run, standing_steps
+from .train import join
 
 _MAY_CHANGE = (
     *("launch.", "parallel.", "eval.", "checkpoint.", "log.", "profile.", "health.", "noise.", "wandb.mode"),
@@ -36,7 +39,7 @@ def progress_at(folder: RunFolder, step: int) -> Progress:
 
 
 def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> Config:
-    once = {"train.stop_after": None}  # it held for one launch only
+    once = {"train.stop_after": None, "launch.detach": False}  # these held for one launch only
     config, step = overridden(saved, once | override_values(overrides), _MAY_CHANGE, "on resume"), progress.step
     old, new = saved.train.steps, config.train.steps
     if new != old and config.schedule.kind == "cosine":
@@ -73,19 +76,26 @@ def resume(
     name: str, overrides: tuple[str, ...] = (), from_step: int | None = None, skip: str | None = None
 ) -> dict[str, Any]:
     folder = find_run(name)
+    asked = override_values(overrides)
+    if asked.get("launch.node_rank") or asked.get("launch.dry_run"):
+        config = _changed(folder.config(), overrides, progress_at(folder, max(standing_steps(folder), default=0)))
+        if config.launch.dry_run:
+            return {"script": slurm.script(placed(config).launch, folder.path)}
+        return join(folder, config.launch)
+    require_idle(folder)
     with folder.locked():
         saved, summary, steps = folder.config(), folder.summary(), standing_steps(folder)
         if from_step and from_step not in steps:
             raise UserError(f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}")
         step = max(steps, default=0) if from_step is None else from_step
         progress = progress_at(folder, step)
-        config = on_this_machine(_changed(saved, overrides, progress))
+        config = placed(_changed(saved, overrides, progress))
         config = replace(config, run=replace(config.run, dir=str(folder.path)))
-        recovery = _recovery(folder, config, step, skip, override_values(overrides))
+        recovery = _recovery(folder, config, step, skip, asked)
         corpus = corpus_of(folder, saved, config)
         before, after = flatten(asdict(saved)), flatten(asdict(config))
         changes = {key: [before[key], after[key]] for key in after if after[key] != before[key]}
-        changes.pop("train.stop_after", None)
+        changes = {key: pair for key, pair in changes.items() if key not in ("train.stop_after", "launch.detach")}
         if summary["status"] == "diverged" and not (overrides or skip or from_step is not None):
             raise UserError(f"unchanged, it would fail again: {summary['message']}")
         finished = summary["status"] == "finished" and step == progress.last_step(config)

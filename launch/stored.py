@@ -1,5 +1,6 @@
 """Finding a run, its checkpoint and its tokens again, for the commands that take a RUN."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ..trainer.config import Config
@@ -9,15 +10,25 @@ from ..trainer.data.shards import Shards
 from ..trainer.errors import UserError
 from ..trainer.tracking.folder import RunFolder
 from .job import say
+from .jobs.overview import DAMAGE, walk
 
 DATA_MAY_MOVE = ("data.train", "data.val", "data.cache")  # if their tokens stay the same
 
 
-def find_run(name: str) -> RunFolder:
-    for path in (Path(name), Path("runs") / name):
+def find_run(name: str, root: str = "runs") -> RunFolder:
+    """By its path, its path under `root`, or the name of its folder or its run.name, if only one there has it."""
+    for path in (Path(name).expanduser(), Path(root) / name):
         if RunFolder(path).holds_run:
             return RunFolder(path.absolute())
-    raise UserError(f"{name} is not a run folder: it has no config.yaml")
+    found = []
+    for path in (path for path, is_run in walk(Path(root)) if is_run):
+        with suppress(*DAMAGE):
+            found += [path] * (name in (path.name, RunFolder(path).config().run.name))
+    if len(found) > 1:
+        raise UserError(f"several runs are called {name}: {', '.join(map(str, found[:8]))}; give its path")
+    if not found:
+        raise UserError(f"{name} is not a run folder, nor the name of one in {root}; `widthwise runs` lists them")
+    return RunFolder(found[0].absolute())
 
 
 def standing_steps(folder: RunFolder) -> list[int]:

@@ -1,21 +1,24 @@
 """`widthwise train`: everything that can be refused is refused before the run folder is made."""
 
 import itertools
+import shutil
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..trainer.config import Config
+from ..trainer.config import Config, LaunchConfig
 from ..trainer.data.corpus import Corpus
 from ..trainer.data.prepare import prepare, require_enough
 from ..trainer.errors import UserError
 from ..trainer.tracking.folder import RunFolder
 from .compose import Request, expand
 from .inherit import with_weights
-from .job import run_job, say
-from .resolve import on_this_machine, requested
+from .job import run_job, say, spawn, stop_on_signal
+from .jobs import nodes, slurm
+from .resolve import placed, requested
 
 
 def named_folder(config: Config) -> Path | None:
@@ -55,6 +58,7 @@ def require_unused(path: Path | None) -> None:
 
 def checked(config: Config) -> tuple[Config, Corpus]:
     require_unused(named_folder(config))
+    config = placed(config)
     config, corpus = with_weights(config), prepare(config.data)
     require_enough(
         corpus, config.model.seq_len, config.largest_batch if config.ramp.schedule else config.train.batch_size
@@ -63,7 +67,7 @@ def checked(config: Config) -> tuple[Config, Corpus]:
         raise UserError(
             f"train.branch_from: {config.train.branch_from} is not a checkpoint, such as RUN/checkpoints/step-00000200"
         )
-    return on_this_machine(config), corpus
+    return config, corpus
 
 
 def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
@@ -77,14 +81,47 @@ def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
 def launch(config: Config, corpus: Corpus) -> dict[str, Any]:
     folder = RunFolder(named_folder(config) or fresh_folder(config.run.root))
     folder.path.mkdir(parents=True, exist_ok=True)
+    theirs = set(folder.path.iterdir())
     with folder.locked():
         require_unused(folder.path)
         create(folder, config, corpus)
-        return run_job(folder)
+        try:
+            return run_job(folder)
+        except slurm.RejectedError:  # leave nothing, so that the mended command can be typed again
+            for path in set(folder.path.iterdir()) - theirs:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            with suppress(OSError):
+                folder.path.rmdir()
+            raise
+
+
+def _dry_run(config: Config) -> dict[str, Any]:
+    path = named_folder(config) or Path(config.run.root).expanduser().absolute() / time.strftime("%Y%m%d-%H%M%S")
+    return {"script": slurm.script(placed(config).launch, path)}
+
+
+def join(folder: RunFolder, launch: LaunchConfig) -> dict[str, Any]:
+    """Be a node other than the first."""
+    node = launch.node_rank
+    if launch.detach:
+        spawn(folder, f"logs/node-{node}.log", f"--node={node}", f"--timeout={launch.timeout}")
+        return {"dir": str(folder.path), "status": "running", "slurm_id": None}
+    say(f"Node {node}: joining the job in {folder.path}")
+    with stop_on_signal() as stopping:
+        return nodes.follow(folder, node, launch.timeout, stopping)
 
 
 def train(request: Request) -> dict[str, Any]:
-    return launch(*checked(requested(request)))
+    config = requested(request)
+    if config.launch.dry_run:
+        return _dry_run(config)
+    if config.launch.nodes > 1 and config.launch.engine == "local" and not named_folder(config):
+        raise UserError("the nodes find each other through the run folder, so name it with run.dir= on each")
+    if config.launch.node_rank >= config.launch.nodes:
+        raise UserError(f"launch.node_rank={config.launch.node_rank} must be under launch.nodes={config.launch.nodes}")
+    if config.launch.node_rank and (path := named_folder(config)):
+        return join(RunFolder(path), config.launch)
+    return launch(*checked(config))
 
 
 def train_each(request: Request) -> list[dict[str, Any]]:
@@ -96,6 +133,10 @@ def train_each(request: Request) -> list[dict[str, Any]]:
         if (path := named_folder(config)) and sharing[path] > 1:
             name = f"{config.run.name or path.name}-{number}"
             configs[number] = replace(config, run=replace(config.run, dir=str(path / str(number)), name=name))
+    if any(config.launch.node_rank for config in configs):
+        raise UserError("-m cannot take launch.node_rank; for several jobs on several nodes, use launch=slurm")
+    if any(config.launch.dry_run for config in configs):
+        return [{**_dry_run(c), "overrides": list(one.overrides)} for one, c in zip(requests, configs, strict=True)]
     jobs = [checked(config) for config in configs]
     summaries = []
     for number, (one, (config, corpus)) in enumerate(zip(requests, jobs, strict=True)):

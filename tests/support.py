@@ -4,8 +4,10 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors import safe_open
 
@@ -80,9 +82,10 @@ def identical(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
-def widthwise(*words, expect=0, **options):
+def widthwise(*words, expect=0, via=(), **options):
     """Run the command with --json. Returns its document and its standard error."""
-    done = subprocess.run([*CLI, *map(str, words), "--json"], capture_output=True, text=True, timeout=600, **options)
+    command = [*via, *CLI, *map(str, words), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == expect, done.stderr + done.stdout
     return json.loads(done.stdout), done.stderr
 
@@ -110,3 +113,18 @@ def wandb_history(folder, key):
         command = [sys.executable, "-m", "wandb", "leet", "history", path, "--keys", key, "--limit", "1000"]
         values += json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["rows"]
     return values
+
+
+def trains_on(folder):
+    """Waits for a launch that has begun after this call, and has taken a few steps."""
+    newest = max((row["attempt"] for row in folder.metrics.rows()), default=-1)
+    wait_for(lambda: sum(row["attempt"] > newest for row in folder.metrics.rows()) > 3, 240)
+
+
+def ranks_among(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            words = process.cmdline()
+            found += [process] * ("widthwise.trainer.rank" in words and "widthwise.launch.jobs.agent" not in words)
+    return found

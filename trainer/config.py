@@ -206,6 +206,20 @@ class LaunchConfig:
     threads: Count | None
     timeout: Positive
     max_restarts: Whole
+    detach: bool = False
+    address: str | None = None
+    port: Annotated[int, Ge(1), Lt(65535)] | None = None
+    node_rank: Whole = 0
+    engine: Literal["local", "slurm"] = "local"
+    partition: str | None = None
+    account: str | None = None
+    gpus: str | None = None
+    cpus: Count | None = None
+    time: str | None = None
+    grace: Annotated[int, Ge(1), Le(65535)] | None = None
+    setup: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    dry_run: bool = False
 
     @property
     def ranks(self) -> int:

@@ -273,7 +273,8 @@ class Trainer:
                 self.model, prompt.tolist(), length, self.tokenizer.vocab_size, config.seed, self.world
             )
             self.record.summary(prompt=self.tokenizer.decode(prompt), sample=self.tokenizer.decode(more))
-        self.record.event(status, step, status, alert=status == "stopped" and step != config.train.stop_after)
+        planned = status == "finished" or step == config.train.stop_after or self.folder.requeue_request.exists()
+        self.record.event(status, step, status, alert=not planned)
         self.conclude(status)
 
     def conclude(self, status: str, **more: object) -> None:

@@ -63,8 +63,14 @@ def main() -> None:
     signalled = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: signalled.set())
-    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
     folder = RunFolder(Path(sys.argv[1]))
+
+    def time_is_up(*_: object) -> None:
+        folder.requeue_request.touch()
+        signalled.set()
+
+    signal.signal(signal.SIGUSR1, time_is_up)
+    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
     code = 0
     try:
         _train(folder.config(), folder, signalled)

@@ -194,7 +194,9 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
         base = replace(base, eval=replace(base.eval, tokens=min(base.eval.tokens, max(2**15, 8 * base.batch_tokens))))
     base = replace(base, run=replace(base.run, root=str(parent.path.parent)))
     base = replace(base, wandb=replace(base.wandb, group=changes.get("wandb.group")))
-    ranks = settings.nproc or changes.get("launch.nproc") or (base.launch.nproc if base.launch.device == "cuda" else 1)
+    own_ranks = base.launch.ranks if base.launch.engine == "slurm" else base.launch.nproc
+    base = replace(base, launch=replace(base.launch, detach=False))
+    ranks = settings.nproc or changes.get("launch.nproc") or (own_ranks if base.launch.device == "cuda" else 1)
     identity = {"checkpoint": manifest, "steps": steps}
     corpus = corpus_of(parent, saved, config)
     with open_study("critical-batch", base, settings.dir, identity, ranks or 1, settings.parallel, corpus) as study:

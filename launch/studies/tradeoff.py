@@ -38,10 +38,10 @@ def steps_to(target: float, steps: Sequence[int], losses: Sequence[float]) -> fl
     if not under or len(steps) < 2:
         return None
     slope, intercept = trend(steps, losses)
-    if slope >= 0:
-        return None
-    at = (target - intercept) / slope
-    return math.exp(max(at, math.log(under[0] / 2))) if at <= math.log(steps[-1]) else None
+    at = (target - intercept) / slope if slope < 0 else math.inf
+    if at > math.log(steps[-1]):  # the trend lags behind a curve that has just come down
+        return steps[-1] if losses[-1] <= target else None
+    return math.exp(max(at, math.log(under[0] / 2)))
 
 
 def fit(batches: Sequence[float], steps: Sequence[float]) -> Fit | None:

@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-import os
 import queue
+import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,20 +12,25 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer import files, hardware
-from ...trainer.config import Config, WandbConfig, flatten, later_keys
+from ...trainer.config import Config, LaunchConfig, WandbConfig, flatten, later_keys
 from ...trainer.data.corpus import Corpus
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.folder import RunFolder
 from ..inherit import require_from_scratch
-from ..job import Job, say, stop_on_signal
-from ..resolve import on_this_machine
+from ..job import Job, announce, run_job, say, stop_on_signal
+from ..jobs import gpus as cards
+from ..jobs import slurm
+from ..jobs.control import ask_to_stop, wait_for_end
+from ..jobs.overview import standing_now
+from ..resolve import placed
 from ..train import create
 from . import record
 from .record import VERSION
 
 # These change how a trial is run, and not what it finds.
 _INCIDENTAL = ("run.", "launch.", "wandb.", "checkpoint.", "log.", "profile.", "noise.", "data.cache")
+_SLURM_SLOTS = 16
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,15 @@ class Study:
         self.stopping: Callable[[], bool] = lambda: False
         self.trials: dict[str, Trial] = {}
         units = hardware.gpu_count() if device == "cuda" else hardware.cores()
+        if device == "slurm":
+            slots = slots or _SLURM_SLOTS
         self.slots = slots or max(1, units // ranks)
         self._threads = max(1, hardware.cores() // (self.slots * ranks))
         self._free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         groups: list[str | None] = [None] * self.slots
         if device == "cuda":
-            cards = _idle_gpus(units, ranks)
-            own = [",".join(cards[i : i + ranks]) for i in range(0, len(cards) - ranks + 1, ranks)]
+            idle = _idle_gpus(units, ranks)
+            own = [",".join(idle[i : i + ranks]) for i in range(0, len(idle) - ranks + 1, ranks)]
             self.slots = slots or len(own)
             groups = [own[slot % len(own)] for slot in range(self.slots)]
         for group in groups:
@@ -64,20 +71,20 @@ class Study:
 
     def run(self, configs: Mapping[str, Config]) -> dict[str, Trial]:
         """Each named config's result. A trial that was interrupted goes on from its checkpoint."""
-        placed = {name: self._placed(config) for name, config in configs.items() if name not in self.trials}
+        new = {name: self._placed(config) for name, config in configs.items() if name not in self.trials}
         with ThreadPoolExecutor(self.slots) as pool:
-            self.trials |= dict(zip(placed, pool.map(self._one, placed, placed.values()), strict=True))
+            self.trials |= dict(zip(new, pool.map(self._one, new, new.values()), strict=True))
         if self.stopping():
             raise RunError(f"stopped; the same command goes on from {self.path}")
         return {name: self.trials[name] for name in configs}
 
     def _placed(self, config: Config) -> Config:
         require_enough(self.corpus, config.model.seq_len, config.train.batch_size)
-        return on_this_machine(
+        return placed(
             replace(
                 config,
                 run=replace(config.run, name=None),
-                launch=replace(config.launch, nproc=self._ranks, nodes=1, threads=self._threads),
+                launch=_launch_of(config.launch, self._ranks, self._threads),
                 parallel=replace(config.parallel, shard_size=None),
                 train=replace(config.train, stop_after=None),
                 eval=replace(config.eval, sample_tokens=0),
@@ -93,9 +100,11 @@ class Study:
         try:
             if folder.summary()["status"] not in ("finished", "diverged") and not self.stopping():
                 folder.path.mkdir(exist_ok=True)
-                with folder.locked():
-                    create(folder, config, self.corpus)
-                    done = Job(folder, self.stopping, quiet=True, gpus=gpus).run()
+                done = (
+                    self._on_slurm(folder, config)
+                    if config.launch.engine == "slurm"
+                    else self._here(folder, config, gpus)
+                )
                 loss = done["val_loss"] if done["status"] == "finished" else None
                 say(f"{name}: " + (f"{loss:.4f}" if loss else f"{done['status']} at step {done['step']}"))
                 if done["status"] == "failed":
@@ -107,6 +116,27 @@ class Study:
         flops = summary.get("tokens", summary["step"] * config.batch_tokens) * config.model.flops_per_token
         return Trial(name, summary["status"], summary["val_loss"] if finished else math.inf, flops)
 
+    def _here(self, folder: RunFolder, config: Config, gpus: str | None) -> dict[str, Any]:
+        with folder.locked():
+            create(folder, config, self.corpus)
+            announce(folder)
+            return Job(folder, self.stopping, quiet=True, gpus=gpus).run()
+
+    def _on_slurm(self, folder: RunFolder, config: Config) -> dict[str, Any]:
+        if not standing_now(folder)["alive"]:  # or else it outlived an earlier command for this study
+            with folder.locked():
+                create(folder, config, self.corpus)
+                run_job(folder)
+
+        def pass_on_a_stop() -> None:
+            if self.stopping() and not folder.halt_request.exists():
+                ask_to_stop(folder)
+
+        found = wait_for_end(folder, pass_on_a_stop)
+        if found["status"] == "running":
+            folder.update_summary(status="failed", message=found["message"])
+        return folder.summary()
+
     def conclude(self, result: dict[str, Any], plot: str | None = None) -> dict[str, Any]:
         kind = files.read_json(self.path / "study.json", VERSION)["kind"]
         return record.conclude(self.path, kind, result, plot, self.wandb)
@@ -114,14 +144,20 @@ class Study:
 
 def _idle_gpus(count: int, needed: int) -> list[str]:
     """The visible cards that no other job fills, or all of them if too few are idle."""
-    import torch
-
     if needed > count:
         raise UserError(f"a trial takes {needed} GPUs, but there are {count}")
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
-    memory = [torch.cuda.mem_get_info(index) for index in range(count)]
-    idle = [name for name, (free, total) in zip(names, memory, strict=True) if free > 0.85 * total]
+    idle = cards.free(names := cards.visible()[:count])
     return idle if len(idle) >= needed else names
+
+
+def _launch_of(launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:
+    """Of a trial. Under Slurm it asks for only its own GPUs, on as many nodes as they take."""
+    if launch.engine == "local":
+        return replace(launch, nproc=ranks, nodes=1, threads=threads, detach=False, address=None, port=None)
+    most = slurm.gpus_a_node(launch) or launch.nproc or ranks
+    nodes = next(count for count in range(-(-ranks // most), ranks + 1) if ranks % count == 0)
+    gpus = re.sub(r"\d+$", str(ranks // nodes), launch.gpus or "") if slurm.gpus_a_node(launch) else None
+    return replace(launch, nproc=ranks // nodes, nodes=nodes, gpus=gpus, port=None)
 
 
 @contextmanager
@@ -141,7 +177,16 @@ def open_study(
     if corpus is None:
         corpus = prepare(require_from_scratch(config, kind).data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
-    device = on_this_machine(replace(config, launch=replace(config.launch, nproc=ranks, nodes=1))).launch.device
+    if config.launch.dry_run:
+        raise UserError(f"{kind} has no dry run, since later trials depend on earlier ones; try it with train")
+    if config.launch.detach:
+        say("Trials are not detached: this command waits for them. If it is ended, the same command goes on.")
+    launch = placed(
+        replace(
+            config, launch=_launch_of(config.launch, ranks, None), parallel=replace(config.parallel, shard_size=None)
+        )
+    ).launch
+    device = "slurm" if launch.engine == "slurm" else launch.device
     identity = {"kind": kind, **_identity(config, corpus, settings)}
     # Without the keys that came later and change nothing, so that an older release's folder is found.
     later = files.finite(later_keys(Config))

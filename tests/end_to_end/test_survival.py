@@ -10,7 +10,20 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from support import CLI, column, events, identical, stored, tiny, train_here, wait_for, wandb_history, widthwise
+from support import (
+    CLI,
+    column,
+    events,
+    identical,
+    ranks_among,
+    stored,
+    tiny,
+    train_here,
+    trains_on,
+    wait_for,
+    wandb_history,
+    widthwise,
+)
 from widthwise.trainer.tracking.folder import RunFolder
 
 KILLS = int(os.environ.get("WIDTHWISE_KILLS", 2))
@@ -28,16 +41,6 @@ def running(*words, **options):
         process.wait()
 
 
-def ranks_of(job):
-    return [p for p in job.children(recursive=True) if "widthwise.trainer.rank" in p.cmdline() and not p.children()]
-
-
-def trains_on(folder):
-    """Waits for a launch that has begun after this call, and has taken a few steps."""
-    newest = max((row["attempt"] for row in folder.metrics.rows()), default=-1)
-    wait_for(lambda: sum(row["attempt"] > newest for row in folder.metrics.rows()) > 3, 240)
-
-
 def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
     rng, folder, unbroken = random.Random(0), RunFolder(tmp_path / "run"), RunFolder(tmp_path / "unbroken")
     steps = 60 + 12 * KILLS
@@ -47,7 +50,7 @@ def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
     with running("train", *tiny(*options, f"run.dir={folder.path}", "launch.timeout=8")) as job:
         for kill in range(KILLS + 1):
             trains_on(folder)
-            victim = rng.choice(ranks_of(job))
+            victim = rng.choice(ranks_among(job.children(recursive=True)))
             if kill % 2:
                 time.sleep(rng.random() / 20)
             else:

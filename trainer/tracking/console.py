@@ -1,12 +1,21 @@
 """The terminal's view of a run: it follows the run folder, and draws on standard error."""
 
+import io
 import sys
+import time
 import unicodedata
 from typing import Any
 
 from tqdm import tqdm
 
 from .folder import RunFolder
+
+_LINE_SECONDS = 15.0
+
+
+class _Nowhere(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)
 
 
 def printable(text: str) -> str:
@@ -15,11 +24,13 @@ def printable(text: str) -> str:
 
 
 class Console:
-    def __init__(self, folder: RunFolder, steps: int, ramp_tokens: int | None = None) -> None:
+    def __init__(self, folder: RunFolder, steps: int, ramp_tokens: int | None = None, replay: bool = False) -> None:
         """With a ramp, `ramp_tokens` is the run's length, from which its last step is projected."""
         self._ramp_tokens = ramp_tokens
         self._metrics, self._events = folder.metrics.from_now(), folder.events.from_now()
-        self._steps = steps
+        if replay:
+            self._metrics, self._events = folder.metrics, folder.events
+        self._steps, self._printed = steps, -_LINE_SECONDS
         self._bar: tqdm | None = None
         self._losses: dict[str, str] = {}
 
@@ -45,16 +56,26 @@ class Console:
                 dynamic_ncols=True,
                 smoothing=0.05,
                 miniters=0,
-                mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file needs few lines
+                mininterval=0.2,
+                file=sys.stderr if sys.stderr.isatty() else _Nowhere(),
             )
         if self._ramp_tokens:
             self._bar.total = row["step"] - (row["tokens"] - self._ramp_tokens) // row["noise/batch_tokens"]
         self._bar.set_postfix_str(facts, refresh=False)
         self._bar.update(row["step"] - self._bar.n)
+        if time.monotonic() - self._printed > _LINE_SECONDS:
+            self._print_line()
+
+    def _print_line(self) -> None:
+        """A log file gets whole lines, and few."""
+        self._printed = time.monotonic()
+        if not sys.stderr.isatty():
+            print(self._bar, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self.refresh()
         if self._bar is not None:
+            self._print_line()
             self._bar.close()
 
 

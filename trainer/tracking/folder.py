@@ -45,6 +45,16 @@ class RunFolder:
         return self.path / ".stop"
 
     @property
+    def halt_request(self) -> Path:
+        """The user's own stop. It stands until the next resume, so that a job in a queue sees it too."""
+        return self.path / ".halt"
+
+    @property
+    def requeue_request(self) -> Path:
+        """Made by whichever process gets the time-limit signal."""
+        return self.path / ".requeue"
+
+    @property
     def heartbeat(self) -> Path:
         """Rank 0 touches this as it makes progress."""
         return self.path / ".heartbeat"
@@ -54,8 +64,8 @@ class RunFolder:
         return (self.path / "config.yaml").is_file()
 
     @contextmanager
-    def locked(self, role: str = "job", wait: float = 0) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so it is never stale."""
+    def locked(self, role: str = "job", wait: float = 0.2) -> Iterator[None]:
+        """The system drops the lock when its holder dies, so it is never stale. The wait outlasts a look at it."""
         lock = FileLock(self.path / f".{role}.lock")
         try:
             lock.acquire(timeout=wait)
@@ -73,7 +83,7 @@ class RunFolder:
     def config(self) -> Config:
         path = self.path / "config.yaml"
         try:
-            return parse(Config, files.versioned(yaml.safe_load(path.read_bytes()), VERSION, path))
+            return parse(Config, files.versioned(yaml.load(path.read_bytes(), yaml.CSafeLoader), VERSION, path))
         except (ValueError, yaml.YAMLError) as error:
             raise UserError(f"{path} is not a run's config: {error}") from None
 

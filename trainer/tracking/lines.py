@@ -48,5 +48,9 @@ class Lines:
                     continue
                 yield row
 
+    def last_rows(self, size: int = 2**15) -> list[Row]:
+        """Those in the file's last `size` bytes."""
+        return list(Lines(self.path, max(0, self.from_now().offset - size)).new_rows())
+
     def rows(self) -> list[Row]:
         return list(Lines(self.path).new_rows())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..config import WandbConfig
+from ..processes import deaf_to
 
 _CONNECT_SECONDS = 20
 FLUSH_SECONDS = 60
@@ -23,7 +24,7 @@ class Sender:
             self._log.parent.mkdir(exist_ok=True)
             with self._log.open("ab") as log:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", module, str(folder)],
+                    [*deaf_to("USR1", "TERM"), sys.executable, "-P", "-m", module, str(folder)],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,

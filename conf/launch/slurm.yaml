@@ -1,0 +1,2 @@
+# A Slurm job that requeues itself until the run is done.
+engine: slurm

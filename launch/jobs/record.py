@@ -1,0 +1,73 @@
+"""job.json: who is running this run, and how to tell whether they still are."""
+
+import fcntl
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+import psutil
+
+from ...trainer import files
+from ...trainer.tracking.folder import RunFolder
+
+VERSION = 1
+BEAT_SECONDS = 10
+_SILENT_SECONDS = 120  # after which a job on another machine counts as gone
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    host: str | None = None  # none, until Slurm has started it
+    pid: int | None = None
+    born: float | None = None  # seconds after the machine's boot; an id alone may pass to another process
+    waiting: str | None = None  # for what
+    logged: bool = False  # its output goes to logs/job.log
+    slurm_id: str | None = None
+    slurm_name: str | None = None
+
+    @classmethod
+    def of_process(cls, pid: int, logged: bool) -> "JobRecord":
+        return cls(socket.gethostname(), pid, _born(psutil.Process(pid)), None, logged)
+
+
+def _born(process: psutil.Process) -> float:
+    return round(process.create_time() - psutil.boot_time(), 2)
+
+
+def write_record(folder: RunFolder, record: JobRecord) -> None:
+    files.write_json(folder.path / "job.json", VERSION, asdict(record))
+
+
+def read_record(folder: RunFolder) -> JobRecord | None:
+    path = folder.path / "job.json"
+    return JobRecord(**files.read_json(path, VERSION)) if path.exists() else None
+
+
+def beat(folder: RunFolder) -> None:
+    with suppress(OSError):
+        os.utime(folder.path / "job.json")
+
+
+def process_lives(folder: RunFolder, record: JobRecord | None) -> bool:
+    if record is None:
+        return _lock_is_held(folder)
+    if record.host != socket.gethostname():
+        return time.time() - (folder.path / "job.json").stat().st_mtime < _SILENT_SECONDS
+    try:
+        process = psutil.Process(record.pid)
+        same = process.status() != psutil.STATUS_ZOMBIE and abs(_born(process) - (record.born or 0)) < 1.5
+    except psutil.Error:
+        return False
+    # A study's process outlives each of its trials. A detached one takes the lock only once it has started.
+    return same and (record.logged or _lock_is_held(folder))
+
+
+def _lock_is_held(folder: RunFolder) -> bool:
+    try:
+        with (folder.path / ".job.lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

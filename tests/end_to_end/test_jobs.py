@@ -1,0 +1,134 @@
+"""Detached jobs on one machine."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from support import CLI, new_run, tiny, train_here, trains_on, wait_for, widthwise
+from widthwise.launch import job
+from widthwise.launch.cli import main
+from widthwise.launch.jobs import control, gpus, overview
+from widthwise.launch.jobs.record import JobRecord, read_record, write_record
+from widthwise.trainer.tracking.folder import RunFolder
+
+
+def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_path, text):
+    folder, secret = RunFolder(tmp_path / "runs" / "my run"), "0123456789abcdef" * 2
+    here = {"cwd": tmp_path, "env": os.environ | {"LAB_API_KEY": secret}}
+    subprocess.run(
+        "git init -q && git -c user.name=t -c user.email=t@t commit -q --allow-empty -m t",
+        shell=True,
+        check=True,
+        **here,
+    )
+    options = (f"data.train={text}", "run.name=my run", "train.steps=1000000", "launch.nproc=2", "launch.detach=true")
+    # The terminal's whole process group is hung up as soon as the command returns.
+    subprocess.run(
+        ["sh", "-c", '"$@"; kill -HUP 0', "sh", *CLI, "train", *tiny(*options)], start_new_session=True, **here
+    )
+    try:
+        follower = subprocess.Popen([*CLI, "logs", "my run"], stdout=subprocess.PIPE, text=True, **here)
+        trains_on(folder)
+        (listed,) = widthwise("runs", **here)[0]["runs"]
+        assert (
+            listed["state"] == "running" and 0 < listed["progress"] < 0.1 and listed["loss"] and listed["seconds_left"]
+        )
+        family = psutil.Process(read_record(folder).pid).children(recursive=True)
+        listening = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
+        assert listening == {"127.0.0.1"}
+        assert "another job" in widthwise("resume", "my run", expect=2, **here)[0]["error"]
+        stopped, _ = widthwise("stop", "my run", **here)
+        assert stopped["state"] == "stopped" and folder.checkpoint_steps()[-1] == stopped["step"]
+        shown = follower.communicate(timeout=60)[0]
+        assert "tokens/s" in shown and f"step {stopped['step']}: stopped" in shown
+
+        widthwise("resume", "my run", "launch.detach=true", "launch.nproc=1", **here)
+        trains_on(folder)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(read_record(folder).pid).kill()
+    wait_for(lambda: overview.runs(str(tmp_path))["runs"][0]["state"] == "failed")
+
+    command, machine, again, _ = map(json.loads, (folder.path / "launches.jsonl").read_text().splitlines())
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
+    assert "run.name=my run" in command["command"] and again["command"][1] == "resume"
+    assert command["git"]["commit"] == commit and machine["packages"]["psutil"] == psutil.__version__
+    assert not any(secret.encode() in path.read_bytes() for path in folder.path.rglob("*") if path.is_file())
+
+
+def test_a_process_that_took_over_the_jobs_id_is_not_the_job(tmp_path, text):
+    folder = new_run(tmp_path / "run", text)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
+        record = JobRecord.of_process(stranger.pid, logged=True)
+        write_record(folder, record)
+        assert overview.standing_now(folder)["state"] == "running"
+        write_record(folder, replace(record, born=record.born - 60))
+        assert control.stop(folder)["state"] == "failed" and stranger.poll() is None
+        stranger.communicate(b"\n")
+    write_record(folder, replace(record, host="elsewhere"))
+    assert overview.standing_now(folder)["state"] == "running"
+    os.utime(folder.path / "job.json", (0, 0))
+    assert overview.standing_now(folder)["state"] == "failed"
+
+
+def test_a_damaged_run_is_listed_and_a_foreground_run_has_logs(tmp_path, text, capsys):
+    train_here(tmp_path / "good", text)
+    (new_run(tmp_path / "bad", text).path / "summary.json").write_text("{")
+    assert main(["runs", str(tmp_path)]) == main(["logs", str(tmp_path / "good")]) == 0
+    shown = capsys.readouterr().out
+    assert [line.split()[:2] for line in shown.splitlines()[1:3]] == [["good", "finished"], ["bad", "damaged"]]
+    assert "step 20: finished" in shown
+
+
+@pytest.mark.parametrize("line", ["export WANDB_API_KEY=abc123", "git pull https://me:hunter2@host/x"])
+def test_a_secret_in_the_config_is_refused(capsys, line):
+    assert main(["train", "launch=slurm", "launch.dry_run=true", f"launch.setup=['{line}']"]) == 2
+    assert "launch.setup holds a secret" in capsys.readouterr().err
+    fine = "['export HF_TOKEN=$(cat ~/token) TOKENIZERS_PARALLELISM=false']"
+    assert main(["train", "launch=slurm", "launch.dry_run=true", f"launch.setup={fine}"]) == 0
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    """Four cards as nvidia-smi would list them. Someone else's program fills card 3."""
+    rows = "".join(f"{index}, GPU-{index}abc, {70_000 * (index == 3)}, 81559\n" for index in range(4))
+    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(gpus, "LOCKS", tmp_path)
+
+
+def test_claims_do_not_overlap_however_a_card_is_named(cards):
+    with gpus.claimed(["0", "1", "2", "3"], 2, lambda: False) as first:
+        assert first == ["0", "1"] and gpus.free(["GPU-1abc", "GPU-2abc", "3"]) == ["GPU-2abc"]
+        with gpus.claimed(["1", "2", "3"], 2, lambda: False) as second:
+            assert second is None and gpus.free(["2"]) == ["2"]
+    assert gpus.free(["0", "1"]) == ["0", "1"]
+
+
+def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1")
+    monkeypatch.setattr(job.hardware, "device_name", lambda _: "card")
+    monkeypatch.setattr(
+        job.Job, "_launch_once", lambda self: self.folder.update_summary(status="finished", on=self._gpus)
+    )
+    folders, threads = [new_run(tmp_path / name, text) for name in "ab"], []
+    with gpus.claimed(["1"], 1, lambda: False):
+        for folder in folders:
+            config = folder.config()
+            folder.write_config(replace(config, launch=replace(config.launch, device="cuda", nproc=2, detach=True)))
+            waiting = job.Job(folder, lambda: False, quiet=True, record=JobRecord.of_process(os.getpid(), True))
+            threads.append(threading.Thread(target=waiting.run, daemon=True))
+            threads[-1].start()
+            wait_for(lambda folder=folder: overview.standing_now(folder)["state"] == "queued")
+        control.stop(folders[0], wait=False)
+        threads[0].join(60)
+    threads[1].join(60)
+    assert [(f.summary()["status"], f.summary().get("on")) for f in folders] == [("stopped", None), ("finished", "2,1")]

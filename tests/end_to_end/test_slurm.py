@@ -1,0 +1,126 @@
+"""A real Slurm with two nodes."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cluster import processes, run, slurm_cluster
+from support import column, events, identical, ranks_among, stored, tiny, trains_on, wait_for, wandb_history, widthwise
+from widthwise.trainer.tracking.folder import RunFolder
+
+NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
+RUN = ("model.depth=1", "train.steps=500")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster() as found:
+        yield found
+
+
+@pytest.fixture
+def slurm(cluster, tmp_path):
+    """The command, typed on the login node."""
+    yield lambda *words, **options: widthwise(*words, via=cluster[1], cwd=tmp_path, **options)[0]
+    run(*cluster[1], "scancel", "--me")
+    wait_for(lambda: not run(*cluster[1], "squeue", "-h"))
+
+
+def state(prefix, job):
+    return run(*prefix, "squeue", "-h", "-t", "all", "-j", job, "-o", "%T").strip()
+
+
+def goes_on(prefix, job, folder):
+    """Slurm holds a requeued job back for a while."""
+    wait_for(lambda: state(prefix, job) == "PENDING")
+    subprocess.run([*prefix, "scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
+    trains_on(folder)
+
+
+def test_a_two_node_job_requeues_at_each_signal_and_has_the_unbroken_runs_weights(cluster, slurm, tmp_path, text):
+    (name, prefix), unbroken, folder = cluster, RunFolder(tmp_path / "unbroken"), RunFolder(tmp_path / "runs" / NAME)
+    widthwise("train", *tiny(*RUN, f"data.train={text}", "launch.nproc=2", f"run.dir={unbroken.path}"))
+    options = ("launch=slurm", "launch.nodes=2", "launch.time=60", "wandb.mode=offline", f"run.name={NAME}")
+    options += ("launch.setup=['echo set up >> setup.txt']", """launch.options=['--comment=a "b" $(touch gotcha)']""")
+    job = slurm("train", *tiny(*RUN, f"data.train={text}", *options))["slurm_id"]
+    trains_on(folder)
+    assert run(*prefix, "squeue", "-h", "-j", job, "-o", "%k").strip() == 'a "b" $(touch gotcha)'
+
+    def only_a_launcher():
+        next(p for p in processes(name) if p.cmdline()[2:4] == ["-m", "widthwise.launch.jobs.entry"]).send_signal(
+            signal.SIGUSR1
+        )
+
+    def only_a_rank():
+        ranks_among(processes(name))[-1].send_signal(signal.SIGUSR1)
+
+    for send in (lambda: run(*prefix, "scancel", "--signal=USR1", job), only_a_launcher, only_a_rank):
+        send()
+        goes_on(prefix, job, folder)
+    found = slurm("logs", NAME)
+    assert found["state"] == "finished" and "Restarts=3" in run(*prefix, "scontrol", "show", "job", job)
+    assert [event["step"] for event in events(folder, "requeue")] == [
+        event["step"] for event in events(folder, "resume")
+    ]
+    assert [row["step"] for row in folder.metrics.rows()] == list(range(1, 501))
+    assert column(folder, "train/loss") == column(unbroken, "train/loss") and identical(
+        stored(folder), stored(unbroken)
+    )
+    assert len({path.name.rpartition("-")[2] for path in folder.path.glob("wandb/offline-run-*")}) == 1
+    assert len(wandb_history(folder, "train/loss")) == 500
+    assert (tmp_path / "setup.txt").read_text() == "set up\n" * 4 and not list(tmp_path.rglob("gotcha"))
+
+
+def test_slurms_own_time_limit_signal_requeues(cluster, slurm, tmp_path, text):
+    options = ("launch=slurm", "launch.time=3", "launch.grace=170", "train.steps=1000000", "run.name=a")
+    slurm("train", *tiny(f"data.train={text}", *options))
+    (requeue,) = wait_for(lambda: events(RunFolder(tmp_path / "runs" / "a"), "requeue"))[:1]
+    assert (
+        requeue["step"] in RunFolder(tmp_path / "runs" / "a").checkpoint_steps() and "time limit" in requeue["message"]
+    )
+
+
+@pytest.mark.parametrize("partition", ["main", "spot"])
+def test_preemption_saves_and_requeues_but_scancel_and_stop_do_not(cluster, slurm, tmp_path, text, partition):
+    prefix, folder = cluster[1], RunFolder(tmp_path / "runs" / "a")
+    options = ("launch=slurm", "launch.nodes=2", f"launch.partition={partition}", "train.steps=1000000", "run.name=a")
+    job = slurm("train", *tiny(f"data.train={text}", *options))["slurm_id"]
+    trains_on(folder)
+    run(*prefix, "sbatch", "-p", "urgent", "-N", "2", "-o", "/dev/null", "--wrap", "true")
+    goes_on(prefix, job, folder)
+    (listed,) = slurm("runs")["runs"]
+    assert (listed["state"], listed["slurm_id"]) == ("running", job) and listed["seconds_left"] > 0
+    assert "another job is running" in slurm("resume", "a", expect=2)["error"]
+    run(*prefix, "scancel", job) if partition == "main" else slurm("stop", "a")
+    wait_for(lambda: state(prefix, job) == ("CANCELLED" if partition == "main" else "COMPLETED"))
+    steps = [row["step"] for row in folder.metrics.rows()]
+    assert steps == list(range(1, len(steps) + 1)) and folder.checkpoint_steps()[-1] == steps[-1]
+    assert slurm("runs")["runs"][0]["state"] == "stopped"
+
+
+def test_the_queue_a_rejection_and_a_dry_run(cluster, slurm, tmp_path, text):
+    options = tiny(f"data.train={text}", "launch=slurm", "run.name=a")
+    assert "invalid partition" in slurm("train", *options, "launch.partition=nowhere", expect=2)["error"].lower()
+    script = slurm("train", *options, "launch.dry_run=true", "launch.account=lab", "launch.time=1-12")["script"]
+    assert "#SBATCH --account=lab\n" in script and "--time=1-12\n" in script and not (tmp_path / "runs" / "a").exists()
+    run(*cluster[1], "sbatch", "--test-only", input=script)
+
+    jobs = slurm("train", "-m", *options, "launch.partition=closed", "seed=1,2")["runs"]
+    assert [one["state"] for one in slurm("runs")["runs"]] == ["queued", "queued"]
+    assert slurm("stop", "a-0")["state"] == "stopped" and state(cluster[1], jobs[1]["slurm_id"]) == "PENDING"
+    run(*cluster[1], "scancel", jobs[1]["slurm_id"])
+    assert {one["name"]: one["state"] for one in slurm("runs")["runs"]} == {"a/0": "stopped", "a/1": "failed"}
+    slurm("resume", "a/0", "launch.partition=main")
+    assert slurm("logs", "a/0")["state"] == "finished"
+
+
+def test_a_sweep_and_its_branches_go_out_as_jobs(slurm, text):
+    options = ("launch=slurm", "model.width=64", "sweep.width=32", "sweep.lrs=[0.001,0.01]", "sweep.widen=0")
+    found = slurm("sweep", *tiny(f"data.train={text}", *options))
+    assert found["best_lr"] == 0.01
+    branched = slurm("critical-batch", "lr-0.001", "critical_batch.steps=16", "critical_batch.batch_sizes=[8,16]")
+    records = [json.loads(path.read_text()) for path in Path(found["dir"]).rglob("job.json")]
+    assert len({record["slurm_id"] for record in records}) == 2 + len(branched["branches"]) >= 4
