@@ -113,6 +113,7 @@ eval:
   every: 200                  # steps; null: only at the end
   tokens: 131072              # most validation tokens scored, spread evenly over the split
   sample_tokens: 200          # length of the text sample at the end; 0 for none
+  sample_every: null          # steps between samples before that
   prompt: null                # default: the start of the validation split
 
 checkpoint:
@@ -139,6 +140,7 @@ wandb:
   project: widthwise
   entity: null
   group: null
+  checkpoints: none           # none, last or all: those to log as artifacts
 
 launch:                       # see docs/jobs.md
   device: auto                # auto, cpu or cuda

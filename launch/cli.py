@@ -44,6 +44,15 @@ def _parser() -> argparse.ArgumentParser:
     stop.add_argument("--no-wait", action="store_true", help="return without waiting for the save")
     for sub in (logs, stop):
         sub.add_argument("run", metavar="RUN", help="a run's folder or name")
+    dashboard = command("dashboard", "serve a live page of the runs, on this machine only", composes=False)
+    dashboard.add_argument("folder", metavar="FOLDER", nargs="?", default="runs", help="default: runs")
+    dashboard.add_argument("--port", type=int, default=8470, metavar="N", help="default: 8470; 0 takes a free one")
+    report = command("report", "write the dashboard's views as one HTML file", composes=False)
+    report.add_argument("runs", metavar="RUN", nargs="+", help="a run, a study, or a folder of them")
+    report.add_argument("--out", default="report.html", metavar="FILE", help="default: report.html")
+    command("workspace", "make a ready W&B workspace in wandb.project")
+    upload = command("upload", "send offline runs to W&B", composes=False)
+    upload.add_argument("runs", metavar="RUN", nargs="*", help="a run, a study, or a folder of them; default: runs")
     command("prepare", "tokenize the data ahead of time")
 
     def of_model(name: str, summary: str) -> argparse.ArgumentParser:
@@ -101,7 +110,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    print(json.dumps(finite(outcome.data), indent=2) if args.json else outcome.text)
+    if outcome.text or outcome.data:
+        print(json.dumps(finite(outcome.data), indent=2) if args.json else outcome.text)
     return 0 if outcome.succeeded else 1
 
 

@@ -1,10 +1,14 @@
 """Each command's arguments to its work, and its result to text."""
 
+import json
 import shlex
+import shutil
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..trainer.config import WandbConfig, parse
 from ..trainer.errors import UserError
 from ..trainer.tracking.console import describe, printable
 from .compose import Request, as_yaml, compose
@@ -16,6 +20,12 @@ class Outcome(NamedTuple):
     succeeded: bool = True
 
 
+def _dashboard_line(summary: dict[str, Any]) -> str:
+    root = Path(summary["dir"]).parent
+    program = "widthwise" if shutil.which("widthwise") else sys.argv[0]  # `make train` activates no environment
+    return f"\nTo look at it    {shlex.join([program, 'dashboard', *[str(root)] * (root != Path('runs').absolute())])}"
+
+
 def _of_run(summary: dict[str, Any]) -> Outcome:
     if "script" in summary:
         return Outcome(summary, summary["script"].rstrip())
@@ -23,10 +33,11 @@ def _of_run(summary: dict[str, Any]) -> Outcome:
         run, how = shlex.quote(summary["dir"]), summary["slurm_id"]
         lines = [f"Submitted as Slurm job {how}" if how else "Started, detached"]
         lines += [f"To follow it     widthwise logs {run}", f"To stop it       widthwise stop {run}"]
-        return Outcome(summary, printable("\n".join(lines)))
+        return Outcome(summary, printable("\n".join(lines) + _dashboard_line(summary)))
     text = describe(summary)
     if summary["status"] in ("stopped", "failed"):
         text += f"\nTo go on         widthwise resume {shlex.quote(summary['dir'])}"
+    text += _dashboard_line(summary)
     return Outcome(summary, text, summary["status"] in ("finished", "stopped"))
 
 
@@ -74,6 +85,28 @@ def _job(args: Namespace) -> Outcome:
     return Outcome(found, printable(said + f"; {found['message']}" * bool(found["message"])))
 
 
+def _look(args: Namespace) -> Outcome:
+    from .stored import find_folder
+
+    if args.command == "dashboard":
+        from .dashboard.server import serve
+
+        def ready(url: str) -> None:
+            print(json.dumps({"url": url}) if args.json else f"The dashboard is at {url}  Ctrl-C ends it.", flush=True)
+
+        serve(args.folder, args.port, ready)
+        return Outcome({}, "")
+    folders = [find_folder(name) for name in args.runs or ["runs"]]
+    if args.command == "report":
+        from .dashboard.page import report
+
+        return Outcome(result := report(folders, args.out), f"The report is {result['out']}")
+    from .dashboard.wandb_account import upload
+
+    result = upload(folders)
+    return Outcome(result, "\n".join(f"Uploaded {path}" for path in result["uploaded"]) or "W&B has every run already.")
+
+
 def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     """The commands that compose no config of their own."""
     if overrides and args.command not in ("resume", "critical-batch", "eval", "sample"):
@@ -89,6 +122,8 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             return Outcome(result := critical_batch(args.run, overrides), describe_critical(result))
         case "runs" | "logs" | "stop":
             return _job(args)
+        case "dashboard" | "report" | "upload":
+            return _look(args)
         case "eval":
             return _eval(args, overrides)
         case "sample":
@@ -124,6 +159,11 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             from .corpus import describe_corpus, prepare_ahead
 
             return Outcome(result := prepare_ahead(request), describe_corpus(result))
+        case "workspace":
+            from .dashboard.wandb_account import workspace
+
+            result = workspace(parse(WandbConfig, compose(request)["wandb"], "wandb."))
+            return Outcome(result, f"The workspace is at {result['url']}")
         case "plan":
             from .plan import describe_plan, plan
 

@@ -26,6 +26,7 @@ from .jobs.record import BEAT_SECONDS, JobRecord, beat, write_record
 from .ranks import Ranks
 
 _START_SECONDS = 300  # allowed for imports and the first step, however short the timeout
+_WANDB_PROCESS = "widthwise.launch.dashboard.wandb_figures"
 
 
 def say(message: str) -> None:
@@ -83,7 +84,7 @@ class Job:
         if self._console:
             say(introduction(config, folder))
         provenance.note_machine(folder, config)
-        this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode)
+        this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode, _WANDB_PROCESS)
         try:
             with ExitStack() as held:
                 self._take_gpus(held)
@@ -101,7 +102,8 @@ class Job:
             folder.stop_request.unlink(missing_ok=True)
             if self._console:
                 self._console.close()
-            if warning := mirror.close():
+            uploading = config.wandb.checkpoints != "none" and folder.summary()["status"] == "finished"
+            if warning := mirror.close(config.launch.timeout) if uploading else mirror.close():
                 say(f"warning: {warning}")
         return folder.summary()
 
@@ -142,7 +144,7 @@ class Job:
 
     def _restart_until_done(self) -> None:
         restarts, newest, nodes = 0, self._newest_checkpoint(), self.config.launch.nodes
-        self._waits_for(f"nodes 1 to {nodes - 1} (launch.node_rank)" if nodes > 1 else None)
+        self._waits_for(f"all {nodes} nodes to join" if nodes > 1 else None)
         absent = self._crew.gather(self._giving_up)
         self._waits_for(None)
         if self._giving_up():

@@ -24,6 +24,7 @@ from .train import join
 
 _MAY_CHANGE = (
     *("launch.", "parallel.", "eval.", "checkpoint.", "log.", "profile.", "health.", "noise.", "wandb.mode"),
+    "wandb.checkpoints",
     *("optim.lr", "optim.clip", "optim.beta2", "optim.weight_decay", "compile", "deterministic"),
     *("train.micro_batch_size", "train.stop_after", "train.attention", "train.steps", "train.tokens"),
     *DATA_MAY_MOVE,

@@ -31,6 +31,12 @@ def find_run(name: str, root: str = "runs") -> RunFolder:
     return RunFolder(found[0].absolute())
 
 
+def find_folder(name: str) -> Path:
+    """A run, a study, or a folder that holds some."""
+    holding = (path for path in (Path(name).expanduser(), Path("runs") / name) if any(walk(path)))
+    return (next(holding, None) or find_run(name).path).resolve()
+
+
 def standing_steps(folder: RunFolder) -> list[int]:
     """The checkpoints that no decided rewind has abandoned."""
     back_to = folder.recovery().back_to

@@ -53,7 +53,7 @@ def kill_all(name):
 
 
 def inside(name):
-    return ["ip", "netns", "exec", name]
+    return ["nsenter", f"--net=/run/netns/{name}"]  # `ip netns exec` would hide the cgroups that slurmd looks for
 
 
 @contextmanager
@@ -108,6 +108,7 @@ def slurm_cluster():
         name = held.enter_context(namespace())
         run("ip", "-n", name, "address", "add", "127.0.0.2/8", "dev", "lo")  # or getaddrinfo gives Slurm nothing
         (root / "slurm.conf").write_text(_SLURM_CONF.format(root=root, host=socket.gethostname().partition(".")[0]))
+        (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # version 2 would ask systemd for a scope
         (root / "key").write_bytes(os.urandom(128))
         (root / "key").chmod(0o600)
         prefix = [*inside(name), "env", f"SLURM_CONF={root / 'slurm.conf'}"]
@@ -120,6 +121,9 @@ def slurm_cluster():
         }
         run(*prefix, "munged", "--force", *(f"--{option}={root / file}" for option, file in places.items()))
         for daemon in (["slurmctld"], ["slurmd", "-N", "n1"], ["slurmd", "-N", "n2"]):
-            run(*prefix, *daemon)
+            try:
+                run(*prefix, *daemon)
+            except OSError as error:
+                raise OSError("".join(log.read_text() for log in root.glob("slurm*.log"))) from error
         wait_for(lambda: run(*prefix, "sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D").strip() == "2", 60)
         yield name, prefix

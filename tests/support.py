@@ -128,3 +128,19 @@ def ranks_among(processes):
             words = process.cmdline()
             found += [process] * ("widthwise.trainer.rank" in words and "widthwise.launch.jobs.agent" not in words)
     return found
+
+
+class Troubled(Trainer):
+    """Step 60 has garbage for targets, and the weights are scrambled at step 100, the first time."""
+
+    def backward(self):
+        if self.progress.step == 59 and not self.history.recovery.rewinds:
+            size = self.config.train.batch_size
+            self.loader.batch(self.progress.cursor - size, size)  # reads the next one ahead
+            self.loader._ahead[self.progress.cursor, size].result().targets[:] = 200
+        if self.progress.step == 99 and not self.history.recovery.rewinds:
+            self.model.head.data.normal_(generator=torch.Generator().manual_seed(0))
+        return super().backward()
+
+
+TROUBLED = ("train.steps=150", "model.depth=1", "checkpoint.every=10", "health.patience=12", "optim.lr=0.01")

@@ -151,6 +151,7 @@ class EvalConfig:
     tokens: Count
     sample_tokens: Whole
     prompt: str | None
+    sample_every: Whole | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,7 @@ class WandbConfig:
     project: str
     entity: str | None
     group: str | None
+    checkpoints: Literal["none", "last", "all"] = "none"
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ class Trainer:
                     return
                 if due(config.eval.every, step) or step == self.last_step:
                     row |= self.validation_row()
+                if due(config.eval.sample_every, step):
+                    self.record.event("sample", step, "wrote a sample", **self.sample())
                 ending = stop or step == self.last_step
                 unusual = verdict.kind != "ok" or "val/loss" in row or due(config.log.layers_every, step)
                 if due(config.log.every, step) or unusual or ending:
@@ -214,6 +216,14 @@ class Trainer:
         self.record.summary(step=step, tokens=self.progress.tokens, val_loss=loss, val_step=step)
         return row
 
+    def sample(self) -> dict[str, str]:
+        settings, tokenizer = self.config.eval, self.tokenizer
+        prompt = (tokenizer.encode(settings.prompt) if settings.prompt else self.val.read(0)[:24]).tolist()
+        more = evaluate.generate(
+            self.model, prompt, settings.sample_tokens, tokenizer.vocab_size, self.config.seed, self.world
+        )
+        return {"prompt": tokenizer.decode(prompt), "sample": tokenizer.decode(more)}
+
     def save(self) -> None:
         self.saver.wait()
         step, health = self.progress.step, self.config.health
@@ -267,12 +277,8 @@ class Trainer:
         config, step = self.config, self.progress.step
         self.saver.wait()
         status = "finished" if step == self.progress.last_step(config) else "stopped"
-        if status == "finished" and (length := config.eval.sample_tokens):
-            prompt = self.tokenizer.encode(config.eval.prompt) if config.eval.prompt else self.val.read(0)[:24]
-            more = evaluate.generate(
-                self.model, prompt.tolist(), length, self.tokenizer.vocab_size, config.seed, self.world
-            )
-            self.record.summary(prompt=self.tokenizer.decode(prompt), sample=self.tokenizer.decode(more))
+        if status == "finished" and config.eval.sample_tokens:
+            self.record.summary(**self.sample())
         planned = status == "finished" or step == config.train.stop_after or self.folder.requeue_request.exists()
         self.record.event(status, step, status, alert=not planned)
         self.conclude(status)

@@ -31,9 +31,9 @@ def _panels(
     return figure, [{"row": 1 + index // columns, "col": 1 + index % columns} for index in range(len(titles))]
 
 
-def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
+def loss_against_rate(panels: Mapping[str, Curves], columns: int = 2) -> go.Figure:
     """A star marks each fitted optimum, and a cross at the top a rate that diverged or failed."""
-    figure, places = _panels(list(panels), "Validation loss against learning rate (★ fitted optimum)")
+    figure, places = _panels(list(panels), "Validation loss against learning rate (★ fitted optimum)", columns)
     labels = list(dict.fromkeys(label for curves in panels.values() for label in curves))
     colours, shown = dict(zip(labels, qualitative.D3 * len(labels), strict=False)), set()
     for curves, place in zip(panels.values(), places, strict=True):
@@ -60,7 +60,7 @@ def loss_against_rate(panels: Mapping[str, Curves]) -> go.Figure:
     return figure
 
 
-def coordinate_check(result: Mapping[str, Any]) -> go.Figure:
+def coordinate_check(result: Mapping[str, Any], columns: int = 3) -> go.Figure:
     """Lines that are flat against width pass. Those that break a limit are dashed."""
     kinds = {
         "initial": "Size at the start",
@@ -68,7 +68,7 @@ def coordinate_check(result: Mapping[str, Any]) -> go.Figure:
         "change": "Change from the start",
     }
     verdict = "passes" if result["passed"] else "fails"
-    figure, places = _panels(list(kinds.values()), f"Coordinate check: {result['parametrization']} {verdict}", 3)
+    figure, places = _panels(list(kinds.values()), f"Coordinate check: {result['parametrization']} {verdict}", columns)
     layers = result["layers"]
     colours = sample_colorscale("Turbo", [0.05 + 0.9 * i / len(layers) for i in range(len(layers))])
     for (layer, found), colour in zip(layers.items(), colours, strict=True):
@@ -89,10 +89,10 @@ def _smoothed(values: Sequence[float | None]) -> list[float | None]:
     return [statistics.fmean(window) if window else None for window in windows]
 
 
-def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]]) -> go.Figure:
+def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]], columns: int = 2) -> go.Figure:
     """Each variant's training loss and gradient norm, by step."""
     figure, places = _panels(
-        ["Training loss, smoothed", "Gradient norm, smoothed"], "Each lever of the recipe, removed in turn"
+        ["Training loss, smoothed", "Gradient norm, smoothed"], "Each lever of the recipe, removed in turn", columns
     )
     for (label, curve), colour in zip(curves.items(), ("black", *qualitative.D3), strict=False):
         for key, place in zip(("loss", "grad_norm"), places, strict=True):
@@ -104,10 +104,10 @@ def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]]) -> go.F
     return figure
 
 
-def critical_batch(result: Mapping[str, Any]) -> go.Figure:
+def critical_batch(result: Mapping[str, Any], columns: int = 3) -> go.Figure:
     """The branches' losses, and what each batch size paid in steps and in tokens to reach the target."""
     titles = ["Branches, to a common loss", "Steps against batch", "The trade-off"]
-    figure, (curves, by_batch, trade) = _panels(titles, f"Critical batch at step {result['step']:,}", 3)
+    figure, (curves, by_batch, trade) = _panels(titles, f"Critical batch at step {result['step']:,}", columns)
     branches = result["branches"]
     sizes = sorted({branch["batch_size"] for branch in branches})
     shades = sample_colorscale("Viridis", [0.9 * index / len(sizes) for index in range(len(sizes))])
@@ -153,20 +153,30 @@ def critical_batch(result: Mapping[str, Any]) -> go.Figure:
     return figure
 
 
-def of_study(path: Path, kind: str, result: Mapping[str, Any]) -> go.Figure | None:
-    """The one picture of a finished study, from what its folder holds."""
+def of_study(path: Path, kind: str, result: Mapping[str, Any], narrow: bool = False) -> go.Figure | None:
+    """The one picture of a finished study, from what its folder holds. If `narrow`, its panels are stacked."""
+    figure = _of_study(path, kind, result, {"columns": 1} if narrow else {})
+    if figure and narrow:
+        legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
+        figure.update_layout(legend=legend, height=figure.layout.height + 60)
+    return figure
+
+
+def _of_study(path: Path, kind: str, result: Mapping[str, Any], layout: dict[str, int]) -> go.Figure | None:
     match kind:
         case "sweep" if result["best_lr"]:
             curves = result.get("curves") or {f"width {result['proxy']['width']}": result}
-            return loss_against_rate({f"Proxy for width {result['target']['width']}": curves})
+            return loss_against_rate({f"Proxy for width {result['target']['width']}": curves}, **layout)
         case "transfer":
-            return loss_against_rate(result["families"])
+            return loss_against_rate(result["families"], **layout)
         case "coord-check":
-            return coordinate_check(result)
+            return coordinate_check(result, **layout)
         case "critical-batch":
-            return critical_batch(result)
+            return critical_batch(result, **layout)
         case "ablate":
             keys = {"step": "step", "loss": "train/loss", "grad_norm": "train/grad_norm"}
             rows = {one["name"]: RunFolder(path / one["name"]).metrics.rows() for one in result["variants"]}
-            return ablation({name: {k: [row[key] for row in rows[name]] for k, key in keys.items()} for name in rows})
+            return ablation(
+                {name: {k: [row[key] for row in rows[name]] for k, key in keys.items()} for name in rows}, **layout
+            )
     return None

@@ -69,15 +69,16 @@ def placed(launch: LaunchConfig) -> LaunchConfig:
         raise UserError(f"launch.nproc={launch.nproc}, but launch.gpus asks for {gpus} a node")
     device = "cuda" if gpus and launch.device == "auto" else launch.device
     launch = replace(launch, nproc=launch.nproc or gpus or 1, device=device)
-    _directives(launch, "name")
+    _directives(launch, "name", Path())
     return launch
 
 
-def _directives(launch: LaunchConfig, name: str) -> list[str]:
+def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
     limit, gpus = _seconds(launch.time) if launch.time else None, gpus_a_node(launch)
     grace = launch.grace or min(_USUAL_GRACE, max(1, (limit or 10**6) // 4))
     if limit and grace >= limit:
         raise UserError(f"launch.grace={grace} seconds leaves nothing of launch.time={launch.time}")
+    log = str(folder / LOG)
     values = {
         "job-name": name,
         "partition": launch.partition,
@@ -88,7 +89,8 @@ def _directives(launch: LaunchConfig, name: str) -> list[str]:
         "cpus-per-task": launch.cpus or 4 * gpus or (launch.nproc or 1) * (launch.threads or 1),
         "time": launch.time,
         "signal": f"USR1@{grace}",
-        "output": LOG,
+        # Slurm reads % in a file's name as a pattern, unless the name has a backslash.
+        "output": log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%"),
         "open-mode": "append",
     }
     lines = []
@@ -110,11 +112,10 @@ def _job_name(folder: Path) -> str:
 
 
 def script(launch: LaunchConfig, folder: Path, name: str | None = None) -> str:
-    """To be submitted from the run folder."""
     node = shlex.join([sys.executable, "-P", "-m", "widthwise.launch.jobs.entry", str(folder), "--slurm"])
     lines = [
         "#!/bin/bash",
-        *_directives(launch, name or _job_name(folder)),
+        *_directives(launch, name or _job_name(folder), folder),
         "",
         f"cd {shlex.quote(os.getcwd())}",
         "set -e",

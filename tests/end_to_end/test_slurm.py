@@ -2,7 +2,6 @@
 
 import json
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -34,9 +33,7 @@ def state(prefix, job):
 
 
 def goes_on(prefix, job, folder):
-    """Slurm holds a requeued job back for a while."""
     wait_for(lambda: state(prefix, job) == "PENDING")
-    subprocess.run([*prefix, "scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
     trains_on(folder)
 
 

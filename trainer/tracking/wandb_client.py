@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from ..processes import deaf_to
 
 _CONNECT_SECONDS = 20
 FLUSH_SECONDS = 60
+CUT_OFF = ".wandb-cut-off"  # marks a folder whose W&B process did not end well
 
 
 class Sender:
@@ -31,17 +33,19 @@ class Sender:
                     start_new_session=True,
                 )
 
-    def close(self) -> str | None:
+    def close(self, seconds: float = FLUSH_SECONDS) -> str | None:
         """Let it send the last rows. Returns a warning if it could not."""
         if self._process is None:
             return None
         try:
-            self._process.communicate(timeout=FLUSH_SECONDS)
+            self._process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
         if self._process.returncode:
-            return f"W&B may lack some rows (see {self._log}); the run folder has them all"
+            with suppress(OSError):
+                (self._log.parents[1] / CUT_OFF).touch()
+            return f"W&B may lack some rows (see {self._log}); `widthwise upload` sends them"
         return None
 
 

@@ -3,35 +3,130 @@
 It follows the folder until its standard input closes, which also happens if its parent is killed.
 """
 
+import hashlib
 import sys
 import threading
+import time
 import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from .. import files
 from .folder import RunFolder
 from .lines import Lines, Row
-from .wandb_client import FLUSH_SECONDS, Sender, start
+from .wandb_client import FLUSH_SECONDS, Sender, client, start
 
 VERSION = 1
+_TROUBLES = ("spike", "divergence", "rewind", "restart", "damaged_checkpoint", "diverged", "failed")
+_TABLE_ROWS = 10_000  # the most that W&B shows
+_TABLE_SECONDS = 60.0  # between two uploads of the tables, each of which is a new artifact
+_SPIKE_ALERT_SECONDS = 600
 
 
 class Mirror(Sender):
-    """The parent's handle on that process."""
+    """The parent's handle on that process. `module` is one that calls `main` with more to show."""
 
-    def __init__(self, folder: RunFolder, mode: str) -> None:
-        super().__init__(__spec__.name, folder.path, mode)
-
-
-def _log_event(run: Any, event: Row) -> None:
-    run.log({"step": event["step"], "attempt": event["attempt"], f"events/{event['kind']}": 1})
-    if event.get("alert"):
-        run.alert(title=f"Widthwise: {event['kind']}", text=event["message"][:4000], level="WARN", wait_duration=0)
+    def __init__(self, folder: RunFolder, mode: str, module: str | None = None) -> None:
+        super().__init__(module or __spec__.name, folder.path, mode)
 
 
-def follow(folder: RunFolder) -> None:
+class _Copy:
+    """wandb.json's id and offsets make this one W&B run across launches, with no row dropped."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._path, self._config = folder, folder.path / "wandb.json", folder.config()
+        saved: Row = files.read_json(self._path, VERSION) if self._path.exists() else {"id": uuid.uuid4().hex[:12]}
+        self._metrics = Lines(folder.metrics.path, saved.get("metrics", 0))
+        self._events = Lines(folder.events.path, saved.get("events", 0))
+        self.run = start(self._config.wandb, folder.path, saved["id"], self._config.run.name, asdict(self._config))
+        # W&B drops a row whose own step goes back, and offline it starts each launch at zero. So its step only
+        # counts rows, and ours is an ordinary column. Where no count was kept, no row is shorter than 50 bytes.
+        self._count = max(self.run.step, saved.get("rows", (self._metrics.offset + self._events.offset) // 50))
+        self._saved, self._artifacts = saved, list(saved.get("artifacts", []))
+        self._tables_due, self._tables_at = False, -_TABLE_SECONDS
+        for key in ("step", "tokens", "attempt", "time"):
+            self.run.define_metric(key, hidden=True)
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, row: Row) -> None:
+        values = {key: value for key, value in row.items() if value is not None and key != "version"}
+        self.run.log(values, step=self._count, commit=True)
+        self._count += 1
+
+    def catch_up(self, last: bool) -> None:
+        for row in self._metrics.new_rows():
+            self.log(row)
+        for event in self._events.new_rows():
+            self.log({"step": event["step"], "attempt": event["attempt"], f"events/{event['kind']}": 1})
+            self._tables_due |= event["kind"] in (*_TROUBLES, "sample", "finished")
+            if event.get("alert") or event["kind"] == "spike":
+                # W&B sends one alert of a title in each wait, so a burst of spikes is one message.
+                wait = _SPIKE_ALERT_SECONDS if event["kind"] == "spike" else 0
+                self.run.alert(f"Widthwise: {event['kind']}", event["message"][:4000], "WARN", wait)
+        if self._tables_due and (last or time.monotonic() - self._tables_at > _TABLE_SECONDS):
+            self._log_tables()
+        self._log_checkpoints(last)
+        offsets = {"metrics": self._metrics.offset, "events": self._events.offset, "rows": self._count}
+        now = {"id": self._saved["id"], "url": self.run.url, **offsets, "artifacts": list(self._artifacts)}
+        if now != self._saved:
+            files.write_json(self._path, VERSION, now)
+            self._saved = now
+
+    def _log_tables(self) -> None:
+        """Whole, from the run folder, since a table does not outlive a launch."""
+        events, summary = self._folder.events.rows(), self._folder.summary()
+        troubles = [
+            [
+                e["step"],
+                e["attempt"],
+                e["kind"],
+                e["message"],
+                *(_worst(e).get(key, "") for key in ("source", "excerpt")),
+            ]
+            for e in events
+            if e["kind"] in _TROUBLES
+        ]
+        samples = [[one["step"], one["prompt"], one["sample"]] for one in (*events, summary) if one.get("sample")]
+        tables = {
+            "tables/troubles": (["step", "attempt", "kind", "message", "source", "text"], troubles),
+            "tables/samples": (["step", "prompt", "sample"], samples),
+        }
+        if filled := {key: client().Table(head, rows[-_TABLE_ROWS:]) for key, (head, rows) in tables.items() if rows}:
+            self.log(filled)
+        self._tables_due, self._tables_at = False, time.monotonic()
+
+    def _log_checkpoints(self, last: bool) -> None:
+        wanted, steps = self._config.wandb.checkpoints, self._folder.checkpoint_steps()
+        if wanted != "all":
+            steps = steps[-1:] if wanted == "last" and last and self._folder.summary()["status"] == "finished" else []
+        for step in filter(None, steps):
+            path = self._folder.checkpoint(step)
+            with suppress(FileNotFoundError, ValueError):  # it was retired while it was being copied
+                # A step may be saved again after a rewind.
+                mark = f"{step}-{hashlib.sha256((path / 'manifest.json').read_bytes()).hexdigest()[:8]}"
+                if mark not in self._artifacts:
+                    artifact = client().Artifact(f"checkpoint-{self._saved['id']}", "model", metadata={"step": step})
+                    artifact.add_dir(str(path), f"checkpoints/{path.name}", skip_cache=True)
+                    for extra in (
+                        "config.yaml",
+                        "data.json",
+                        "tokenizer/tokenizer.json",
+                        "tokenizer/tokenizer_config.json",
+                    ):
+                        if (self._folder.path / extra).exists():
+                            artifact.add_file(str(self._folder.path / extra), extra)
+                    self.run.log_artifact(artifact, aliases=[f"step-{step}"])
+                    self._artifacts.append(mark)
+
+
+def _worst(event: Row) -> Row:
+    return (event.get("sequences") or [{}])[0]
+
+
+def follow(folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None) -> None:
+    """`figures` gives what to log last."""
     ended = threading.Event()
 
     def watch_input() -> None:
@@ -39,33 +134,24 @@ def follow(folder: RunFolder) -> None:
         ended.set()
 
     threading.Thread(target=watch_input, daemon=True).start()
-    # The id and the offsets make this one W&B run across resumes, with no row dropped.
-    path = folder.path / "wandb.json"
-    saved: Row = files.read_json(path, VERSION) if path.exists() else {"id": uuid.uuid4().hex[:12]}
-    metrics = Lines(folder.metrics.path, saved.get("metrics", 0))
-    events = Lines(folder.events.path, saved.get("events", 0))
-    config = folder.config()
-    run = start(config.wandb, folder.path, saved["id"], config.run.name, asdict(config))
-    # W&B drops a row whose own step goes back, so ours is an ordinary column, and the axis.
-    run.define_metric("*", step_metric="step")
-    while True:
-        last = ended.is_set()
-        for row in metrics.new_rows():
-            run.log({key: value for key, value in row.items() if value is not None})
-        for event in events.new_rows():
-            _log_event(run, event)
-        now = {"id": saved["id"], "url": run.url, "metrics": metrics.offset, "events": events.offset}
-        if now != saved:
-            files.write_json(path, VERSION, saved := now)
-        if last:
-            break
+    copy = _Copy(folder)
+    while not ended.is_set():
+        copy.catch_up(last=False)
         ended.wait(2)
+    copy.catch_up(last=True)
+    if figures and (drawn := figures(folder)):
+        copy.log(drawn)
+        copy.catch_up(last=True)
     summary = folder.summary()
-    run.summary.update({key: value for key, value in summary.items() if key not in ("step", "tokens")})
-    run.finish(exit_code=int(summary["status"] not in ("finished", "stopped")))
+    copy.run.summary.update({key: value for key, value in summary.items() if key not in ("step", "tokens")})
+    copy.run.finish(exit_code=int(summary["status"] not in ("finished", "stopped")))
+
+
+def main(figures: Callable[[RunFolder], Row] | None = None) -> None:
+    folder = RunFolder(Path(sys.argv[1]))
+    with folder.locked("wandb", wait=FLUSH_SECONDS):
+        follow(folder, figures)
 
 
 if __name__ == "__main__":
-    run_folder = RunFolder(Path(sys.argv[1]))
-    with run_folder.locked("wandb", wait=FLUSH_SECONDS):
-        follow(run_folder)
+    main()

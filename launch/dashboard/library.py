@@ -1,0 +1,150 @@
+"""The runs and studies under one folder, indexed. Only what is found by walking it can be asked for."""
+
+import json
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ...trainer import files
+from ...trainer.config import Config, flatten
+from ...trainer.errors import UserError
+from ...trainer.tracking.folder import RunFolder
+from ..jobs.overview import DAMAGE, overviews, walk
+from ..studies.record import VERSION
+from . import charts, figures
+from .findings import finding
+from .series import Series
+from .verdict import responses, verdict
+
+View = dict[str, Any]
+MOST_COMPARED = 24
+_READ = ("config.yaml", "summary.json", "job.json", "metrics.jsonl", "events.jsonl", "study.json")
+_MOST_ROWS = 5_000_000  # held in memory, at about 250 bytes each
+_MOST_EVENTS = 500
+
+
+class NotFoundError(LookupError):
+    pass
+
+
+def _stamps(path: Path) -> list[Any]:
+    stamps: list[Any] = []
+    for name in _READ:
+        with suppress(OSError):
+            found = (path / name).lstat()
+            stamps.append((name, found.st_ino, found.st_size, found.st_mtime_ns, (path / name).is_symlink()))
+    return stamps
+
+
+class Library:
+    """`chosen` narrows it to those folders, wherever they are. Not for several threads at once."""
+
+    def __init__(self, root: Path, chosen: list[Path] | None = None) -> None:
+        self.root, self._chosen = root, chosen or [root]
+        self._listed: dict[Path, tuple[Any, View]] = {}
+        self._configs: dict[Path, tuple[Any, Config]] = {}
+        self._series: OrderedDict[Path, Series] = OrderedDict()
+
+    def _found(self, runs: bool) -> dict[str, Path]:
+        paths = (path for top in self._chosen for path, is_run in walk(top) if is_run == runs)
+        return {path.name if path == self.root else str(path.relative_to(self.root)): path for path in paths}
+
+    def _path(self, found: dict[str, Path], name: str) -> Path:
+        if name not in found:
+            raise NotFoundError(f"There is no {name} here.")
+        if links := [stamp[0] for stamp in _stamps(found[name]) if stamp[-1]]:
+            raise UserError(f"{links[0]} is a link, and links are not followed")
+        return found[name]
+
+    def _config(self, folder: RunFolder) -> Config:
+        stamp = _stamps(folder.path)[:1]
+        if self._configs.get(folder.path, (None,))[0] != stamp:
+            self._configs[folder.path] = stamp, folder.config()
+        return self._configs[folder.path][1]
+
+    def _metrics(self, path: Path) -> Series:
+        self._series[path] = series = (self._series.pop(path, None) or Series(RunFolder(path))).refresh()
+        while len(self._series) > 1 and sum(one.count for one in self._series.values()) > _MOST_ROWS:
+            self._series.popitem(last=False)
+        return series
+
+    def _overviews(self, found: dict[str, Path]) -> list[View]:
+        """A run with no job is read again only when its files change."""
+        stale = {}
+        for name, path in found.items():
+            stamps, (known, run) = _stamps(path), self._listed.get(path, (None, {}))
+            if any(stamp[-1] for stamp in stamps):
+                self._listed[path] = (
+                    None,
+                    {"name": name, "state": "damaged", "last_event": "it holds links", "updated": 0},
+                )
+            elif known != stamps or run.get("alive"):
+                stale[str(path)] = stamps
+        for run in overviews(self.root, [Path(path) for path in stale], self._config):
+            self._listed[Path(run["dir"])] = stale[run["dir"]], run
+        return sorted((self._listed[path][1] for path in found.values()), key=lambda run: -run["updated"])
+
+    def index(self) -> View:
+        studies = []
+        for name in (found := self._found(runs=False)):
+            try:
+                saved = files.read_json(self._path(found, name) / "study.json", VERSION)
+                studies.append({"name": name, "kind": str(saved["kind"]), "finding": finding(saved)[0]})
+            except DAMAGE as error:
+                studies.append({"name": name, "kind": "damaged", "finding": str(error)})
+        return {"root": str(self.root), "runs": self._overviews(self._found(runs=True)), "studies": studies}
+
+    def version(self, names: list[str]) -> str:
+        """It changes whenever a view of those runs would."""
+        found = self._found(runs=True)
+        chosen = {name: found[name] for name in names if name in found}
+        return json.dumps([[run["state"] for run in self._overviews(chosen)], [*map(_stamps, chosen.values())]])
+
+    def run(self, name: str, axis: charts.Axis = "step", span: charts.Span = None) -> View:
+        path = self._path(self._found(runs=True), name)
+        (run,), config, series = self._overviews({name: path}), self._config(RunFolder(path)), self._metrics(path)
+        summary = RunFolder(path).summary()
+        shown = [index for index, event in enumerate(series.events) if event["kind"] != "skip"]
+        events = [
+            {
+                **series.events[i],
+                "index": i,
+                "done": responses(series.events, i) if series.events[i]["kind"] == "spike" else [],
+            }
+            for i in shown[-_MOST_EVENTS:]
+        ]
+        return {
+            "run": run
+            | {key: summary.get(key) for key in ("parameters", "prompt", "sample")}
+            | {"mfu": series.last("perf/mfu")},
+            "verdict": verdict(run, series, config),
+            "charts": charts.of_run(series, config, axis, span),
+            "events": events,
+            "earlier_events": len(shown) - len(events),
+            "config": flatten(asdict(config)),
+        }
+
+    def comparison(self, names: list[str], axis: charts.Axis = "step", span: charts.Span = None) -> View:
+        if not 0 < len(names) <= MOST_COMPARED:
+            raise UserError(f"compare 1 to {MOST_COMPARED} runs")
+        found, series, configs, damaged = self._found(runs=True), {}, {}, {}
+        for name in names:
+            try:
+                config = self._config(RunFolder(path := self._path(found, name)))
+                series[name], configs[name] = self._metrics(path), flatten(asdict(config))
+            except (*DAMAGE, NotFoundError) as error:
+                damaged[name] = str(error)
+        return {"charts": charts.overlaid(series, axis, span) if series else [], "configs": configs, "damaged": damaged}
+
+    def study(self, name: str, narrow: bool = False) -> View:
+        path, runs = self._path(self._found(runs=False), name), self._found(runs=True)
+        saved, figure = files.read_json(path / "study.json", VERSION), None
+        trials = {trial: folder for trial, folder in runs.items() if folder.parent == path}
+        if result := saved.get("result"):
+            for variant in result.get("variants", ()):  # whose metrics the figure reads
+                self._path({folder.name: folder for folder in trials.values()}, variant["name"])
+            figure = figures.of_study(path, saved["kind"], result, narrow)
+        drawn = json.loads(figure.update_layout(template=None).to_json()) if figure else None
+        return {"kind": saved["kind"], "finding": finding(saved), "figure": drawn, "runs": self._overviews(trials)}

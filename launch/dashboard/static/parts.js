@@ -1,0 +1,57 @@
+"use strict";
+// Elements, numbers and the address. Text reaches the page only as text nodes.
+
+function el(tag, attributes = {}, ...children) {
+  const node = document.createElement(tag);
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key.startsWith("on")) node[key] = value;
+    else if (value != null && value !== false) node.setAttribute(key, value === true ? "" : value);
+  }
+  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  return node;
+}
+
+// Replaces the children only if they differ, so that a refresh keeps focus, selection and what is open.
+function fill(node, ...children) {
+  const fresh = el("div", {}, children);
+  if (node.drawn === fresh.innerHTML) return;
+  node.drawn = fresh.innerHTML;
+  node.replaceChildren(...fresh.childNodes);
+}
+
+const known = (form) => (value) => (typeof value === "number" ? form(value) : "–");
+const show = {
+  whole: known((value) => Math.round(value).toLocaleString("en")),
+  short: known((value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
+  loss: known((value) => value.toFixed(3)),
+  share: known((value) => `${Math.floor(100 * value)}%`),
+  time: known((seconds) => {
+    const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, size]) => seconds >= 1.5 * size) ?? ["s", 1];
+    return `${(seconds / size).toFixed(size > 60 ? 1 : 0)} ${unit}`;
+  }),
+  setting: (value) => (typeof value === "string" ? value : JSON.stringify(value ?? null)),
+};
+
+const badge = (kind) => el("span", { class: `badge ${kind}` }, kind.replaceAll("_", " "));
+
+// All that decides a view is after the #, so an address can be shared, and works in a report too.
+const address = {
+  get page() {
+    return location.hash.replace(/^#\/?/, "").split("?")[0] || "runs";
+  },
+  get query() {
+    return new URLSearchParams(location.hash.split("?").slice(1).join("?"));
+  },
+  to: (page, pairs) => `#/${page}?${new URLSearchParams(pairs)}`,
+  change(changes) {
+    const query = this.query;
+    for (const [key, value] of Object.entries(changes)) {
+      query.delete(key);
+      for (const one of [value].flat()) if (one != null && one !== "") query.append(key, one);
+    }
+    history.replaceState(null, "", this.to(this.page, query));
+    dispatchEvent(new Event("hashchange"));
+  },
+};
+
+const narrow = matchMedia("(max-width: 700px)");

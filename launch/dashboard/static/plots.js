@@ -1,0 +1,107 @@
+"use strict";
+// The server draws the figures. Here they get the page's colours, and the reader's smoothing, scale and zoom.
+
+const USUAL_SMOOTHING = 0.6;
+
+function template() {
+  const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+  const axis = { gridcolor: colour("--line"), zerolinecolor: colour("--line"), automargin: true };
+  return {
+    layout: {
+      paper_bgcolor: colour("--card"),
+      plot_bgcolor: colour("--card"),
+      font: { color: colour("--soft"), family: "system-ui, sans-serif", size: 11 },
+      hoverlabel: { bgcolor: colour("--card"), font: { color: colour("--ink") }, namelength: 40 },
+      modebar: { bgcolor: "rgba(0,0,0,0)", color: colour("--soft"), activecolor: colour("--link") },
+      xaxis: { ...axis, title: { standoff: 6 } },
+      yaxis: { ...axis, minorloglabels: "complete" },
+    },
+  };
+}
+
+function plot(node, data, layout) {
+  const buttons = [["toImage", "resetScale2d"]];
+  const options = { displaylogo: false, responsive: true, modeBarButtons: buttons, doubleClick: "autosize", showTips: false };
+  // On a phone, a drag must scroll the page.
+  return Plotly.react(node, data, { ...layout, template: template(), dragmode: !narrow.matches && "zoom" }, options);
+}
+
+// A moving mean that starts without bias.
+function smoothed(values, memory) {
+  let sum = 0;
+  let weight = 0;
+  return values.map((value) => (sum = memory * sum + value) / (weight = memory * weight + 1));
+}
+
+function drawChart(card, chart, query) {
+  const [, node, note] = card.children;
+  const memory = Math.min(0.99, Math.max(0, Number(query.get("smooth") ?? USUAL_SMOOTHING) || 0));
+  const data = structuredClone(chart.figure.data);
+  for (const trace of data) if (trace.meta?.smooth) trace.y = smoothed(trace.y, memory);
+  node.hidden = !(note.hidden = data.length > 0);
+  if (node.hidden) return;
+  const layout = structuredClone(chart.figure.layout);
+  if (query.has("from")) layout.xaxis.range = [Number(query.get("from")), Number(query.get("to"))];
+  if (query.has("log")) layout.yaxis.type ??= "log";
+  if (query.has("logx")) {
+    layout.xaxis.type = "log";
+    layout.xaxis.range &&= layout.xaxis.range.map((end) => Math.log10(Math.max(end, 1e-3)));
+  }
+  layout.yaxis.fixedrange = true;
+  layout.margin = { l: 8, r: 8, t: 8, b: 8 };
+  layout.legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
+  layout.legend.uirevision = "kept";
+  const first = !node.on;
+  plot(node, data, layout);
+  if (!first) return;
+  node.on("plotly_relayout", (change) => {
+    const ends = [0, 1].map((end) => change[`xaxis.range[${end}]`]);
+    const [from, to] = ends.map((end) => Number((address.query.has("logx") ? 10 ** end : end)?.toPrecision(8)));
+    if (from < to) address.change({ from, to });
+    else if (change["xaxis.autorange"]) address.change({ from: null, to: null });
+  });
+  node.on("plotly_click", ({ points }) => {
+    const mark = points.find((point) => point.customdata != null);
+    if (mark) address.change({ event: mark.customdata });
+  });
+}
+
+function drawCharts(grid, charts, query) {
+  const cardOf = (chart) => el("section", { class: "card", "data-id": chart.id },
+    el("h2", {}, chart.title), el("div", { class: "plot" }), el("div", { class: "note" }, chart.note));
+  if (!grid.children.length) grid.append(...charts.map(cardOf));
+  charts.forEach((chart, index) => drawChart(grid.children[index], chart, query));
+}
+
+function drawStudy(node, figure) {
+  const { data, layout } = structuredClone(figure);
+  const ink = getComputedStyle(document.body).color;
+  for (const trace of data) if (trace.line?.color === "black") trace.line.color = ink;
+  for (const title of layout.annotations ?? []) title.font = { size: 13, color: ink };
+  plot(node, data, { ...layout, title: undefined, margin: { l: 8, r: 8, t: 36, b: 8 }, uirevision: "kept" });
+}
+
+function chartControls() {
+  const axes = ["step", "tokens", "time"].map((x) =>
+    el("button", { type: "button", onclick: () => address.change({ x, from: null, to: null }) }, x));
+  const slider = el("input", { type: "range", min: 0, max: 0.99, step: 0.01, onchange: () => address.change({ smooth: slider.value }) });
+  const box = (key) => el("input", { type: "checkbox", onchange: ({ target }) => address.change({ [key]: target.checked ? 1 : null }) });
+  const [log, logx] = [box("log"), box("logx")];
+  const zoomBy = (factor) => () => {
+    const { range, type } = document.querySelector(".js-plotly-plot").layout.xaxis;
+    const [from, to] = [range[1] - factor * (range[1] - range[0]), range[1]].map((end) => (type === "log" ? 10 ** end : end));
+    address.change({ from: Number(from.toPrecision(8)), to: Number(to.toPrecision(8)) });
+  };
+  const reset = el("button", { type: "button", onclick: () => address.change({ from: null, to: null }) }, "Reset zoom");
+  const node = el("div", { class: "row" },
+    el("div", { class: "choice", role: "group", "aria-label": "Axis" }, axes),
+    el("label", {}, "Smoothing", slider), el("label", {}, log, "Log y"), el("label", {}, logx, "Log x"),
+    el("div", { class: "choice" }, el("button", { type: "button", onclick: zoomBy(0.5) }, "Later half"), reset),
+    el("span", { class: "soft wide" }, "Drag across a chart to zoom."));
+  node.update = (query) => {
+    for (const button of axes) button.setAttribute("aria-pressed", button.textContent === (query.get("x") ?? "step"));
+    if (document.activeElement !== slider) slider.value = query.get("smooth") ?? USUAL_SMOOTHING;
+    [log.checked, logx.checked, reset.disabled] = [query.has("log"), query.has("logx"), !query.has("from")];
+  };
+  return node;
+}

@@ -1,0 +1,158 @@
+"use strict";
+// Each view builds its frame once, and returns the function that brings it up to date.
+
+const progressBar = (run) => {
+  const done = el("span");
+  done.style.width = `${100 * (run.progress ?? 0)}%`;
+  return [el("span", { class: `bar ${run.state}` }, done), show.share(run.progress)];
+};
+
+const COLUMNS = [
+  ["name", "Run", "name", (run) => el("a", { href: address.to("run", { name: run.name }) }, run.name)],
+  ["state", "State", "", (run) => badge(run.state)],
+  ["progress", "Progress", "number", progressBar],
+  ["step", "Step", "number wide", (run) => show.whole(run.step)],
+  ["loss", "Loss", "number", (run) => show.loss(run.loss)],
+  ["val_loss", "Validation", "number wide", (run) => show.loss(run.val_loss)],
+  ["tokens_per_s", "Tokens/s", "number wide", (run) => show.short(run.tokens_per_s)],
+  ["seconds_left", "Left", "number", (run) => show.time(run.seconds_left)],
+  ["updated", "Last event", "event wide", (run) => run.last_event],
+];
+
+function runTable() {
+  const [head, body] = [el("tr"), el("tbody")];
+  const search = el("input", { type: "search", placeholder: "Filter by name or state", "aria-label": "Filter",
+    oninput: () => address.change({ q: search.value }) });
+  const picked = () => address.query.getAll("pick");
+  const compare = el("button", { type: "button", class: "primary",
+    onclick: () => (location.hash = address.to("compare", picked().map((name) => ["run", name]))) });
+  const count = el("span", { class: "soft" });
+  const node = el("section", { class: "card" },
+    el("div", { class: "row" }, search, compare, count), el("div", { class: "scroll" }, el("table", {}, el("thead", {}, head), body)));
+
+  const pick = (name) => el("input", { type: "checkbox", checked: picked().includes(name), "aria-label": `Select ${name}`,
+    onchange: ({ target }) => address.change({ pick: picked().filter((other) => other !== name).concat(target.checked ? name : []) }) });
+  node.update = (runs, query) => {
+    const sort = query.get("sort") ?? "-updated";
+    const [key, sign] = [sort.replace("-", ""), sort.startsWith("-") ? -1 : 1];
+    const words = (query.get("q") ?? "").toLowerCase().split(/\s+/);
+    const shown = runs.filter((run) => words.every((word) => `${run.name} ${run.state}`.toLowerCase().includes(word)));
+    const order = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
+    // Jobs at work would swap places at every refresh.
+    const value = (run) => (key === "updated" && run.state === "running" ? Number.MAX_VALUE : run[key]);
+    shown.sort((a, b) => (a[key] == null) - (b[key] == null) || sign * order(value(a), value(b)) || order(a.name, b.name));
+    if (document.activeElement !== search) search.value = query.get("q") ?? "";
+    compare.textContent = picked().length ? `Compare ${picked().length}` : "Select runs to compare";
+    compare.disabled = picked().length < 2;
+    count.textContent = `${shown.length} of ${runs.length}`;
+    fill(head, el("th"), COLUMNS.map(([column, title, kind]) => el("th", { class: kind },
+      el("button", { type: "button", onclick: () => address.change({ sort: address.query.get("sort") === column ? `-${column}` : column }) },
+        title, column === key && (sign > 0 ? " ↑" : " ↓")))));
+    // Row by row, so that a live run does not take the click that was meant for another.
+    while (body.children.length > shown.length) body.lastChild.remove();
+    shown.forEach((run, index) => fill(body.children[index] ?? body.appendChild(el("tr")),
+      el("td", {}, pick(run.name)), COLUMNS.map(([, , kind, cell]) => el("td", { class: kind }, cell(run)))));
+  };
+  return node;
+}
+
+const emptyState = (title, words, command) =>
+  el("div", { class: "card empty" }, el("h1", {}, title), el("p", { class: "soft" }, words), el("pre", {}, command));
+
+function runsView(main) {
+  const [empty, table] = [el("div"), runTable()];
+  main.append(empty, table);
+  return ({ root, runs }, query) => {
+    const command = root.endsWith("/runs") ? "widthwise train" : `widthwise train run.root='${root.replaceAll("'", "'\\''")}'`;
+    fill(empty, !runs.length && emptyState("No runs yet", `Start one in ${root}, and it will appear here.`, command));
+    table.hidden = !runs.length;
+    table.update(runs, query);
+  };
+}
+
+function studiesView(main) {
+  return ({ studies }) => fill(main, studies.length
+    ? studies.map((study) => el("section", { class: "card" },
+      el("div", { class: "row" }, el("a", { href: address.to("study", { name: study.name }) }, el("b", {}, study.name)), badge(study.kind)),
+      el("p", {}, study.finding)))
+    : emptyState("No studies yet", "A study is many runs and one answer. This one finds your learning rate.", "widthwise sweep"));
+}
+
+function eventLine(event) {
+  const line = [el("span", { class: "step" }, `step ${show.whole(event.step)}`), badge(event.kind), event.message.replace(/^spike: /, "")];
+  if (event.kind === "sample") return el("details", {}, el("summary", {}, line), el("pre", {}, event.prompt + event.sample));
+  if (event.kind !== "spike") return el("div", { id: `event-${event.index}` }, line);
+  const growth = (layer) => `${layer.layer} (${layer.growth == null ? "not finite" : `${show.short(layer.growth)}x its usual`})`;
+  return el("details", { id: `event-${event.index}` }, el("summary", {}, line),
+    el("h3", {}, "What was done"), event.done.map((words) => el("p", {}, words)),
+    el("h3", {}, "The text with the highest loss"),
+    (event.sequences ?? []).map((one) => [el("p", { class: "soft" }, `${one.source}, loss ${show.loss(one.loss)}`), el("pre", {}, one.excerpt)]),
+    el("h3", {}, "The gradients that grew most"), el("p", {}, (event.layers ?? []).map(growth).join(", ")));
+}
+
+const settingsTable = (header, rows) => el("div", { class: "scroll" }, el("table", { class: "settings" },
+  header && el("thead", {}, el("tr", {}, header.map((cell) => el("th", {}, cell)))),
+  el("tbody", {}, rows.map(([key, ...values]) => el("tr", {}, el("td", { class: "soft" }, key), values.map((value) => el("td", {}, show.setting(value))))))));
+
+function runView(main) {
+  const [title, verdict, facts] = [el("div", { class: "row" }), el("div"), el("dl", { class: "card facts" })];
+  const [controls, grid, events, more] = [chartControls(), el("div", { class: "charts" }), el("div", { class: "events" }), el("div")];
+  const [sample, settings] = [el("div"), el("div")];
+  main.append(title, verdict, facts, controls, grid, el("section", { class: "card" }, el("h2", {}, "Events"), more, events), sample, settings);
+  let opened = null;
+  return (view, query) => {
+    const { run } = view;
+    fill(title, el("h1", {}, run.name), badge(run.state), run.slurm_id && el("span", { class: "soft" }, `Slurm job ${run.slurm_id}`));
+    fill(verdict, el("section", { class: `card verdict ${view.verdict.tone}` },
+      el("h2", {}, view.verdict.headline), view.verdict.details.map((words) => el("p", {}, words))));
+    fill(facts, Object.entries({
+      Progress: show.share(run.progress), Step: show.whole(run.step), Tokens: show.short(run.tokens), Loss: show.loss(run.loss),
+      Validation: show.loss(run.val_loss), "Tokens a second": show.short(run.tokens_per_s), MFU: show.share(run.mfu),
+      "Time left": show.time(run.seconds_left), Parameters: show.short(run.parameters),
+    }).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
+    controls.update(query);
+    drawCharts(grid, view.charts, query);
+    const open = [...events.querySelectorAll("[open][id]")].map((node) => node.id);
+    fill(more, view.earlier_events > 0 && el("p", { class: "soft" }, `${show.whole(view.earlier_events)} earlier ones are in events.jsonl.`));
+    fill(events, view.events.map(eventLine));
+    for (const id of open) document.getElementById(id)?.setAttribute("open", "");
+    if (opened !== (opened = query.get("event"))) {
+      const node = document.getElementById(`event-${opened}`);
+      node?.setAttribute("open", "");
+      node?.scrollIntoView({ block: "center" });
+    }
+    fill(sample, run.sample && el("section", { class: "card" }, el("h2", {}, "Sample"), el("pre", {}, el("b", {}, run.prompt), run.sample)));
+    fill(settings, el("details", { class: "card" }, el("summary", {}, el("b", {}, "Config")), settingsTable(null, Object.entries(view.config))));
+  };
+}
+
+function compareView(main) {
+  const [title, controls, grid, differences] = [el("div"), chartControls(), el("div", { class: "charts pairs" }), el("section", { class: "card" })];
+  main.append(title, differences, controls, grid);
+  return ({ charts, configs, damaged }, query) => {
+    const names = query.getAll("run").filter((name) => Object.hasOwn(configs, name));
+    const keys = Object.keys(configs[names[0]] ?? {}).filter((key) => !key.startsWith("run."));
+    const rows = keys.map((key) => [key, ...names.map((name) => configs[name][key])])
+      .filter(([, ...values]) => new Set(values.map(show.setting)).size > 1);
+    const links = names.map((name) => el("a", { href: address.to("run", { name }) }, name));
+    fill(title, el("h1", {}, `Comparing ${names.length} runs`),
+      Object.entries(damaged).map(([name, why]) => el("p", { class: "soft" }, `${name} is left out: ${why}`)));
+    fill(differences, el("h2", {}, "How their configs differ"),
+      rows.length ? settingsTable(["", ...links], rows) : el("p", { class: "soft" }, "They are the same."));
+    controls.update(query);
+    drawCharts(grid, charts, query);
+  };
+}
+
+function studyView(main) {
+  const [title, answer, picture, table] = [el("div", { class: "row" }), el("section", { class: "card verdict" }), el("div"), runTable()];
+  const card = el("section", { class: "card" }, picture);
+  main.append(title, answer, card, table);
+  return ({ kind, finding, figure, runs }, query) => {
+    fill(title, el("h1", {}, query.get("name")), badge(kind));
+    fill(answer, el("h2", {}, finding[0]), finding.slice(1).map((words) => el("p", {}, words)));
+    [card.hidden, table.hidden] = [!figure, !runs.length];
+    if (figure) drawStudy(picture, figure);
+    table.update(runs, query);
+  };
+}

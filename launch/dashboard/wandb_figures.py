@@ -1,0 +1,24 @@
+"""A job's W&B process: the mirror of its rows, and at the end the figures that W&B's own panels cannot draw."""
+
+from typing import Any
+
+from ...trainer.tracking import wandb_client, wandb_mirror
+from ...trainer.tracking.folder import RunFolder
+
+
+def figures(folder: RunFolder) -> dict[str, Any]:
+    from plotly.graph_objects import Figure
+
+    from .charts import of_run
+    from .series import Series
+
+    drawn = {}
+    for chart in of_run(Series(folder).refresh(), folder.config()):
+        if chart["id"] in ("loss", "noise", "layers") and chart["figure"]["data"]:
+            figure = Figure(chart["figure"]).update_layout(title=chart["title"], template="plotly_white")
+            drawn[f"figures/{chart['id']}"] = wandb_client.client().Plotly(figure)
+    return drawn
+
+
+if __name__ == "__main__":
+    wandb_mirror.main(figures)

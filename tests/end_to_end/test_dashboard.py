@@ -1,0 +1,181 @@
+"""The dashboard and the report, in a real Chromium, on runs that the trainer made."""
+
+import json
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support import CLI, TROUBLED, Troubled, new_run, tiny, train_here, widthwise
+from widthwise.launch.compose import Request
+from widthwise.launch.studies.coordinates import coordinate_check
+from widthwise.trainer.loop import Trainer
+from widthwise.trainer.world import World
+
+EVIL = """<img src=x onerror="window.hacked=1"> <b>&amp; #?"""
+MARKUP = "</script><script>window.hacked=1</script>"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, text):
+    root = tmp_path_factory.mktemp("dashboard") / "runs"
+    (marked := root.with_name("marked.txt")).write_text(text.read_text().replace("\n", "<i>\n"))
+    train_here(root / "troubled", marked, *TROUBLED, "eval.every=25", kind=Troubled)
+    train_here(root / EVIL, text, "optim.lr=0.002", f"eval.prompt={MARKUP}", "eval.sample_tokens=5")
+    (new_run(root / "broken", text).path / "config.yaml").write_text("version: 1\nmodel: [")
+    small = ("coord_check.widths=[32,64,96,128]", "coord_check.seeds=1", f"coord_check.dir={root / 'check'}")
+    coordinate_check(Request(tiny(*small, f"data.train={text}")))
+    return root
+
+
+@contextmanager
+def served(root):
+    with subprocess.Popen([*CLI, "dashboard", str(root), "--port", "0", "--json"], stdout=subprocess.PIPE) as server:
+        try:
+            yield json.loads(server.stdout.readline())["url"]
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def url(root):
+    with served(root) as found:
+        yield found
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(
+            executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        )
+
+
+@pytest.fixture
+def page(browser):
+    """No script may fail or be injected, and nothing may be fetched from elsewhere."""
+    page, errors, asked = browser.new_page(viewport={"width": 1300, "height": 900}), [], []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("request", lambda request: asked.append(request.url))
+    yield page
+    assert not errors and not page.evaluate("window.hacked")
+    assert all(one.startswith(("http://127.0.0.1:", "file:", "data:", "blob:")) for one in asked)
+    page.close()
+
+
+@pytest.fixture(scope="module", params=["live", "report"])
+def home(request, root):
+    if request.param == "live":
+        return request.getfixturevalue("url")
+    widthwise("report", root, "--out", out := root.with_name("my report.html"))
+    return out.as_uri()
+
+
+def traces(page, chart="loss"):
+    page.wait_for_selector(f'[data-id="{chart}"] .main-svg')
+    return {one["name"]: one for one in page.eval_on_selector(f'[data-id="{chart}"] .plot', "node => node.data")}
+
+
+def names(page):
+    return page.locator("td.name")
+
+
+def test_the_table_sorts_filters_and_compares(page, home):
+    page.goto(home)
+    expect(names(page)).to_have_count(3)
+    expect(page.locator("tr", has_text="broken").locator(".badge")).to_have_text("damaged")
+    page.get_by_role("button", name="Loss").click()
+    expect(names(page)).to_have_text(["troubled", EVIL, "broken"])
+    page.get_by_label("Filter").fill("finished")
+    expect(names(page)).to_have_count(2)
+    for name in ("troubled", EVIL):
+        page.get_by_label(f"Select {name}").check()
+    page.get_by_role("button", name="Compare 2").click()
+    expect(page.locator(".settings tr", has_text="optim.lr").locator("td")).to_have_text(["optim.lr", "0.01", "0.002"])
+    expect(page.locator(".settings")).not_to_contain_text("model.width")
+    expect(page.locator('[data-id="loss"] .legendtext')).to_have_count(2)
+    assert set(page.locator('[data-id="loss"] .legendtext').all_text_contents()) == {"troubled", EVIL}
+
+
+def test_a_run_gives_its_verdict_and_a_spike_opens_to_its_text(page, home):
+    page.goto(f"{home}#/run?name=troubled")
+    expect(page.locator(".verdict h2")).to_contain_text("Recovered from 2 spikes and 1 divergence")
+    drawn = traces(page)
+    assert drawn["spike"]["x"] == [60, 100] and max(drawn["abandoned"]["y"]) > 2 * drawn["training"]["y"][-1]
+    assert drawn["training"]["x"] == list(range(1, 151)) and set(traces(page, "gradient")["clip"]["y"]) == {1}
+    mark = page.locator('[data-id="loss"] .trace.scatter').nth(4).locator(".point").first.bounding_box()
+    page.mouse.click(mark["x"] + mark["width"] / 2, mark["y"] + mark["height"] / 2)
+    opened = page.locator(".events details[open]")
+    expect(opened).to_contain_text("Skipped step 60")
+    expect(opened).to_contain_text("marked.txt")
+    assert "<i>" in opened.inner_text() and not opened.locator("i").count()
+
+
+def test_an_address_holds_the_axis_the_smoothing_the_scale_and_the_zoom(page, home):
+    page.goto(f"{home}#/run?name=troubled&smooth=0")
+    rough = traces(page)["training"]["y"]
+    page.get_by_role("button", name="tokens", exact=True).click()
+    expect(page.locator('[data-id="loss"] .xtitle')).to_have_text("tokens")
+    page.get_by_label("Log y").check()
+    page.get_by_label("Smoothing").fill("0.9")
+    box = page.locator('[data-id="loss"] .nsewdrag').bounding_box()
+    page.mouse.move(box["x"] + 0.3 * box["width"], box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.6 * box["width"], box["y"] + 60, steps=5)
+    page.mouse.up()
+    page.wait_for_url("**from=*")
+    shared = page.url
+    page.goto("about:blank")
+    page.goto(shared)
+    line = traces(page)["training"]
+    assert line["y"][line["x"].index(60 * 256)] < rough[59] / 2
+    layouts = page.eval_on_selector_all(".js-plotly-plot", "nodes => nodes.map(node => node.layout)")
+    assert layouts[0]["yaxis"]["type"] == "log"
+    assert all(one["xaxis"]["range"] == pytest.approx([0.3 * 38400, 0.6 * 38400], rel=0.2) for one in layouts)
+
+
+def test_names_and_samples_stay_text_on_a_phone_in_the_dark(page, home):
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(home)
+    page.get_by_role("button", name="Dark").click()
+    for step in (EVIL, "Studies", "check"):
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        page.get_by_role("link", name=step, exact=True).click()
+        if step == EVIL:
+            expect(page.locator("h1")).to_have_text(EVIL)
+            expect(page.locator("pre b")).to_have_text(MARKUP)
+    expect(page.locator(".verdict h2")).to_contain_text("from width 32 to 128")
+    expect(page.locator(".subplot")).to_have_count(3)
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 19, 26)"
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_a_damaged_run_says_why(page, home):
+    page.goto(f"{home}#/run?name=broken")
+    expect(page.locator(".verdict")).to_contain_text("is not a run's config")
+
+
+def test_an_empty_page_gives_the_command_and_then_follows_a_run(page, tmp_path, text):
+    with served(tmp_path) as address:
+        page.goto(address)
+        expect(page.locator(".empty pre")).to_contain_text("widthwise train")
+        folder = new_run(tmp_path / "live", text, "train.steps=40")
+
+        class Watched(Trainer):
+            def backward(self):
+                if self.progress.step == 10:
+                    page.get_by_role("link", name="live").click()
+                if self.progress.step in (10, 25):
+                    expect(page.locator(".facts dd").nth(1)).to_have_text(str(self.progress.step))
+                    expect(page.locator("h1 + .badge")).to_have_text("running")
+                    assert traces(page)["training"]["x"][-1] == self.progress.step
+                return super().backward()
+
+        with folder.locked():
+            Watched(folder.config(), folder, World()).run()
+        expect(page.locator("h1 + .badge")).to_have_text("finished")
