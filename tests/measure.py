@@ -34,7 +34,7 @@ def noise(scratch, *overrides):
         config = on_this_machine(requested(Request((*overrides, "launch.nproc=1", f"noise.{name}"))))
         ours = Ours(config, prepare(config.data), scratch / name, World())
         works[name] = lambda ours=ours: [ours.step() for _ in range(8)]
-    off, *others = (times := alternate(works, 2, 30, World().device)).values()
+    off, *others = (times := alternate(works, 2, 100, World().device)).values()
     for name, taken in zip(list(times)[1:], others, strict=True):
         ratios = statistics.quantiles([a / b - 1 for a, b in zip(taken, off, strict=True)])
         print(f"noise.{name}: {ratios[1]:+.1%} (quartiles {ratios[0]:+.1%}, {ratios[2]:+.1%})")

@@ -4,9 +4,10 @@ A key added after a release needs a default here that keeps older run folders be
 """
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
@@ -312,10 +313,14 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     return f"there is no config key {key}; {hint}"
 
 
+# Building one takes 20 ms, and the dashboard reads hundreds of configs.
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
 def parse(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Plain values into the dataclass `kind`, or a UserError that names each bad key."""
     try:
-        return TypeAdapter(kind).validate_python(values)
+        return cast(T, _adapter(kind).validate_python(values))
     except ValidationError as invalid:
         keys = keys_of(kind, prefix)
         problems: dict[str, str] = {}

@@ -46,8 +46,7 @@ def _views(library: Library) -> dict[str, Any]:
 
 
 def _inlined(link: re.Match[str]) -> str:
-    name = link[1] or link[2]
-    text = (PLOTLY if name == PLOTLY.name else PAGE / name).read_text("utf-8")
+    text = (PAGE / (link[1] or link[2])).read_text("utf-8")
     return f"<script>{text}</script>" if link[1] else f"<style>{text}</style>"
 
 
@@ -66,5 +65,6 @@ def report(chosen: list[Path], out: str) -> dict[str, Any]:
         for part in (head, tail)
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, f'{head}<script type="application/json" id="views">{data}</script>{tail}')
+    held = f'<script type="application/json" id="views">{data}</script><script>{PLOTLY.read_text("utf-8")}</script>'
+    files.write_text(path, head + held + tail)
     return {"out": str(path), "runs": len(views["run"]), "studies": len(views["study"]), "bytes": path.stat().st_size}

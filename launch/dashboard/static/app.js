@@ -51,7 +51,8 @@ async function render(again = false) {
   if (!main.children.length) main.append(el("p", { class: "soft" }, "Reading the runs…"));
   let data;
   try {
-    data = report ? fromReport(source, query) ?? { error: "That is not in this report." } : await fromServer(source, asked, again);
+    const answer = report ? fromReport(source, query) ?? { error: "That is not in this report." } : fromServer(source, asked, again);
+    [data] = await Promise.all([answer, source !== "index" && withPlotly()]);
     live.textContent = report ? `Report of ${new Date(1000 * report.made).toLocaleString()}` : "Live";
     live.className = "";
   } catch {

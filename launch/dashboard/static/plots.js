@@ -2,6 +2,13 @@
 // The server draws the figures. Here they get the page's colours, and the reader's smoothing, scale and zoom.
 
 const USUAL_SMOOTHING = 0.6;
+let loading;
+
+// Plotly is slow to start, so only a view with charts asks for it. A report holds it already.
+function withPlotly() {
+  return window.Plotly ?? (loading ??= new Promise((onload, onerror) =>
+    document.head.append(el("script", { src: "plotly.min.js", onload, onerror }))).finally(() => (loading = null)));
+}
 
 function template() {
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
@@ -70,7 +77,14 @@ function drawCharts(grid, charts, query) {
   const cardOf = (chart) => el("section", { class: "card", "data-id": chart.id },
     el("h2", {}, chart.title), el("div", { class: "plot" }), el("div", { class: "note" }, chart.note));
   if (!grid.children.length) grid.append(...charts.map(cardOf));
-  charts.forEach((chart, index) => drawChart(grid.children[index], chart, query));
+  // One at a time, so that the first is seen at once and the page answers meanwhile.
+  const drawFrom = (index) => {
+    if (index >= charts.length || !grid.isConnected) return;
+    grid.next = setTimeout(drawFrom, 0, index + 1);
+    drawChart(grid.children[index], charts[index], query);
+  };
+  clearTimeout(grid.next);
+  drawFrom(0);
 }
 
 function drawStudy(node, figure) {
