@@ -34,7 +34,8 @@ def brute_force(folder, most=4000):
     count = len(chosen)
     mean_squared = (total / count).square().sum().item()
     variance = (squares / count - mean_squared) * count / (count - 1)
-    return sequences.seq_len * variance / (mean_squared - variance / count)
+    unseen = 1 - count / sequences.count  # with every sequence in it, the mean is the true gradient
+    return sequences.seq_len * variance / (mean_squared - unseen * variance / count)
 
 
 def as_read(folder, world, steps=300, **changes):
@@ -59,4 +60,6 @@ if __name__ == "__main__":
         Path(sys.argv[2]).write_text(json.dumps(as_read(run, join(config_of("launch.nproc=2").launch), 600)))
     else:
         on_ranks(2, __file__, run.path, note := run.path / "two-ranks.json")
-        print("per-sequence", brute_force(run), "\none rank", as_read(run, World(), 600), "\ntwo", note.read_text())
+        print(
+            "per-sequence", brute_force(run, None), "\none rank", as_read(run, World(), 600), "\ntwo", note.read_text()
+        )

@@ -28,6 +28,7 @@ def _panels(
     rows = -(-len(titles) // columns)
     figure = make_subplots(rows, columns, subplot_titles=list(titles), vertical_spacing=0.3 / rows, **options)
     figure.update_layout(template="plotly_white", title=title, height=150 + 350 * rows, margin={"t": 90, "b": 60})
+    figure.update_layout(legend_tracegroupgap=0)
     return figure, [{"row": 1 + index // columns, "col": 1 + index % columns} for index in range(len(titles))]
 
 
@@ -100,7 +101,7 @@ def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]], columns
             series = {"name": label, "legendgroup": label, "showlegend": key == "loss", "line": line, "mode": "lines"}
             figure.add_scatter(x=curve["step"], y=_smoothed(curve[key]), **series, **place)
     figure.update_xaxes(title="step")
-    figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete")
+    figure.update_yaxes(type="log", nticks=6, minorloglabels="complete")
     return figure
 
 
@@ -166,7 +167,7 @@ def _of_study(path: Path, kind: str, result: Mapping[str, Any], layout: dict[str
     match kind:
         case "sweep" if result["best_lr"]:
             curves = result.get("curves") or {f"width {result['proxy']['width']}": result}
-            return loss_against_rate({f"Proxy for width {result['target']['width']}": curves}, **layout)
+            return loss_against_rate({f"Proxy for width {result['target']['width']} (★ the winner)": curves}, **layout)
         case "transfer":
             return loss_against_rate(result["families"], **layout)
         case "coord-check":

@@ -117,8 +117,8 @@ class Library:
         ]
         return {
             "run": run
-            | {key: summary.get(key) for key in ("parameters", "prompt", "sample")}
-            | {"mfu": series.last("perf/mfu")},
+            | {key: summary.get(key) for key in ("prompt", "sample")}
+            | {"mfu": series.last("perf/mfu"), "parameters": config.model.parameters},
             "verdict": verdict(run, series, config),
             "charts": charts.of_run(series, config, axis, span),
             "events": events,

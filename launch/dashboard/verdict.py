@@ -36,7 +36,8 @@ def _health(run: dict[str, Any], series: Series) -> tuple[str, str]:
 
 def _batch(series: Series, config: Config) -> tuple[str | None, str] | None:
     form = "noise/adam_" if series.last("noise/adam_scale_tokens") else "noise/"
-    batch, scale = series.last("noise/batch_tokens"), series.last(f"{form}scale_tokens")
+    batch = series.column("noise/batch_tokens").values[-2:].max(initial=0)  # a ramp's last step takes what is left
+    scale = series.last(f"{form}scale_tokens")
     if not (batch and scale) or series.step[-1] <= (config.schedule.warmup or 0):
         return None
     facts = f"The batch is {batch:,.0f} tokens, and the noise scale about {scale:,.0f}."

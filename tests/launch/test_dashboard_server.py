@@ -88,6 +88,13 @@ def test_the_verdict_names_a_divergence_and_a_batch_far_too_large(tmp_path, text
     assert large["tone"] == "warn" and large["headline"].endswith("x above the estimate")
 
 
+def test_a_ramps_short_last_step_is_not_taken_for_its_batch(tmp_path, text):
+    ramp = ("train.steps=202", "train.batch_size=4", "model.seq_len=16", "ramp.schedule=[[0.1,16]]", "noise.every=1")
+    folder = train_here(tmp_path / "run", text, *ramp, "schedule.warmup=1").folder
+    assert folder.metrics.rows()[-1]["noise/batch_tokens"] < 256
+    assert Library(tmp_path).run("run")["verdict"]["details"][0].startswith("The batch is 256 tokens")
+
+
 @pytest.mark.parametrize("narrow", [False, True])
 def test_studies_give_their_answer_their_figure_and_their_runs(tmp_path, text, in_process, narrow):
     options = tiny(f"data.train={text}", "train.steps=4", "sweep.parallel=1", "ablate.parallel=1", "sweep.widen=0")

@@ -86,8 +86,7 @@ class Recovery:
 
     def describe(self, config: Config, from_step: int) -> str:
         optim = self.applied_to(config.optim)
-        batches = sum(stop - start for start, stop in self.skipped) // config.train.batch_size
-        changes = [f"{batches} batches left out in all"]
+        changes = [f"{sum(stop - start for start, stop in self.skipped):,} sequences left out in all"]
         for name in ("lr", "clip", "beta2"):
             if (value := getattr(optim, name)) and value != getattr(config.optim, name):
                 changes.append(f"{name} now {value:.3g}")

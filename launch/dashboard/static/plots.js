@@ -55,6 +55,7 @@ function drawChart(card, chart, query) {
     layout.xaxis.range &&= layout.xaxis.range.map((end) => Math.log10(Math.max(end, 1e-3)));
   }
   layout.yaxis.fixedrange = true;
+  if (layout.yaxis.type === "log") layout.yaxis.nticks = 4;
   layout.margin = { l: 8, r: 8, t: 8, b: 8 };
   layout.legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
   layout.legend.uirevision = "kept";

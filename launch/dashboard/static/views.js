@@ -4,7 +4,7 @@
 const progressBar = (run) => {
   const done = el("span");
   done.style.width = `${100 * (run.progress ?? 0)}%`;
-  return [el("span", { class: `bar ${run.state}` }, done), show.share(run.progress)];
+  return [el("span", { class: `bar ${run.state}` }, done), el("span", { class: "share" }, show.share(run.progress))];
 };
 
 const COLUMNS = [
