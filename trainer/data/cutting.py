@@ -9,7 +9,7 @@ import numpy as np
 
 from .tokenizer import ByteTokenizer, Tokenizer
 
-PIECE = 2**16  # characters
+PIECE = 2**14  # characters; the library is slower on longer texts
 _CONTEXT = 128
 _REACH = 2048  # how far past a piece's length a place to cut is looked for
 _WORD_END = re.compile(r"(?<=\w)\s|(?<=\w)\W")
@@ -29,7 +29,7 @@ def _cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int, int]:
     if not isinstance(tokenizer, ByteTokenizer):
         word_ends = (found.start() for found in _WORD_END.finditer(text, start, start + _REACH))
         for at in itertools.chain(itertools.islice(word_ends, 16), range(start, start + 16)):
-            before, across = tokenizer.encode_each([text[at - _CONTEXT : at], text[at - _CONTEXT : at + _CONTEXT]])
+            before, across = (tokenizer.encode(text[at - _CONTEXT : end]) for end in (at, at + _CONTEXT))
             if np.array_equal(before, across[: len(before)]):
                 return at, at - _CONTEXT, len(before)
     return start, start, 0

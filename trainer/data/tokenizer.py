@@ -89,11 +89,14 @@ class LibraryTokenizer:
         return hashlib.sha256(f"{self._inner.to_str()}{self._settings}".encode()).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
-        return self.encode_each([text])[0]
+        """On this thread, so that it does not wait behind a batch."""
+        return self._ids([self._inner.encode(text, add_special_tokens=False)])[0]
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         """On all cores."""
-        encoded = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        return self._ids(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+
+    def _ids(self, encoded: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
         each = [np.array(one.ids, dtype=np.uint32) for one in encoded]
         if each and self._is_control[np.concatenate(each)].any():
             return [np.array([part for i in ids.tolist() for part in self._as_text(i)], np.uint32) for ids in each]
