@@ -22,10 +22,11 @@ from .world import World
 # Added to the second moment, as a share of its tensor's mean. A rare token's row has almost none, and
 # would swamp the norm, though Adam's real update of it is bounded.
 _FLOOR = 0.01
+_SMALL = 2**17  # on a CPU, one call is faster than BLAS up to here, and accurate enough
 
 
 def _norm(gradient: Tensor) -> Tensor:
-    if gradient.is_cuda:
+    if gradient.is_cuda or gradient.numel() <= _SMALL:
         return torch.linalg.vector_norm(gradient, dtype=torch.float32)
     return squared_norms([gradient], gradient.device)[0].sqrt()
 
