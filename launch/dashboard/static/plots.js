@@ -56,7 +56,9 @@ function drawChart(card, chart, query) {
   }
   layout.yaxis.fixedrange = true;
   if (layout.yaxis.type === "log") layout.yaxis.nticks = 4;
-  layout.margin = { l: 8, r: 8, t: 8, b: 8 };
+  // Room for the usual labels: a chart that has to widen a margin is drawn twice.
+  layout.margin = { l: 48, r: 8, t: layout.showlegend ? 44 : 8, b: 48 };
+  if (chart.id === "layers" && !narrow.matches) Object.assign(layout.margin, { l: 132, r: 96 });
   layout.legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
   layout.legend.uirevision = "kept";
   const first = !node.on;
