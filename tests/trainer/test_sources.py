@@ -67,6 +67,7 @@ SAVED = {
     "array.json": (json.dumps(ROWS, indent=2).encode("utf-8-sig"),),
     "strings.json.zst": (zstd(json.dumps(TEXTS).encode()),),
     "wrapped.json": (json.dumps({"version": "1", "data": ROWS}).encode(),),
+    "named.json": (json.dumps({"name": "mine", "texts": TEXTS}).encode(), "data.text_column=texts"),
     "a.csv": (as_csv().encode(),),
     "excel.CSV": ((as_csv(ending="\r\n") + "\r\n").encode("utf-8-sig"),),
     "a.csv.xz": (lzma.compress(as_csv().encode()),),
@@ -107,6 +108,9 @@ def test_every_way_to_save_a_table_gives_the_same_tokens(tmp_path, name):
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: half of a surrogate"),
         ("a.json", '[\n{"text": "a"},\n{"text": oops}]', "line 3 is not JSON"),
         ("a.json", '[{"text": "a"},', "is not JSON"),
+        ("a.json", '[{"id": "a1", "turns": [{"value": "Hello"}]}, {"id": "a2"}]', "data.text_column="),
+        ("a.json", '{"name": "mine", "texts": ["one", "two"]}', "data.text_column="),
+        ("a.json", '{"version": "1.0", "train": ["one"], "test": ["two"]}', "data.text_column="),
         ("a.jsonl.gz", gzip.compress(JSONL.encode() * 99)[:-20], "damaged"),
         ("a.txt.zst", zstd(random.Random(0).randbytes(400_000).hex().encode())[:-999], "damaged"),
         ("a.jsonl.zst", zstd(JSONL.encode() + b"\n" * 400_000)[:-3], "damaged"),
@@ -124,7 +128,9 @@ def test_a_broken_or_ambiguous_file_is_named(tmp_path, name, content, said):
 def test_the_column_is_found_when_only_one_can_be_text(tmp_path):
     (tmp_path / "a.csv").write_text("id,stars,review\nx1,4,fine\nx2,1,007\n")
     (tmp_path / "a.jsonl").write_text('{"url": "u", "review": "fine"}\n{"url": "v", "review": "007"}\n{"url": "w"}')
-    assert read(tmp_path / "a.csv")[0] == read(tmp_path / "a.jsonl")[0] == [*b"fine", 256, *b"007", 256]
+    (tmp_path / "b.jsonl").write_text('{"source": "fine", "tags": ["a"]}\n{"source": "007", "ids": [1, 2, 3]}')
+    for name in ("a.csv", "a.jsonl", "b.jsonl"):
+        assert read(tmp_path / name)[0] == [*b"fine", 256, *b"007", 256]
 
 
 def test_json_is_read_right_wherever_its_pieces_end(tmp_path, monkeypatch):

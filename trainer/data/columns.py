@@ -18,13 +18,27 @@ def named(names: Sequence[str], wanted: str) -> list[str]:
     return [wanted] if wanted in names else [name for name in names if name.strip().lower() == wanted.lower()]
 
 
+def _characters(value: Any) -> int:
+    total, waiting = 0, [value]
+    while waiting:
+        if isinstance(one := waiting.pop(), str):
+            total += len(one)
+        elif isinstance(one, list | dict):
+            waiting += one.values() if isinstance(one, dict) else one
+    return total
+
+
 def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, place: str) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
     matches = named(names, wanted or "text")
     if not matches and wanted is None:
-        matches = [name for name in names if all(isinstance(row.get(name), str | None) for row in rows)]
-        if len(matches) > 1:
-            matches = [name for name in matches if not _BOOKKEEPING.fullmatch(name.strip())]
+        possible = [name for name in names if not _BOOKKEEPING.fullmatch(name.strip())]
+        texts = [name for name in names if all(isinstance(row.get(name), str | None) for row in rows)]
+        matches = [name for name in texts if name in possible] or named(texts, "source")  # alone, it is code
+        if len(matches) == 1 and matches[0].strip().lower() not in USUAL_NAMES:
+            # A title or a version may stand beside a nested column that holds the real text.
+            sizes = {name: _characters([row.get(name) for row in rows]) for name in (*matches, *possible)}
+            matches = [name for name in sizes if name == matches[0] or sizes[name] > sizes[matches[0]]]
     if len(matches) != 1:
         raise unclear(names, place)
     return matches[0]

@@ -81,7 +81,9 @@ def json_file(path: Path, source: Source) -> Iterator[str]:
         lists = [value for value in whole.values() if isinstance(value, list) and value]
         texts = [name for name, value in whole.items() if isinstance(value, str)]
         own_text = any(named(texts, name) for name in _wanted(source))
-        if len(lists) == 1 and not own_text and (isinstance(lists[0][0], dict) or not texts):  # {"data": [...]}
+        if isinstance(chosen := whole.get(source.text_column), list):  # {"name": ..., "texts": [...]}
+            first = [(1, row) for row in chosen]
+        elif len(lists) == 1 and not own_text and (isinstance(lists[0][0], dict) or not texts):  # {"data": [...]}
             first = [(1, row) for row in lists[0]]
     return _json_texts(itertools.chain(first, values), path, source)
 
