@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 Mask = Tensor | BlockMask
+_BLOCK = 128  # the kernel's own
 
 
 def document_mask(tokens: Tensor, end: int, fused: bool) -> Mask:  # [B, T]
@@ -22,7 +23,19 @@ def document_mask(tokens: Tensor, end: int, fused: bool) -> Mask:  # [B, T]
     def sees(row: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (query >= key) & (document[row, query] == document[row, key])
 
-    return create_block_mask(sees, len(tokens), None, tokens.shape[1], tokens.shape[1], tokens.device)
+    # From each block's first and last document, since `create_block_mask` would test every pair of positions.
+    length = tokens.shape[1]
+    starts = torch.arange(0, length, _BLOCK, device=tokens.device)
+    first, last = document[:, starts], document[:, (starts + _BLOCK).clamp(max=length) - 1]
+    some = (first[:, :, None] <= last[:, None, :]).tril()
+    whole = (last[:, :, None] == first[:, None, :]).tril(-1) & (starts + _BLOCK <= length)[:, None]
+    return BlockMask.from_kv_blocks(*_listed(some & ~whole), *_listed(whole), _BLOCK, sees, (length, length))
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:  # [B, queries' blocks, keys' blocks]
+    """How many blocks of keys each block of queries sees, and which, for all heads."""
+    marks = blocks[:, None].int()
+    return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
 
 
 @cache

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from support import column, config_of, model_of, train_here
 from widthwise.model.documents import attend_within, document_mask
@@ -27,6 +28,16 @@ def test_the_fused_kernels_mask_is_the_plain_one():
     tokens, q, (k, v) = torch.randint(40, (2, 300)), torch.randn(2, 4, 300, 16), torch.randn(2, 2, 2, 300, 16)
     plain, fused = (attend_within(q, k, v, 0.2, document_mask(tokens, 0, fused)) for fused in (False, True))
     torch.testing.assert_close(fused, plain)
+
+
+@pytest.mark.parametrize("length", [20, 128, 700, 1024])
+@pytest.mark.parametrize("usual_document", [5, 150, 600])
+def test_the_blocks_to_visit_are_those_that_pytorch_finds(length, usual_document):
+    tokens = torch.randint(usual_document, (16, length), generator=torch.Generator().manual_seed(0))
+    ours = document_mask(tokens, 0, fused=True)
+    theirs = create_block_mask(ours.mask_mod, 16, None, length, length, "cpu")
+    for a, b in zip(ours.as_tuple(), theirs.as_tuple(), strict=True):
+        assert (a.dtype, a.stride()) == (b.dtype, b.stride()) and a.equal(b) if torch.is_tensor(b) else a == b
 
 
 def test_the_setting_reaches_the_trainer(tmp_path, text):
