@@ -11,10 +11,10 @@ from typing import Any
 
 from ...trainer.config import WandbConfig
 from ...trainer.errors import RunError, UserError
-from ...trainer.tracking import wandb_client
+from ...trainer.tracking import wandb_client, wandb_mirror
 from ...trainer.tracking.folder import RunFolder
 from ..job import say
-from ..jobs.overview import standing_now, walk
+from ..jobs.overview import DAMAGE, standing_now, walk
 
 ANSWER_SECONDS = 30
 _LOGGED_OUT = 3
@@ -88,13 +88,28 @@ def _unsent(folder: Path) -> list[Path]:
     return [log for log in waiting if not log.parent.is_symlink() and not log.with_suffix(".wandb.synced").exists()]
 
 
+def _caught_up(folder: RunFolder) -> bool:
+    """Give the client the rows that a killed launch left out. Offline, so that they are sent after the earlier ones."""
+    try:
+        if standing_now(folder)["alive"]:
+            say(f"{folder.path} is still running, so it is left for later")
+            return False
+        if wandb_mirror.is_behind(folder):
+            command = [sys.executable, "-P", "-m", wandb_mirror.__name__, str(folder.path), "--offline"]
+            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    except (*DAMAGE, subprocess.CalledProcessError) as error:
+        say(f"warning: {folder.path} is left out: {error}")
+        return False
+    return True
+
+
 def upload(paths: Sequence[Path]) -> dict[str, Any]:
     """Every run and study under `paths` that W&B lacks."""
     waiting = {}
     for folder, is_run in (found for path in paths for found in walk(path)):
-        if (logs := _unsent(folder)) and is_run and standing_now(RunFolder(folder))["alive"]:
-            say(f"{folder} is still running, so it is left for later")
-        elif logs:
+        if is_run and not _caught_up(RunFolder(folder)):
+            continue
+        if logs := _unsent(folder):
             waiting[folder] = logs
     if waiting:
         _default_entity()

@@ -7,14 +7,17 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
-from support import TROUBLED, Troubled, new_run, tiny, widthwise
+from support import TROUBLED, Troubled, new_run, tiny, train_here, wait_for, widthwise
 from widthwise.launch.cli import main
 from widthwise.launch.dashboard import wandb_account
+from widthwise.trainer.tracking import wandb_mirror
 from widthwise.trainer.world import World
 
 KEY = {"WANDB_API_KEY": "0" * 40}
@@ -129,6 +132,24 @@ def test_an_upload_sends_each_launch_once_as_one_run_with_no_row_lost(tmp_path, 
     assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
     assert [(row["step"], row["tokens"]) for row in rows if "train/loss" in row] == [(n, 256 * n) for n in range(1, 21)]
     assert len({one["variables"]["name"] for one in asked if "upsertBucket" in one.get("query", "")}) == 1
+
+
+def test_rows_that_a_killed_client_held_are_sent_again(tmp_path, text):
+    folder = train_here(tmp_path / "run", text, "wandb.mode=offline", "train.steps=150").folder
+    command, bookmark = [sys.executable, "-m", wandb_mirror.__name__, folder.path], folder.path / "wandb.json"
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as mirror:
+        wait_for(bookmark.exists)
+        time.sleep(3)  # for the client to write all that it will before it is told to finish
+        for process in (*psutil.Process(mirror.pid).children(recursive=True), mirror):
+            process.kill()
+    folder.metrics.append({"step": 151, "attempt": 0, "train/loss": 1.0})
+    with stand_in() as (asked, environment):
+        assert widthwise("upload", folder.path, env=environment)[0]["uploaded"]
+        assert not widthwise("upload", folder.path, env=environment)[0]["uploaded"]
+    sent = [one["files"]["wandb-history.jsonl"] for one in asked if "wandb-history.jsonl" in one.get("files", ())]
+    rows = [json.loads(line) for part in sent for line in part["content"]]
+    assert {row["step"] for row in rows if "train/loss" in row} == set(range(1, 152))
+    assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
 
 
 @pytest.mark.parametrize("hangs", [False, True])

@@ -10,19 +10,20 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from .. import files
 from .folder import RunFolder
 from .lines import Lines, Row
-from .wandb_client import FLUSH_SECONDS, Sender, client, start
+from .wandb_client import CUT_OFF, FLUSH_SECONDS, Sender, client, start
 
 VERSION = 1
 _TROUBLES = ("spike", "divergence", "rewind", "restart", "damaged_checkpoint", "diverged", "failed")
 _TABLE_ROWS = 10_000  # the most that W&B shows
 _TABLE_SECONDS = 60.0  # between two uploads of the tables, each of which is a new artifact
 _SPIKE_ALERT_SECONDS = 600
+_BUFFERED_BYTES = 2**16  # twice the block in which the client writes its file, and which a kill loses
 
 
 class Mirror(Sender):
@@ -32,15 +33,34 @@ class Mirror(Sender):
         super().__init__(module or __spec__.name, folder.path, mode)
 
 
+def _bookmark(folder: RunFolder) -> Row:
+    path = folder.path / "wandb.json"
+    return files.read_json(path, VERSION) if path.exists() else {"id": uuid.uuid4().hex[:12]}
+
+
+def is_behind(folder: RunFolder) -> bool:
+    """Whether the client may lack rows of a run that has ended."""
+    saved = _bookmark(folder)
+    lacking = "open_since" in saved or any(Lines(folder.metrics.path, saved.get("metrics", 0)).new_rows())
+    return lacking and folder.config().wandb.mode != "disabled"
+
+
 class _Copy:
     """wandb.json's id and offsets make this one W&B run across launches, with no row dropped."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, offline: bool) -> None:
         self._folder, self._path, self._config = folder, folder.path / "wandb.json", folder.config()
-        saved: Row = files.read_json(self._path, VERSION) if self._path.exists() else {"id": uuid.uuid4().hex[:12]}
+        saved = _bookmark(folder)
         self._metrics = Lines(folder.metrics.path, saved.get("metrics", 0))
         self._events = Lines(folder.events.path, saved.get("events", 0))
-        self.run = start(self._config.wandb, folder.path, saved["id"], self._config.run.name, asdict(self._config))
+        self._alerted = self._events.offset
+        if "open_since" in saved:  # killed, so its last rows go again
+            (folder.path / CUT_OFF).touch()
+            for lines, began in zip((self._metrics, self._events), saved["open_since"], strict=True):
+                lines.offset = max(began, lines.offset - _BUFFERED_BYTES)
+        self._began = [self._metrics.offset, self._events.offset]
+        settings = replace(self._config.wandb, mode="offline") if offline else self._config.wandb
+        self.run = start(settings, folder.path, saved["id"], self._config.run.name, asdict(self._config))
         # W&B drops a row whose own step goes back, and offline it starts each launch at zero. So its step only
         # counts rows, and ours is an ordinary column. Where no count was kept, no row is shorter than 50 bytes.
         self._count = max(self.run.step, saved.get("rows", (self._metrics.offset + self._events.offset) // 50))
@@ -61,7 +81,7 @@ class _Copy:
         for event in self._events.new_rows():
             self.log({"step": event["step"], "attempt": event["attempt"], f"events/{event['kind']}": 1})
             self._tables_due |= event["kind"] in (*_TROUBLES, "sample", "finished")
-            if event.get("alert") or event["kind"] == "spike":
+            if (event.get("alert") or event["kind"] == "spike") and self._events.offset > self._alerted:
                 # W&B sends one alert of a title in each wait, so a burst of spikes is one message.
                 wait = _SPIKE_ALERT_SECONDS if event["kind"] == "spike" else 0
                 self.run.alert(f"Widthwise: {event['kind']}", event["message"][:4000], "WARN", wait)
@@ -71,8 +91,12 @@ class _Copy:
         offsets = {"metrics": self._metrics.offset, "events": self._events.offset, "rows": self._count}
         now = {"id": self._saved["id"], "url": self.run.url, **offsets, "artifacts": list(self._artifacts)}
         if now != self._saved:
-            files.write_json(self._path, VERSION, now)
+            files.write_json(self._path, VERSION, now | {"open_since": self._began})
             self._saved = now
+
+    def finish(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))
+        files.write_json(self._path, VERSION, self._saved)
 
     def _log_tables(self) -> None:
         """Whole, from the run folder, since a table does not outlive a launch."""
@@ -125,7 +149,7 @@ def _worst(event: Row) -> Row:
     return (event.get("sequences") or [{}])[0]
 
 
-def follow(folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None) -> None:
+def follow(folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None, offline: bool = False) -> None:
     """`figures` gives what to log last."""
     ended = threading.Event()
 
@@ -134,7 +158,7 @@ def follow(folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None)
         ended.set()
 
     threading.Thread(target=watch_input, daemon=True).start()
-    copy = _Copy(folder)
+    copy = _Copy(folder, offline)
     while not ended.is_set():
         copy.catch_up(last=False)
         ended.wait(2)
@@ -144,13 +168,13 @@ def follow(folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None)
         copy.catch_up(last=True)
     summary = folder.summary()
     copy.run.summary.update({key: value for key, value in summary.items() if key not in ("step", "tokens")})
-    copy.run.finish(exit_code=int(summary["status"] not in ("finished", "stopped")))
+    copy.finish(failed=summary["status"] not in ("finished", "stopped"))
 
 
 def main(figures: Callable[[RunFolder], Row] | None = None) -> None:
     folder = RunFolder(Path(sys.argv[1]))
     with folder.locked("wandb", wait=FLUSH_SECONDS):
-        follow(folder, figures)
+        follow(folder, figures, offline="--offline" in sys.argv[2:])
 
 
 if __name__ == "__main__":
