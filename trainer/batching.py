@@ -7,7 +7,7 @@ from . import ramp
 from .config import Config
 from .data.batches import Batch
 from .gauge import Gauge
-from .health.noise import FAR_ABOVE, Noise
+from .health.noise import FAR_ABOVE, Average, Noise
 from .schedule import warmup_steps
 from .state import Progress
 from .step import Measurement
@@ -22,6 +22,12 @@ class Batching:
         self._window = config.noise.window or min(500, max(50, config.train.steps // 20))
         self._every = 1
         self.noise = Noise()
+
+    def restore(self, saved: dict | None) -> None:
+        """Without an average that is no longer measured, which would stand still and be believed."""
+        self.noise = Noise.restored(saved) if saved and self._config.noise.enabled else Noise()
+        if not self._config.noise.preconditioned:
+            self.noise.adam = Average()
 
     def measured(self, batch: Batch, step: int) -> tuple[Batch, AbstractContextManager[None]]:
         """The batch to run for `step`, and what to run it under."""

@@ -247,7 +247,7 @@ class Trainer:
         checkpoint.load(self.folder.checkpoint(step), tensors)
         state = checkpoint.read_state(self.folder.checkpoint(step))
         self.progress, self.detector = Progress(**state["progress"]), Detector(**state["detector"])
-        self.batching.noise = Noise.restored(state["noise"]) if "noise" in state else Noise()
+        self.batching.restore(state.get("noise"))
         self.optimizer.steps = self.progress.updates
         return True
 

@@ -101,6 +101,20 @@ def test_the_estimate_survives_a_resume_and_a_rewind_and_skipped_steps_stay_out(
     assert column(folder, "noise/scale_tokens") == column(whole.folder, "noise/scale_tokens")
 
 
+@pytest.mark.parametrize(("key", "left"), [("preconditioned", {"noise/scale_tokens"}), ("enabled", set())])
+def test_an_estimate_that_a_resume_turns_off_is_forgotten(tmp_path, text, key, left):
+    options = ("train.micro_batch_size=4", "noise.preconditioned=true", "noise.every=1", "train.stop_after=15")
+    folder, keys = (
+        train_here(tmp_path / "run", text, *options).folder,
+        {"noise/scale_tokens", "noise/adam_scale_tokens"},
+    )
+    assert keys <= folder.metrics.rows()[-1].keys()
+    config = folder.config()
+    noise = replace(config.noise, **{"preconditioned": False, key: False})
+    Trainer(replace(config, noise=noise, train=replace(config.train, stop_after=None)), folder, World()).run()
+    assert keys & folder.metrics.rows()[-1].keys() == left
+
+
 def test_a_batch_far_above_the_estimate_is_warned_of_once(tmp_path, text):
     options = ("model.depth=1", "train.steps=40", "train.micro_batch_size=32", "noise.window=5", "optim.lr=1e-4")
     large = new_run(tmp_path / "large", text, *options, "train.batch_size=64")
