@@ -132,12 +132,13 @@ class Job:
             return
 
         def keep_waiting() -> bool:
-            if launch.detach:
-                self._waits_for(f"{launch.nproc} free GPU{'s' * (launch.nproc != 1)}")
-            return launch.detach and not self._giving_up()
+            self._waits_for(f"{launch.nproc} free GPU{'s' * (launch.nproc != 1)}")
+            return not self._giving_up()
 
         names = self._gpus.split(",") if self._gpus else cards.visible()
-        if taken := held.enter_context(cards.claimed(names, launch.nproc or 1, keep_waiting)):
+        if taken := held.enter_context(
+            cards.claimed(names, launch.nproc or 1, keep_waiting if launch.detach else None)
+        ):
             self._gpus = ",".join(taken)
         elif not launch.detach and self._console:
             say("warning: these GPUs are in use. With launch.detach=true, a job waits for free ones.")

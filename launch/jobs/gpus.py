@@ -1,5 +1,6 @@
 """Sharing one machine's GPUs. A claim is a lock that the system drops with its holder, so none is ever stale."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -7,8 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
 
 from ...trainer import hardware
 
@@ -41,11 +40,16 @@ def _survey(names: Sequence[str]) -> dict[str, str]:
 
 def _locked(held: ExitStack, what: str) -> bool:
     path = LOCKS / f"widthwise-gpu-{hashlib.sha256(what.encode()).hexdigest()[:16]}.lock"
-    lock: BaseFileLock = FileLock(path, mode=0o666, thread_local=False)
+    # Not filelock, which refuses a file that another user made in /tmp. Reading it is enough to lock it.
+    with suppress(FileExistsError), path.open("x") as new:
+        os.fchmod(new.fileno(), 0o444)
+    lock = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        held.enter_context(lock.acquire(timeout=0))
-    except Timeout:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
         return False
+    held.callback(os.close, lock)
     return True
 
 
@@ -55,12 +59,14 @@ def free(names: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def claimed(names: Sequence[str], count: int, keep_waiting: Callable[[], bool]) -> Iterator[list[str] | None]:
-    """`count` of those cards, all or none. Yields None if `keep_waiting` says no first."""
+def claimed(
+    names: Sequence[str], count: int, keep_waiting: Callable[[], bool] | None = None
+) -> Iterator[list[str] | None]:
+    """`count` of those cards, all or none. Yields None if `keep_waiting` says no first. Without it, looks once."""
     with ExitStack() as held:
         with ExitStack() as turn:  # only the first in line looks, so small jobs cannot starve a large one
             taken: list[str] = []
-            first = False
+            first = keep_waiting is None
             while True:
                 if first := first or _locked(turn, f"line for {sorted(names)}"):
                     idle = _survey(names)
@@ -69,7 +75,7 @@ def claimed(names: Sequence[str], count: int, keep_waiting: Callable[[], bool]) 
                     if len(taken) == count:
                         break
                     held.close()
-                if not keep_waiting():
+                if not (keep_waiting and keep_waiting()):
                     break
                 time.sleep(1)
         yield taken if len(taken) == count else None

@@ -7,7 +7,7 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ...trainer import files
@@ -16,6 +16,7 @@ from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
 from ..ranks import Ranks
+from . import gpus
 from .link import Link
 from .network import Meeting, free_port, own_address
 
@@ -113,20 +114,38 @@ def _call_in(folder: RunFolder, node: int, timeout: float, stopping: Callable[[]
         except OSError as error:
             cause = str(error)
             time.sleep(0.5)
-    raise RunError(f"node {node} did not find node 0 ({cause}); {folder.path} must be on storage that they share")
+    raise RunError(
+        f"node {node} did not find node 0 ({cause}); node 0 must have started and got its GPUs, and "
+        f"{folder.path} must be on storage that they share"
+    )
+
+
+def _cards(held: ExitStack, launch: LaunchConfig) -> str | None:
+    """Free ones, for CUDA_VISIBLE_DEVICES. This node cannot wait for them, since node 0 holds its own by now."""
+    if launch.device != "cuda" or launch.engine == "slurm":
+        return None
+    taken = held.enter_context(gpus.claimed(gpus.visible(), launch.nproc or 1))
+    if launch.detach and not taken:
+        raise RunError(f"it lacks {launch.nproc} free GPUs; resume when it has them")
+    return ",".join(taken) if taken else None
 
 
 def follow(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], bool]) -> dict[str, Any]:
     """Be that node until the job ends, and return the run's summary."""
     link, address = _call_in(folder, node, timeout, stopping)
-    ranks, launch = None, 0
+    ranks, cards, launch, held = None, None, 0, ExitStack()
     try:
         while not link.lost and "over" not in (orders := link.theirs):
             if orders.get("launch", 0) != launch:
                 if ranks:
                     ranks.end()
-                launch = orders["launch"]
-                ranks = Ranks(folder, folder.config().launch, meeting=Meeting(address, orders["port"], node))
+                settings, meeting = folder.config().launch, Meeting(address, orders["port"], node)
+                first, launch = not launch, orders["launch"]
+                try:
+                    cards = _cards(held, settings) if first else cards
+                    ranks = Ranks(folder, settings, cards, meeting)
+                except RunError as error:
+                    link.ours["failure"] = [launch, str(error), True]
             link.ours["stopping"] = stopping()
             if ranks and not ranks.running(wait=0) and not ranks.succeeded:
                 ranks.end()
@@ -135,6 +154,7 @@ def follow(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], 
     finally:
         if ranks:
             ranks.end()
+        held.close()
         link.close()
     if "over" not in link.theirs:
         raise RunError(f"node 0 {link.lost}, so node {node} has ended its ranks; resume the run")

@@ -22,8 +22,14 @@ from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Lines
 
 _SECRET_NAME = r"[A-Z0-9_]*(?:_KEY|TOKEN|SECRET|PASSWORD)"
-# A literal value of such a variable, and a password inside an address.
-_SECRET = re.compile(rf"""\b{_SECRET_NAME}=["']?[^\s"'$`]+|://[^/\s:@]+:[^/\s@$]+@""")
+_LITERAL = r"""["']?[^\s"'$`]+"""
+_SECRET = re.compile(
+    rf"\b{_SECRET_NAME}={_LITERAL}"
+    rf"|--(?:token|password|api-key)[= ]+{_LITERAL}"
+    r"|://[^/\s:@]+:[^/\s@$]+@"  # a password inside an address
+    r"|\bwandb login\b[^;&|$]*\w{40}"
+    r"|\b(?:hf|gh[opsu])_[A-Za-z0-9]{30,}\b|\b(?:github_pat|wandb_v1)_\w{30,}"
+)
 
 
 def _without_secrets(text: str) -> str:

@@ -63,7 +63,10 @@ def gpus_a_node(launch: LaunchConfig) -> int:
 def placed(launch: LaunchConfig) -> LaunchConfig:
     """What can be settled on a login node. The rest is settled where the job starts."""
     gpus = gpus_a_node(launch)
-    if launch.device == "cuda" and not gpus and not any(re.match("--(gres|gpus)", o) for o in launch.options):
+    by_option = any(re.match("--gpus|--gres.*gpu", option) for option in launch.options)
+    if by_option and not (gpus or launch.nproc):
+        raise UserError("launch.options asks for GPUs, so give launch.nproc, the ranks a node; or use launch.gpus=N")
+    if launch.device == "cuda" and not (gpus or by_option):
         raise UserError("launch.device=cuda, but no GPUs are asked of Slurm; add launch.gpus=N")
     if gpus and (launch.nproc or 0) > gpus:
         raise UserError(f"launch.nproc={launch.nproc}, but launch.gpus asks for {gpus} a node")

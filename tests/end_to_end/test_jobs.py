@@ -4,18 +4,22 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 
-from support import CLI, new_run, tiny, train_here, trains_on, wait_for, widthwise
+from support import CLI, config_of, new_run, tiny, train_here, trains_on, wait_for, widthwise
 from widthwise.launch import job
 from widthwise.launch.cli import main
-from widthwise.launch.jobs import control, gpus, overview
+from widthwise.launch.jobs import control, gpus, nodes, overview
 from widthwise.launch.jobs.record import JobRecord, read_record, write_record
+from widthwise.launch.ranks import rank_command, rank_environment
 from widthwise.trainer.tracking.folder import RunFolder
 
 
@@ -87,12 +91,41 @@ def test_a_damaged_run_is_listed_and_a_foreground_run_has_logs(tmp_path, text, c
     assert "step 20: finished" in shown
 
 
-@pytest.mark.parametrize("line", ["export WANDB_API_KEY=abc123", "git pull https://me:hunter2@host/x"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export WANDB_API_KEY=abc123",
+        "git pull https://me:hunter2@host/x",
+        f"git pull https://ghp_{'a' * 36}@host/x",
+        f"wandb login --relogin {'0' * 40}",
+        "hf auth login --token abc123",
+    ],
+)
 def test_a_secret_in_the_config_is_refused(capsys, line):
     assert main(["train", "launch=slurm", "launch.dry_run=true", f"launch.setup=['{line}']"]) == 2
     assert "launch.setup holds a secret" in capsys.readouterr().err
-    fine = "['export HF_TOKEN=$(cat ~/token) TOKENIZERS_PARALLELISM=false']"
+    fine = "['export HF_TOKEN=$(cat ~/token) TOKENIZERS_PARALLELISM=false','hf auth login --token $HF_TOKEN']"
     assert main(["train", "launch=slurm", "launch.dry_run=true", f"launch.setup={fine}"]) == 0
+
+
+def test_gpus_asked_for_by_an_option_are_not_left_idle(capsys):
+    words = ["train", "launch=slurm", "launch.dry_run=true", "launch.options=['--gres=gpu:8']"]
+    assert main(words) == 2 and "launch.nproc" in capsys.readouterr().err
+    assert main([*words, "launch.nproc=8"]) == 0
+
+
+def test_a_sigterm_to_the_launcher_leaves_the_ranks_to_save(tmp_path):
+    (script := tmp_path / "rank.py").write_text(
+        "import os, time\nopen(os.environ['RANK'], 'w')\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    )
+    launch = config_of("launch.nproc=2").launch
+    with subprocess.Popen(rank_command(launch, [str(script)]), env=rank_environment(launch), cwd=tmp_path) as agent:
+        try:
+            wait_for(lambda: (tmp_path / "0").exists() and (tmp_path / "1").exists())
+            agent.terminate()
+        finally:
+            (tmp_path / "go").touch()
+    assert agent.returncode == 0
 
 
 @pytest.fixture
@@ -113,6 +146,48 @@ def test_claims_do_not_overlap_however_a_card_is_named(cards):
     assert gpus.free(["0", "1"]) == ["0", "1"]
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as two users")
+def test_users_share_the_locks(monkeypatch):
+    def as_user(uid):
+        if not (child := os.fork()):
+            try:
+                os.umask(0o077)
+                os.setuid(uid)
+                os._exit(len(gpus.free(["0", "1"])))
+            finally:
+                os._exit(99)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    monkeypatch.setattr(gpus, "_survey", lambda names: {name: name for name in names})
+    with tempfile.TemporaryDirectory() as sticky:
+        os.chmod(sticky, 0o1777)
+        monkeypatch.setattr(gpus, "LOCKS", Path(sticky))
+        assert as_user(61001) == as_user(61002) == 2
+        with gpus.claimed(["0"], 1):
+            assert as_user(61002) == 1
+
+
+def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,3")
+    given = []
+    monkeypatch.setattr(nodes, "Ranks", lambda _, __, cards, ___: given.append(cards))
+    folder = new_run(tmp_path / "run", text)
+    config = folder.config()
+    for count in (1, 2):
+        launch = replace(config.launch, device="cuda", nproc=count, detach=True, nodes=2, address="127.0.0.1")
+        folder.write_config(replace(config, launch=launch))
+        crew = nodes.Crew(folder, launch)
+        with gpus.claimed(["0"], 1), ThreadPoolExecutor() as pool:
+            follower = pool.submit(nodes.follow, folder, 1, 60, lambda: False)
+            assert crew.gather(lambda: False) is None and crew.next_launch()
+            try:
+                found = wait_for(crew.trouble if count == 2 else lambda: given)
+            finally:
+                crew.dismiss("")
+            follower.result()
+    assert given == ["1"] and found.final and "node 1: it lacks 2 free GPUs" in found.message
+
+
 def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1")
     monkeypatch.setattr(job.hardware, "device_name", lambda _: "card")
@@ -128,6 +203,8 @@ def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monke
             threads.append(threading.Thread(target=waiting.run, daemon=True))
             threads[-1].start()
             wait_for(lambda folder=folder: overview.standing_now(folder)["state"] == "queued")
+        with gpus.claimed(["3", "2", "1"], 1) as in_the_foreground:
+            assert in_the_foreground == ["2"]
         control.stop(folders[0], wait=False)
         threads[0].join(60)
     threads[1].join(60)
