@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..trainer.config import WandbConfig, parse
 from ..trainer.errors import UserError
 from ..trainer.tracking.console import describe, printable
-from .compose import Request, as_yaml, compose
+from .compose import Request, as_yaml, compose, overruled
 
 
 class Outcome(NamedTuple):
@@ -82,6 +82,7 @@ def _job(args: Namespace) -> Outcome:
     else:
         found = control.logs(find_run(args.run), not args.no_follow, args.ranks, sys.stderr if args.json else None)
     said = f"{found['dir']}: {found['state']}" + f", at step {found['step']:,}" * (found["state"] != "running")
+    said += "; it has been asked to save and stop" * (args.command == "stop" and found["state"] == "running")
     return Outcome(found, printable(said + f"; {found['message']}" * bool(found["message"])))
 
 
@@ -111,6 +112,9 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     """The commands that compose no config of their own."""
     if overrides and args.command not in ("resume", "critical-batch", "eval", "sample"):
         raise UserError(f"{args.command} takes no overrides, but got {overrides[0]}")
+    bare = next((word for word in overrides if "=" not in word), None)
+    if bare and (option := {"sample": "--prompt ", "eval": "data.val="}.get(args.command)):
+        raise UserError(f"cannot read {bare!r} as KEY=VALUE; did you mean {option}{shlex.quote(bare)}?")
     match args.command:
         case "resume":
             from .resume import resume
@@ -147,6 +151,8 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     if "cfg" not in args:
         return _on_stored(args, overrides)
     request = Request(overrides, args.config_dir, args.config_name)
+    for warning in () if vars(args).get("multirun") else overruled(request):
+        print(f"warning: {warning}", file=sys.stderr)
     if args.cfg:
         values = compose(request)
         return Outcome(values, as_yaml(values).rstrip())

@@ -3,6 +3,8 @@
 import difflib
 import itertools
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,7 +70,10 @@ def _parse(override: str, sweeping: bool = False) -> Override:
     try:
         parsed = OverridesParser.create().parse_overrides([override])[0]
     except OverrideParseException:
-        raise UserError(f"cannot read {override!r}: write KEY=VALUE, with text that has spaces in quotes") from None
+        own = f"; a config file is -cd {Path(override).parent} -cn {Path(override).stem}" * override.endswith(".yaml")
+        raise UserError(
+            f"cannot read {override!r}: write KEY=VALUE, with text that has spaces in quotes{own}"
+        ) from None
     if parsed.is_sweep_override() and not sweeping:
         raise UserError(f"{override} gives several values; add -m to run each, or quote it if it is one")
     return parsed
@@ -106,6 +111,30 @@ def _composed(request: Request) -> DictConfig:
         return hydra.compose(request.config_name or "config", overrides)
 
 
+def _typed_groups(request: Request, groups: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
+    """Each override that picks one of those groups, with each key that it sets and no other override does."""
+    folder = request.config_dir or "."
+    for override in request.overrides:
+        group, _, name = override.partition("=")
+        paths = [Path(root, group, f"{name}.yaml") for root in (folder, _CONF)] if group in groups else []
+        if path := next(filter(Path.is_file, paths), None):
+            values, named = _composed(Request((override,), folder))[group], OmegaConf.load(path)
+            for leaf in named:
+                if leaf in values and (key := f"{group}.{leaf!s}") not in request.keys():  # noqa: SIM118
+                    yield override, key, values[leaf]
+
+
+def overruled(request: Request) -> list[str]:
+    """Warnings. In Hydra a config file's own keys beat a group, even one that was typed."""
+    if not request.config_name:
+        return []
+    values, lost = flatten(compose(request)), defaultdict(list)
+    for override, key, value in _typed_groups(request, ("model", "schedule", "optim", "data")):
+        if values[key] != value:
+            lost[override].append(f"{key}={value}")
+    return [f"{request.config_name} overrules {name}; to have it, add {' '.join(keys)}" for name, keys in lost.items()]
+
+
 def compose(request: Request) -> Values:
     """Every section's values, with interpolations resolved."""
     try:
@@ -113,6 +142,8 @@ def compose(request: Request) -> Values:
         if request.config_name:  # a user's own file need name only what it changes
             OmegaConf.set_struct(base := _composed(Request()), False)
             composed = OmegaConf.merge(base, composed)  # type: ignore[assignment]
+            for _, key, value in _typed_groups(request, ("launch",)):  # where it runs is the command's to say
+                OmegaConf.update(composed, key, value)
         return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is required: add {error.full_key}=...") from None

@@ -16,6 +16,7 @@ from ..trainer.hardware import Card
 from ..trainer.layout import shard_size
 from ..trainer.ramp import rate_factor
 from ..trainer.schedule import warmup_steps
+from ..trainer.tracking.folder import RunFolder
 from .compose import Request, Values, compose
 from .inherit import inherit
 from .jobs import slurm
@@ -24,6 +25,7 @@ from .jobs.provenance import require_no_secret
 
 # Sections that belong to a command, and not to the run.
 TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "critical_batch", "ablate")
+_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "time", "grace", "setup", "options")
 
 
 def to_config(values: Values, vocab: int | None = None) -> Config:
@@ -36,9 +38,14 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
         if not isinstance(values.get(section), dict):
             raise UserError(f"{section} must be a section of keys")
     data = parse(DataConfig, values["data"], "data.")
+    stages = values["ramp"].get("schedule") if isinstance(values.get("ramp"), dict) else None
+    if isinstance(stages, list) and not all(isinstance(stage, list | tuple) for stage in stages):
+        raise UserError("ramp.schedule is a list of pairs: [[WHEN,BATCH],...]")
     if vocab is None:
         if data.tokenizer not in ("bytes", "bpe") and Path(data.tokenizer).expanduser().exists():
-            data = replace(data, tokenizer=str(_absolute(data.tokenizer)))
+            run = RunFolder(Path(data.tokenizer).expanduser().absolute())
+            of_bytes = run.holds_run and run.config().data.tokenizer == "bytes"  # which leaves no file
+            data = replace(data, tokenizer="bytes" if of_bytes else str(run.path))
         vocab = (
             data.vocab_size if data.tokenizer == "bpe" else load_tokenizer(data.tokenizer, data.end_token).vocab_size
         )
@@ -95,7 +102,11 @@ def requested(request: Request) -> Config:
         values["train"]["tokens"] = None  # the command line beats a config file's token count
     if isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
         inherit(values, request)
-    return to_config(values)
+    config, typed = to_config(values), request.keys()
+    stray = [key for key in _SLURM_KEYS if f"launch.{key}" in typed and getattr(config.launch, key)]
+    if stray and config.launch.engine != "slurm" and not typed & {"launch", "launch.engine"}:
+        raise UserError(f"launch.{stray[0]} is for Slurm; add launch=slurm, or launch=local to train on this machine")
+    return config
 
 
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:

@@ -72,7 +72,9 @@ def whole_checkpoint(folder: RunFolder, asked: int | None, option: str) -> Path:
     from ..trainer.checkpoint import damage
     from ..trainer.world import World
 
-    path = folder.checkpoint(chosen_step(folder, asked, option))
+    path = folder.checkpoint(step := chosen_step(folder, asked, option))
+    if asked is None and folder.summary()["status"] != "finished":
+        say(f"warning: this run has not finished, and its newest checkpoint is of step {step:,}")
     if problem := damage(path, World()):
         raise UserError(f"{path} is damaged: {problem}; name another with {option}")
     return path

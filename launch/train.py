@@ -47,7 +47,7 @@ def require_unused(path: Path | None) -> None:
     if not path.is_dir():
         raise UserError(f"run.dir: {path} is a file; name a new folder")
     if RunFolder(path).holds_run:
-        raise UserError(f"{path} already holds a run; go on with `widthwise resume`, or name another run.dir")
+        raise UserError(f"{path} already holds a run; give another run.name or run.dir, or `widthwise resume` that one")
     # data.json alone is what a launch leaves if it is killed in its first moment.
     ours = ("metrics.jsonl", "events.jsonl", "summary.json", "wandb.json", "checkpoints")
     if taken := [name for name in ours if (path / name).exists()]:

@@ -1,2 +1,4 @@
-# CPU ranks, even where there is a GPU.
+# CPU ranks on this machine, even where there is a GPU.
+engine: local
+nodes: 1
 device: cpu

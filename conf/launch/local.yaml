@@ -1,2 +1,4 @@
 # This machine: every GPU, or two CPU ranks.
+engine: local
+nodes: 1
 device: auto

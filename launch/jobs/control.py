@@ -80,4 +80,6 @@ def logs(folder: RunFolder, follow: bool = True, ranks: bool = False, out: TextI
         found = wait_for_end(folder, show) if follow else standing_now(folder)
         if console:
             console.close()
+    if ranks and not offset:
+        say("The ranks have printed nothing.")
     return found

@@ -174,11 +174,11 @@ def open_study(
 
     The default folder is named by their hash, so the same command finds its own unfinished work.
     """
+    if config.launch.dry_run:
+        raise UserError(f"{kind} has no dry run, since later trials depend on earlier ones; try it with train")
     if corpus is None:
         corpus = prepare(require_from_scratch(config, kind).data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
-    if config.launch.dry_run:
-        raise UserError(f"{kind} has no dry run, since later trials depend on earlier ones; try it with train")
     if config.launch.detach:
         say("Trials are not detached: this command waits for them. If it is ended, the same command goes on.")
     launch = placed(

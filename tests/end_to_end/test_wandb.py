@@ -135,7 +135,7 @@ def test_an_upload_sends_each_launch_once_as_one_run_with_no_row_lost(tmp_path, 
 
 
 def test_rows_that_a_killed_client_held_are_sent_again(tmp_path, text):
-    folder = train_here(tmp_path / "run", text, "wandb.mode=offline", "train.steps=150").folder
+    folder = train_here(tmp_path / "run", text, "wandb.mode=offline", "train.steps=200", "train.stop_after=150").folder
     command, bookmark = [sys.executable, "-m", wandb_mirror.__name__, folder.path], folder.path / "wandb.json"
     with subprocess.Popen(command, stdin=subprocess.PIPE) as mirror:
         wait_for(bookmark.exists)

@@ -40,6 +40,10 @@ def contents(path):
         ("data.tokenizer=words", "data.tokenizer"),
         ("run.dir=empty.txt", "is a file"),
         ("hello", "KEY=VALUE"),
+        ("mine/big.yaml", "-cd mine -cn big"),
+        ("launch.partition=gpu", "add launch=slurm"),
+        ("ramp.schedule=[0.1,24]", "[[WHEN,BATCH],...]"),
+        ("data.train=a.txt,b.txt", "data.train=[A,B]"),
     ],
 )
 def test_mistakes_exit_2_and_leave_nothing(tmp_path, text, monkeypatch, capsys, override, said):
@@ -87,6 +91,30 @@ def test_the_users_own_groups_and_config_files(tmp_path, capsys):
     assert shown("-cn", "bare") == {**shown(), "seed": 7}
     assert main(["--json", "train", "--cfg", "job", "+experiment=shakespeare", "data.train=a"]) == 0
     assert json.loads(capsys.readouterr().out)["train"]["steps"] == 800
+
+
+def test_a_typed_launch_beats_a_config_file_and_other_groups_that_lose_are_named(tmp_path, capsys):
+    for engine in ("local", "slurm"):
+        own = f"model: {{depth: 3}}\nlaunch: {{engine: {engine}, nodes: 8, partition: gpu}}"
+        (tmp_path / f"{engine}.yaml").write_text(f"defaults: [config, _self_]\n{own}")
+
+    def place(name, *words):
+        launch = requested(Request(words, str(tmp_path), name)).launch
+        return launch.engine, launch.nodes
+
+    assert place("local", "launch=slurm") == place("slurm") == ("slurm", 8)
+    assert place("slurm", "launch=local") == place("slurm", "launch=cpu") == ("local", 1)
+    assert place("slurm", "launch=local", "launch.nodes=2") == ("local", 2)
+    assert main(["train", "--cfg", "job", "-cd", str(tmp_path), "-cn", "local", "model=1b", "schedule=wsd"]) == 0
+    assert capsys.readouterr().err == "warning: local overrules model=1b; to have it, add model.depth=16\n"
+
+
+def test_an_unfinished_run_lends_its_tokenizer_and_is_exported_with_a_warning(tmp_path, text, capsys):
+    run = str(train_here(tmp_path / "run", text, "train.stop_after=5").folder.path)
+    assert requested(Request((f"data.tokenizer={run}",))).data.tokenizer == "bytes"
+    assert main(["export", run, str(tmp_path / "out")]) == 0
+    assert "has not finished, and its newest checkpoint is of step 5" in capsys.readouterr().err
+    assert main(["sample", run, "The end"]) == 2 and "--prompt 'The end'" in capsys.readouterr().err
 
 
 def test_sizes_follow_from_the_others():

@@ -110,7 +110,7 @@ def test_every_way_to_save_a_table_gives_the_same_tokens(tmp_path, name):
         ("a.json", '[{"text": "a"},', "is not JSON"),
         ("a.json", '[{"id": "a1", "turns": [{"value": "Hello"}]}, {"id": "a2"}]', "data.text_column="),
         ("a.json", '{"name": "mine", "texts": ["one", "two"]}', "data.text_column="),
-        ("a.json", '{"version": "1.0", "train": ["one"], "test": ["two"]}', "data.text_column="),
+        ("a.json", '{"version": "1.0", "train": ["a story"], "test": ["another"]}', "data.text_column="),
         ("a.jsonl.gz", gzip.compress(JSONL.encode() * 99)[:-20], "damaged"),
         ("a.txt.zst", zstd(random.Random(0).randbytes(400_000).hex().encode())[:-999], "damaged"),
         ("a.jsonl.zst", zstd(JSONL.encode() + b"\n" * 400_000)[:-3], "damaged"),

@@ -80,7 +80,7 @@ def _short_name(path: str) -> str:
 
 def user_file(key: str, name: str) -> Path:
     if not Path(name).is_file():
-        raise UserError(f"{key}: there is no file {name}")
+        raise UserError(f"{key}: there is no file {name}" + f"; several are '{key}=[A,B]'" * ("," in name))
     return Path(name)
 
 

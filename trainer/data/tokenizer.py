@@ -146,7 +146,7 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         return ByteTokenizer()
     path = Path(name).expanduser()
     if not path.exists():
-        path = fetched("data.tokenizer", name, FILES, "bytes, bpe, a tokenizer.json or a name on the hub")
+        path = fetched("data.tokenizer", name, FILES, "bytes, bpe, a tokenizer.json, a run's folder or a hub name")
     if path.is_dir():
         path = (path / "tokenizer" if (path / "tokenizer").is_dir() else path) / FILES[0]
     if not path.is_file():

@@ -30,7 +30,7 @@ class Console:
         self._metrics, self._events = folder.metrics.from_now(), folder.events.from_now()
         if replay:
             self._metrics, self._events = folder.metrics, folder.events
-        self._steps, self._printed = steps, -_LINE_SECONDS
+        self._steps, self._printed, self._line_step = steps, -_LINE_SECONDS, None
         self._bar: tqdm | None = None
         self._losses: dict[str, str] = {}
 
@@ -69,7 +69,8 @@ class Console:
     def _print_line(self) -> None:
         """A log file gets whole lines, and few."""
         self._printed = time.monotonic()
-        if not sys.stderr.isatty():
+        if self._bar is not None and self._line_step != self._bar.n and not sys.stderr.isatty():
+            self._line_step = self._bar.n
             print(self._bar, file=sys.stderr, flush=True)
 
     def close(self) -> None:
@@ -90,6 +91,7 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append("Health           spikes {}, skipped steps {}, rewinds {}".format(*counts))
     if (noise := summary.get("noise")) and noise["scale"]:
         band = f"{noise['low']:,.0f} to {noise['high']:,.0f}" if noise["high"] else f"over {noise['low']:,.0f}"
+        band = band if noise["high"] or noise["low"] else "very uncertain"
         lines.append(
             f"Noise scale      {noise['scale']:,.0f} tokens ({band}) against a batch of {summary['batch_tokens']:,}; "
             "a proxy, see critical-batch"
