@@ -111,6 +111,8 @@ def upload(paths: Sequence[Path]) -> dict[str, Any]:
             continue
         if logs := _unsent(folder):
             waiting[folder] = logs
+        for log in logs if is_run and (folder / wandb_client.CUT_OFF).exists() else ():
+            wandb_client.mend(log)
     if waiting:
         _default_entity()
         wandb_client.client()

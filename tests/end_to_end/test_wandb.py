@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -139,9 +138,11 @@ def test_rows_that_a_killed_client_held_are_sent_again(tmp_path, text):
     command, bookmark = [sys.executable, "-m", wandb_mirror.__name__, folder.path], folder.path / "wandb.json"
     with subprocess.Popen(command, stdin=subprocess.PIPE) as mirror:
         wait_for(bookmark.exists)
-        time.sleep(3)  # for the client to write all that it will before it is told to finish
+        (log,) = folder.path.glob("wandb/offline-run-*/*.wandb")
+        wait_for(lambda: log.stat().st_size >= 5 * 2**15)
         for process in (*psutil.Process(mirror.pid).children(recursive=True), mirror):
             process.kill()
+    os.truncate(log, 5 * 2**15)  # as if the last block had not been written yet, inside a record
     folder.metrics.append({"step": 151, "attempt": 0, "train/loss": 1.0})
     with stand_in() as (asked, environment):
         assert widthwise("upload", folder.path, env=environment)[0]["uploaded"]

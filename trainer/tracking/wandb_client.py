@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -47,6 +48,22 @@ class Sender:
                 (self._log.parents[1] / CUT_OFF).touch()
             return f"W&B may lack some rows (see {self._log}); `widthwise upload` sends them"
         return None
+
+
+def mend(log: Path) -> None:
+    """Cut off a last record that a kill tore, at which `wandb sync` would fail and leave all later launches out.
+
+    The file is a LevelDB log: blocks of 32 KB that hold fragments, each after 7 bytes of checksum, length and kind.
+    """
+    size, whole, at = log.stat().st_size, 7, 7  # past the file's own header
+    with log.open("rb") as file:
+        while at + 7 <= size:
+            file.seek(at)
+            length, kind = struct.unpack("<4xHB", file.read(7))
+            at += 7 + length
+            whole = at if kind in (1, 4) and at <= size else whole  # a record's only fragment, or its last
+            at += padding if (padding := -at % 2**15) < 7 else 0
+    os.truncate(log, min(size, whole))
 
 
 def client() -> Any:
