@@ -82,7 +82,7 @@ def workspace(settings: WandbConfig) -> dict[str, Any]:
 
 def _unsent(folder: Path) -> list[Path]:
     """The client leaves a mark beside each file that it has synced. An online launch may have been cut off."""
-    logs = sorted(folder.glob("wandb/*run-*/*.wandb"))
+    logs = [log for log in sorted(folder.glob("wandb/*run-*/*.wandb")) if log.stat().st_size > wandb_client.HEADER]
     cut_off = (folder / wandb_client.CUT_OFF).exists()
     waiting = [log for log in logs if log.parent.name.startswith("offline-") or cut_off]
     return [log for log in waiting if not log.parent.is_symlink() and not log.with_suffix(".wandb.synced").exists()]
@@ -109,10 +109,10 @@ def upload(paths: Sequence[Path]) -> dict[str, Any]:
     for folder, is_run in (found for path in paths for found in walk(path)):
         if is_run and not _caught_up(RunFolder(folder)):
             continue
+        for log in _unsent(folder) if is_run else ():
+            wandb_client.mend(log)
         if logs := _unsent(folder):
             waiting[folder] = logs
-        for log in logs if is_run and (folder / wandb_client.CUT_OFF).exists() else ():
-            wandb_client.mend(log)
     if waiting:
         _default_entity()
         wandb_client.client()

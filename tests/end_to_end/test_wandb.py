@@ -133,23 +133,26 @@ def test_an_upload_sends_each_launch_once_as_one_run_with_no_row_lost(tmp_path, 
     assert len({one["variables"]["name"] for one in asked if "upsertBucket" in one.get("query", "")}) == 1
 
 
-def test_rows_that_a_killed_client_held_are_sent_again(tmp_path, text):
-    folder = train_here(tmp_path / "run", text, "wandb.mode=offline", "train.steps=200", "train.stop_after=150").folder
+@pytest.mark.parametrize(("steps", "blocks"), [(150, 5), (10, 0)])
+def test_rows_that_a_killed_client_held_are_sent_again(tmp_path, text, steps, blocks):
+    folder = train_here(
+        tmp_path / "run", text, "wandb.mode=offline", "train.steps=200", f"train.stop_after={steps}"
+    ).folder
     command, bookmark = [sys.executable, "-m", wandb_mirror.__name__, folder.path], folder.path / "wandb.json"
     with subprocess.Popen(command, stdin=subprocess.PIPE) as mirror:
         wait_for(bookmark.exists)
-        (log,) = folder.path.glob("wandb/offline-run-*/*.wandb")
-        wait_for(lambda: log.stat().st_size >= 5 * 2**15)
+        (log,) = wait_for(lambda: list(folder.path.glob("wandb/offline-run-*/*.wandb")))
+        wait_for(lambda: log.stat().st_size >= blocks * 2**15)
         for process in (*psutil.Process(mirror.pid).children(recursive=True), mirror):
             process.kill()
-    os.truncate(log, 5 * 2**15)  # as if the last block had not been written yet, inside a record
-    folder.metrics.append({"step": 151, "attempt": 0, "train/loss": 1.0})
+    os.truncate(log, blocks * 2**15)  # as if the last block had not been written yet, inside a record
+    folder.metrics.append({"step": steps + 1, "attempt": 0, "train/loss": 1.0})
     with stand_in() as (asked, environment):
         assert widthwise("upload", folder.path, env=environment)[0]["uploaded"]
         assert not widthwise("upload", folder.path, env=environment)[0]["uploaded"]
     sent = [one["files"]["wandb-history.jsonl"] for one in asked if "wandb-history.jsonl" in one.get("files", ())]
     rows = [json.loads(line) for part in sent for line in part["content"]]
-    assert {row["step"] for row in rows if "train/loss" in row} == set(range(1, 152))
+    assert {row["step"] for row in rows if "train/loss" in row} == set(range(1, steps + 2))
     assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
 
 

@@ -15,6 +15,7 @@ from ..processes import deaf_to
 _CONNECT_SECONDS = 20
 FLUSH_SECONDS = 60
 CUT_OFF = ".wandb-cut-off"  # marks a folder whose W&B process did not end well
+HEADER = 7  # bytes of the client's file before its first record
 
 
 class Sender:
@@ -55,7 +56,7 @@ def mend(log: Path) -> None:
 
     The file is a LevelDB log: blocks of 32 KB that hold fragments, each after 7 bytes of checksum, length and kind.
     """
-    size, whole, at = log.stat().st_size, 7, 7  # past the file's own header
+    size, whole, at = log.stat().st_size, HEADER, HEADER
     with log.open("rb") as file:
         while at + 7 <= size:
             file.seek(at)
