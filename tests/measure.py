@@ -86,21 +86,15 @@ def dashboard(scratch, run):
         try:
             url = json.loads(server.stdout.readline())["url"]
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-            views = {
-                "": ["tbody tr:nth-child(201)"],
-                "#/run?name=long": ["[data-id=loss] .js-line", "[data-id=layers] image"],
-            }
-            for view, marks in views.items():
-                seconds = {mark: [] for mark in marks}
+            for view, drawn in (("", "tbody tr:nth-child(201)"), ("#/run?name=long", "[data-id=layers] image")):
+                seconds = []
                 for _ in range(6):
                     page, began = browser.new_page(), time.perf_counter()  # with nothing in its cache
                     page.goto(url + view)
-                    for mark in marks:
-                        page.wait_for_selector(mark, state="attached", timeout=120_000)
-                        seconds[mark].append(time.perf_counter() - began)
+                    page.wait_for_selector(drawn, timeout=120_000)
+                    seconds.append(time.perf_counter() - began)
                     page.close()
-                for mark, (first, *later) in seconds.items():
-                    print(f"{view or 'runs'}, {mark}: first {first:.2f} s, then {statistics.median(later):.2f} s")
+                print(f"{view or 'runs'}: first {seconds[0]:.2f} s, then {statistics.median(seconds[1:]):.2f} s")
         finally:
             server.terminate()
 
