@@ -126,10 +126,11 @@ def _typed_groups(request: Request, groups: tuple[str, ...]) -> Iterator[tuple[s
 
 def overruled(request: Request) -> list[str]:
     """Warnings. In Hydra a config file's own keys beat a group, even one that was typed."""
-    if not request.config_name:
+    groups = ("model", "schedule", "optim", "data")
+    if not request.config_name or request.keys().isdisjoint(groups):
         return []
     values, lost = flatten(compose(request)), defaultdict(list)
-    for override, key, value in _typed_groups(request, ("model", "schedule", "optim", "data")):
+    for override, key, value in _typed_groups(request, groups):
         if values[key] != value:
             lost[override].append(f"{key}={value}")
     return [f"{request.config_name} overrules {name}; to have it, add {' '.join(keys)}" for name, keys in lost.items()]

@@ -136,9 +136,8 @@ class Job:
             return not self._giving_up()
 
         names = self._gpus.split(",") if self._gpus else cards.visible()
-        if taken := held.enter_context(
-            cards.claimed(names, launch.nproc or 1, keep_waiting if launch.detach else None)
-        ):
+        claim = cards.claimed(names, launch.nproc or 1, keep_waiting if launch.detach else None)
+        if taken := held.enter_context(claim):
             self._gpus = ",".join(taken)
         elif not launch.detach and self._console:
             say("warning: these GPUs are in use. With launch.detach=true, a job waits for free ones.")
