@@ -17,6 +17,7 @@ from ..trainer.tracking.console import Console
 from ..trainer.tracking.failure import Failure
 from ..trainer.tracking.folder import RunFolder
 from ..trainer.tracking.recorder import Recorder
+from ..trainer.tracking.wandb_client import FLUSH_SECONDS
 from ..trainer.tracking.wandb_mirror import Mirror
 from .introduction import introduction
 from .jobs import gpus as cards
@@ -102,10 +103,18 @@ class Job:
             folder.stop_request.unlink(missing_ok=True)
             if self._console:
                 self._console.close()
-            uploading = config.wandb.checkpoints != "none" and folder.summary()["status"] == "finished"
-            if warning := mirror.close(config.launch.timeout) if uploading else mirror.close():
+            if warning := mirror.close(self._seconds_for_wandb()):
                 say(f"warning: {warning}")
         return folder.summary()
+
+    def _seconds_for_wandb(self) -> float:
+        config, status = self.config, self.folder.summary()["status"]
+        if status == "finished" and config.wandb.checkpoints != "none":
+            return config.launch.timeout
+        if status == "stopped" and self._record.slurm_id and self.folder.requeue_request.exists():
+            # The requeue must come before the time limit, and the next launch sends what is left.
+            return min(FLUSH_SECONDS, slurm.grace_seconds(config.launch) / 4)
+        return FLUSH_SECONDS
 
     def _stopping(self) -> bool:
         """Asked in every wait, so it also gives the sign of life that other machines look for."""

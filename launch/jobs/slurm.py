@@ -76,12 +76,17 @@ def placed(launch: LaunchConfig) -> LaunchConfig:
     return launch
 
 
-def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
-    limit, gpus = _seconds(launch.time) if launch.time else None, gpus_a_node(launch)
+def grace_seconds(launch: LaunchConfig) -> int:
+    """From Slurm's warning to the time limit."""
+    limit = _seconds(launch.time) if launch.time else None
     grace = launch.grace or min(_USUAL_GRACE, max(1, (limit or 10**6) // 4))
     if limit and grace >= limit:
         raise UserError(f"launch.grace={grace} seconds leaves nothing of launch.time={launch.time}")
-    log = str(folder / LOG)
+    return grace
+
+
+def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
+    grace, gpus, log = grace_seconds(launch), gpus_a_node(launch), str(folder / LOG)
     values = {
         "job-name": name,
         "partition": launch.partition,

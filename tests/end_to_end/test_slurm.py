@@ -80,6 +80,17 @@ def test_slurms_own_time_limit_signal_requeues(cluster, slurm, tmp_path, text):
     )
 
 
+def test_a_hung_wandb_gets_only_part_of_the_grace(cluster, slurm, tmp_path, text):
+    (name, prefix), folder = cluster, RunFolder(tmp_path / "runs" / "a")
+    options = ("launch=slurm", "launch.grace=8", "wandb.mode=offline", "train.steps=1000000", "run.name=a")
+    job = slurm("train", *tiny(f"data.train={text}", *options))["slurm_id"]
+    trains_on(folder)
+    next(p for p in processes(name) if "widthwise.launch.dashboard.wandb_figures" in p.cmdline()).suspend()
+    run(*prefix, "scancel", "--signal=USR1", job)
+    wait_for(lambda: events(folder, "requeue"))
+    assert "not done in 2 s" in (folder.logs / "job.log").read_text()
+
+
 @pytest.mark.parametrize("partition", ["main", "spot"])
 def test_preemption_saves_and_requeues_but_scancel_and_stop_do_not(cluster, slurm, tmp_path, text, partition):
     prefix, folder = cluster[1], RunFolder(tmp_path / "runs" / "a")

@@ -39,15 +39,17 @@ class Sender:
         """Let it send the last rows. Returns a warning if it could not."""
         if self._process is None:
             return None
+        cause = f"see {self._log}"
         try:
             self._process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
+            cause = f"it was not done in {seconds:g} s; {cause}"
             self._process.kill()
             self._process.wait()
         if self._process.returncode:
             with suppress(OSError):
                 (self._log.parents[1] / CUT_OFF).touch()
-            return f"W&B may lack some rows (see {self._log}); `widthwise upload` sends them"
+            return f"W&B may lack some rows ({cause}); `widthwise upload` sends them"
         return None
 
 
