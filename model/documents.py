@@ -47,7 +47,7 @@ def attend_within(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> 
     options: dict[str, Any] = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
     if isinstance(mask, Tensor):
         return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, **options).to(q.dtype)
-    if torch.compiler.is_compiling() or not q.is_cuda:
+    if torch.compiler.is_compiling():
         return flex_attention(q, k, v, block_mask=mask, **options)
     # Only compiled is it fused, so it is, even with compile=false and in validation.
     with torch.compiler.set_stance("default"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import column, train_here
+from widthwise.model import decoder, documents
 
 
 def test_compiled_training_matches_eager_and_a_changing_rate_recompiles_nothing(tmp_path, text):
@@ -32,3 +33,24 @@ def test_fp8_compiles_whole_and_new_scales_recompile_nothing(tmp_path, text, sca
         compiled = train_here(tmp_path / "compiled", text, "compile=true", *options)
     for key, tolerance in (("train/loss", 0.005), ("train/grad_norm", 0.05)):
         assert column(compiled.folder, key) == pytest.approx(column(eager.folder, key), rel=tolerance)
+
+
+@pytest.mark.parametrize("compiled", ["true", "false"])
+def test_the_gpus_document_mask_compiles_whole_and_trains_as_the_plain_one(tmp_path, text, monkeypatch, compiled):
+    (lines := tmp_path / "lines.csv").write_text("text\n" + text.read_text())
+    options = ("data.mask_documents=true", "model.kv_group=2", "model.seq_len=300", "train.steps=4", "eval.every=2")
+    options += ("parallel.activation_checkpointing=true", "train.micro_batch_size=4", "eval.sample_tokens=3")
+    plain = train_here(tmp_path / "plain", lines, *options)
+    torch.compiler.reset()
+    # The GPU's route, with PyTorch's reference FlexAttention in place of the kernel.
+    monkeypatch.setattr(decoder, "document_mask", lambda tokens, end, fused: documents.document_mask(tokens, end, True))
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(documents, "_compiled", functools.cache(documents._compiled.__wrapped__))
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    fused = train_here(tmp_path / "fused", lines, f"compile={compiled}", *options)
+    # Attention for validation, and for training either that again or the block, the last norm and the softmax.
+    assert counters["stats"]["unique_graphs"] == (4 if compiled == "true" else 2)
+    for key in ("train/loss", "train/grad_norm", "val/loss"):
+        assert column(fused.folder, key) == pytest.approx(column(plain.folder, key), rel=1e-4)
