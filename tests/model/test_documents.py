@@ -3,7 +3,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from support import column, config_of, model_of, train_here
-from widthwise.model.documents import document_mask
+from widthwise.model.documents import attend_within, document_mask
 
 
 def test_packed_documents_score_and_learn_as_they_do_alone():
@@ -20,6 +20,14 @@ def test_packed_documents_score_and_learn_as_they_do_alone():
     torch.testing.assert_close(
         torch.autograd.grad(packed.objective, list(model.parameters())), expected, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_fused_kernels_mask_is_the_plain_one():
+    torch.manual_seed(0)
+    tokens, q, (k, v) = torch.randint(40, (2, 300)), torch.randn(2, 4, 300, 16), torch.randn(2, 2, 2, 300, 16)
+    plain, fused = (attend_within(q, k, v, 0.2, document_mask(tokens, 0, fused)) for fused in (False, True))
+    torch.testing.assert_close(fused, plain)
 
 
 @pytest.mark.parametrize("length", [20, 128, 700, 1024])
