@@ -100,6 +100,8 @@ def _caught_up(folder: RunFolder) -> bool:
     except (*DAMAGE, subprocess.CalledProcessError) as error:
         say(f"warning: {folder.path} is left out: {error}")
         return False
+    for log in _unsent(folder.path):  # only now is it known that nothing writes them
+        wandb_client.mend(log)
     return True
 
 
@@ -109,8 +111,6 @@ def upload(paths: Sequence[Path]) -> dict[str, Any]:
     for folder, is_run in (found for path in paths for found in walk(path)):
         if is_run and not _caught_up(RunFolder(folder)):
             continue
-        for log in _unsent(folder) if is_run else ():
-            wandb_client.mend(log)
         if logs := _unsent(folder):
             waiting[folder] = logs
     if waiting:
