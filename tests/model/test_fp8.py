@@ -3,7 +3,7 @@ import torch
 
 from support import config_of, model_of
 from widthwise.model.decoder import Linear
-from widthwise.model.fp8 import E4M3, E5M2, DelayedLinear
+from widthwise.model.fp8 import E4M3, E5M2, DelayedLinear, use_dynamic_scaling
 from widthwise.trainer.data.batches import Batch
 from widthwise.trainer.errors import UserError
 from widthwise.trainer.step import accumulate, calibrate_fp8
@@ -43,6 +43,24 @@ def test_the_first_gradients_are_near_those_of_bf16(scaling):
         assert 0.005 < (a.grad - b.grad).norm() / a.grad.norm() < 0.5, (
             name
         )  # a gradient that underflowed would be off by 1
+
+
+def test_dynamic_scaling_is_torchaos():
+    float8 = pytest.importorskip("torchao.float8")
+    ours, theirs = (model_of(config_of("precision=bf16", FP8[2])).bfloat16() for _ in range(2))
+    use_dynamic_scaling(ours, emulate=True)
+    float8.convert_to_float8_training(theirs.blocks, config=float8.Float8LinearConfig(emulate=True))
+    tokens = torch.randint(257, (4, 32), generator=torch.Generator().manual_seed(0))
+    for model in (ours, theirs):
+        model(tokens, tokens).objective.backward()
+    for (name, a), b in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        assert (a.grad - b.grad).norm() <= 1e-3 * b.grad.norm(), name
+
+
+def test_the_cast_does_not_hide_an_infinite_input():
+    layer, x = DelayedLinear(Linear(32, 48), emulate=True), torch.randn(16, 32)
+    layer.scales, x[3, 4] = torch.ones(3), torch.inf
+    assert not layer(x).isfinite().any()
 
 
 def test_fp8_is_refused_without_its_units():
