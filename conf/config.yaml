@@ -67,7 +67,7 @@ train:
   steps: 800
   tokens: null                # the length in tokens, in place of steps
   batch_size: 16              # sequences a step, over all ranks
-  micro_batch_size: null      # most sequences in one pass on one rank; default: by model size
+  micro_batch_size: null      # most sequences in one pass on one rank; default: see parallel.tune
   stop_after: null            # this launch saves and stops at that step
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
   branch_from: null           # a checkpoint's folder: begin with its weights, moments and place in the data
@@ -103,11 +103,16 @@ schedule:
   floor: 0.1                  # the last rate as a share of the peak
   decay_fraction: 0.2         # wsd: the share of the run spent decaying
 
-parallel:
+parallel:                     # see docs/performance.md
   sharding: full              # full, hybrid or replicated
   shard_size: null            # hybrid: ranks that share one copy; default: the ranks of one machine
-  reshard_after_forward: auto # free gathered weights between forward and backward; auto: above 2B parameters
-  activation_checkpointing: false
+  reshard_after_forward: auto # free gathered weights between forward and backward
+  reshard_after_backward: null  # free them between a step's passes
+  reduce_each_pass: null      # false: reduce gradients once a step, and hold them whole until then
+  activation_checkpointing: null  # false; selective, to keep only matrix products' results; or true
+  checkpointed_blocks: null   # how many blocks that applies to; default: all
+  tune: true                  # choose those five, where unset, and the micro-batch, for the least time that fits
+  chosen: []                  # filled in: the keys that tuning set
 
 eval:
   every: 200                  # steps; null: only at the end

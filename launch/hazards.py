@@ -3,7 +3,28 @@
 import math
 
 from ..model.parametrization import usual_rate
+from ..trainer._strategy import stages
 from ..trainer.config import Config
+
+_MUCH_PADDING = 0.1
+
+
+def _padding(config: Config) -> list[str]:
+    ranks = config.launch.ranks
+    stage = max(stages(config), key=lambda stage: stage.padding(ranks))
+    if stage.padding(ranks) < _MUCH_PADDING:
+        return []
+    size, each = stage.batch_size, -(-stage.batch_size // ranks)
+    if size < ranks:
+        advice = f"{ranks - size} of them hold nothing else. Use a batch of {ranks}, or {size} rank{'s' * (size > 1)}"
+    elif 1 - size / (each * ranks) >= _MUCH_PADDING:
+        advice = f"Use a batch of {(each - 1) * ranks} or {each * ranks}"
+    else:
+        advice = f"Use a train.micro_batch_size that divides {each}, or a batch of {stage.passes * stage.rows * ranks}"
+    return [
+        f"a batch of {size} on {ranks} rank{'s' * (ranks > 1)}, each {stage.passes} x {stage.rows} sequences, is "
+        f"{stage.padding(ranks):.0%} padding, which takes as long as text. {advice}."
+    ]
 
 
 def hazards(config: Config, has_bf16: bool) -> list[str]:
@@ -36,4 +57,6 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             f"above the critical batch, and wastes tokens. Keep train.batch_size under "
             f"{max(1, int(bound / config.model.seq_len)):,}."
         )
-    return found
+    if config.launch.device == "cuda" and config.data.mask_documents and config.train.attention != "auto":
+        found.append(f"data.mask_documents trains with FlexAttention, not train.attention={config.train.attention}.")
+    return found + _padding(config)

@@ -6,8 +6,8 @@ from ..trainer import hardware
 from ..trainer.config import Config
 from ..trainer.data.corpus import Split
 from ..trainer.data.shards import Shards
-from ..trainer.layout import micro_batch
 from ..trainer.tracking.folder import RunFolder
+from ._layout_text import describe_passes, describe_strategy
 from .hazards import hazards
 
 _MANY_EPOCHS = 4
@@ -30,7 +30,7 @@ def _source(config: Config, split: Split, mixed: bool) -> tuple[str, list[str]]:
 
 
 def introduction(config: Config, folder: RunFolder) -> str:
-    launch, (passes, rows), splits = config.launch, micro_batch(config), folder.corpus().trains
+    launch, splits = config.launch, folder.corpus().trains
     sources = [_source(config, split, len(splits) > 1) for split in splits]
     warnings = [warning for _, some in sources for warning in some] + hazards(config, hardware.has_bf16(launch.device))
     begun = f", from {config.model.init_from} at optim.lr={config.optim.lr:.3g}" * bool(config.model.init_from)
@@ -38,6 +38,7 @@ def introduction(config: Config, folder: RunFolder) -> str:
         f"Run    {folder.path}",
         f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}{begun}",
         *(line for line, _ in sources),
-        f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each {passes} x {rows} sequences",
+        f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each {describe_passes(config)}",
+        f"Step   {describe_strategy(config)}",
     ]
     return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])

@@ -6,10 +6,13 @@ from typing import Any
 
 from ..model.shape import Count, Positive
 from ..trainer import hardware, memory
+from ..trainer._strategy import memory_savers, padding, recomputed_flops, stages, strategy, traffic
+from ..trainer._tuning import reopened, thriftiest, with_values
 from ..trainer.config import Config, LaunchConfig, Share, parse, strictly
 from ..trainer.errors import UserError
 from ..trainer.hardware import Card
-from ..trainer.layout import micro_batch, reshards, shard_size
+from ..trainer.layout import micro_batch, shard_size
+from ._layout_text import describe_passes, describe_strategy
 from .compose import Request, compose
 from .hazards import hazards
 from .jobs.slurm import gpus_a_node
@@ -50,36 +53,39 @@ def _spread_over(launch: LaunchConfig, gpus: int) -> LaunchConfig:
     return replace(launch, device="cuda", nproc=per_node, nodes=gpus // per_node)
 
 
-def _mfu(settings: PlanConfig) -> tuple[float, str]:
+def _mfu(settings: PlanConfig, config: Config) -> tuple[float, str]:
+    """Of a step with no padding."""
+    if settings.mfu and settings.run is None:
+        return settings.mfu, "stated"
     if settings.run is None:
-        return (settings.mfu, "stated") if settings.mfu else (_USUAL_MFU, "assumed")
-    if not (measured := find_run(settings.run).summary().get("mfu")):
+        useful = config.model.flops_per_token
+        return _USUAL_MFU * useful / (useful + recomputed_flops(config)), "assumed"
+    run = find_run(settings.run)
+    if not (measured := run.summary().get("mfu")):
         raise UserError(f"{settings.run} has no measured MFU; state one with plan.mfu")
-    return measured, f"measured in {settings.run}"
+    return measured / (1 - padding(run.config())), f"measured in {settings.run}"
 
 
-def _remedies(config: Config) -> Iterator[tuple[list[str], Config]]:
-    """Changes that save memory, cheapest first; each includes those before it."""
-    changes: list[str] = []
-    yield changes, config
-    for gpus in (config.launch.ranks, *(2**n for n in range(1, 11) if 2**n > config.launch.ranks)):
-        trial, changes = config, []
-        if gpus != config.launch.ranks:
-            trial, changes = replace(config, launch=_spread_over(config.launch, gpus)), [f"plan.gpus={gpus}"]
-        for key, value, needed in (
-            ("sharding", "full", gpus > 1 and config.parallel.sharding != "full"),
-            ("reshard_after_forward", True, gpus > 1 and not reshards(config)),
-            ("activation_checkpointing", True, not config.parallel.activation_checkpointing),
-        ):
-            if needed:
-                trial = replace(trial, parallel=replace(trial.parallel, **{key: value}))  # type: ignore[arg-type]
-                changes = [*changes, f"parallel.{key}={str(value).lower()}"]
-            if key != "sharding" or needed:
-                yield changes, trial
+def _remedies(asked: Config, launch: LaunchConfig, card: Card) -> Iterator[tuple[list[str], Config]]:
+    """Changes that save memory, cheapest first; each includes those before it. Tuning does the rest."""
+    for gpus in (launch.ranks, *(2**n for n in range(1, 11) if 2**n > launch.ranks)):
+        place = launch if gpus == launch.ranks else _spread_over(launch, gpus)
+        if gpus % shard_size(replace(asked, launch=place)):
+            continue
+        changes: dict[str, Any] = {}
+        trial = settled(asked, place, card)
+        while True:
+            words = [f"{key}={str(value).lower()}" for key, value in changes.items()]
+            yield [f"plan.gpus={gpus}"] * (gpus != launch.ranks) + words, trial
+            if not (more := memory_savers(trial)):
+                break
+            changes.update([more[0]])
+            trial = settled(with_values(asked, changes), place, card)
 
 
-def _change_that_fits(config: Config, card_bytes: float) -> list[str] | None:
-    for changes, trial in _remedies(config):
+def _change_that_fits(asked: Config, launch: LaunchConfig, card: Card) -> list[str] | None:
+    card_bytes = card.memory_gib * 2**30
+    for changes, trial in _remedies(asked, launch, card):
         if memory.fits(trial, card_bytes):
             return changes
         if rows := memory.largest_micro_batch(trial, card_bytes):
@@ -89,20 +95,20 @@ def _change_that_fits(config: Config, card_bytes: float) -> list[str] | None:
 
 def plan(request: Request) -> dict[str, Any]:
     settings = parse(PlanConfig, compose(request)["plan"], "plan.")
-    config, card = requested(request), _card(settings)
+    asked, card = requested(request), _card(settings)
     if settings.gpus:
-        launch = _spread_over(config.launch, settings.gpus)
+        launch = _spread_over(asked.launch, settings.gpus)
     else:
-        default = _GPUS_A_NODE if config.launch.nodes > 1 else hardware.gpu_count() or 1
-        launch = replace(
-            config.launch, device="cuda", nproc=config.launch.nproc or gpus_a_node(config.launch) or default
-        )
-    config = settled(config, launch, card)
+        default = _GPUS_A_NODE if asked.launch.nodes > 1 else hardware.gpu_count() or 1
+        launch = replace(asked.launch, device="cuda", nproc=asked.launch.nproc or gpus_a_node(asked.launch) or default)
+    config = settled(asked, launch, card)
     shape, tokens, card_bytes = (config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30)
-    mfu, mfu_source = _mfu(settings)
+    mfu, mfu_source = _mfu(settings, config)
     flops = tokens * shape.flops_per_token
-    gpu_hours = flops / (mfu * card.tflops * 1e12) / 3600
+    gpu_hours = flops / (1 - padding(config)) / (mfu * card.tflops * 1e12) / 3600
+    passes = stages(config)[-1].passes
     fits = memory.fits(config, card_bytes)
+    largest = memory.largest_micro_batch(thriftiest(reopened(config)) if config.parallel.tune else config, card_bytes)
     return {
         "parameters": shape.parameters,
         "tokens": tokens,
@@ -117,10 +123,17 @@ def plan(request: Request) -> dict[str, Any]:
         "shards": shard_size(config),
         "precision": config.precision,
         "micro_batch_size": micro_batch(config)[1],
-        "largest_micro_batch_size": memory.largest_micro_batch(config, card_bytes),
+        "largest_micro_batch_size": max(largest, fits * max(stage.rows for stage in stages(config))),
+        "passes": passes,
+        "padding": padding(config),
+        "parallel": strategy(config)._asdict(),
+        "chosen": list(config.parallel.chosen),
+        "step": [describe_passes(config), describe_strategy(config)],
+        "traffic_bytes": traffic(config, passes)._asdict(),
+        "step_seconds": gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens,
         "rank_bytes": asdict(memory.rank_memory(config)),
         "fits": fits,
-        "to_fit": None if fits else _change_that_fits(config, card_bytes),
+        "to_fit": None if fits else _change_that_fits(asked, launch, card),
         "mfu": mfu,
         "mfu_source": mfu_source,
         "hours": gpu_hours / launch.ranks,
@@ -134,10 +147,18 @@ def _gb(count: float) -> str:
     return f"{count / 1e9:,.2f} GB"
 
 
+def _traffic_line(found: dict[str, Any]) -> list[str]:
+    if not (total := sum(found["traffic_bytes"].values())):
+        return []
+    kinds = [f"{kind.replace('_', '-')} {_gb(size)}" for kind, size in found["traffic_bytes"].items() if size]
+    return [f"Traffic     {', '.join(kinds)} a step on each GPU, or {_gb(total / found['step_seconds'])} a second"]
+
+
 def describe_plan(found: dict[str, Any]) -> str:
     ledger = [[name, str(size), _gb(size * found["parameters"])] for name, size in found["ledger"].items()]
     ledger.append(["all", str(sum(found["ledger"].values())), _gb(found["state_bytes"])])
-    parts = [[name.replace("_", " "), _gb(size)] for name, size in found["rank_bytes"].items()]
+    parts = [[name.replace("_", " "), _gb(size)] for name, size in found["rank_bytes"].items() if size]
+    parts.sort(key=lambda part: part[0] == "peak")
     parts.append(["usable", _gb(memory.USABLE_SHARE * found["card_bytes"])])
     where = f"{found['gpus']} x {found['card']}"
     if found["fits"]:
@@ -151,7 +172,11 @@ def describe_plan(found: dict[str, Any]) -> str:
         f"Tokens      {found['tokens']:,} ({found['tokens'] / found['parameters']:.3g} a parameter)",
         f"FLOPs       {found['flops']:.3g} (6ND: {found['flops_6nd']:.3g})",
         f"Time        {found['hours']:,.2f} hours, {found['gpu_hours']:,.2f} GPU-hours, "
-        f"at {found['mfu']:.0%} MFU ({found['mfu_source']})",
+        f"at {found['mfu']:.0%} MFU ({found['mfu_source']})"
+        + f" and {found['padding']:.0%} padding"
+        * (found["padding"] >= 0.005),
+        f"Step        on each GPU {'; '.join(found['step'])}",
+        *_traffic_line(found),
         f"Checkpoint  {_gb(found['checkpoint_bytes'])}",
         "",
         table(["Training state", "bytes a parameter", "total"], ledger),

@@ -1,13 +1,12 @@
 """From composed values to a Config in which nothing is left to `auto`, checked against this machine."""
 
 import copy
-import importlib.util
 import math
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 
-from ..trainer import files, hardware, memory
+from ..trainer import _tuning, files, hardware, memory
 from ..trainer.config import Config, DataConfig, LaunchConfig, flatten, parse, unknown_key
 from ..trainer.data import sources
 from ..trainer.data.tokenizer import load_tokenizer
@@ -20,12 +19,18 @@ from ..trainer.tracking.folder import RunFolder
 from .compose import Request, Values, compose
 from .inherit import inherit
 from .jobs import slurm
+from .jobs._driver import require_no_unusable_gpu
 from .jobs.network import own_address
 from .jobs.provenance import require_no_secret
 
 # Sections that belong to a command, and not to the run.
 TOOL_SECTIONS = ("plan", "bench", "sweep", "coord_check", "transfer", "critical_batch", "ablate")
 _SLURM_KEYS = ("partition", "account", "gpus", "cpus", "time", "grace", "setup", "options")
+# A change to one of these calls for tuning anew.
+_TUNED_FOR = (
+    *("launch.nproc", "launch.nodes", "launch.device", "launch.gpus", "parallel.sharding", "parallel.shard_size"),
+    *("parallel.tune", "compile", "precision", "model.seq_len"),
+)
 
 
 def to_config(values: Values, vocab: int | None = None) -> Config:
@@ -109,13 +114,21 @@ def requested(request: Request) -> Config:
     return config
 
 
+def _open_to(changes: Values, saved: Config, before: Values) -> Config:
+    """Without those of tuning's choices that `changes` replace or outdate."""
+    if any(key in changes and changes[key] != before[key] for key in _TUNED_FOR):
+        return _tuning.reopened(saved)
+    together = {_tuning.RECOMPUTE, _tuning.BLOCKS}
+    return _tuning.reopened(saved, changes.keys() | together if changes.keys() & together else changes)
+
+
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
     """A run's config with those dotted keys changed. Only keys that begin as one of `may_change` can be."""
-    values, changes = asdict(saved), dict(changes)
-    before = flatten(values)
+    before, changes = flatten(asdict(saved)), dict(changes)
     if group := changes.pop("launch", None):  # the place changes, and the rest stays
         chosen = compose(Request((f"launch={group}",)))["launch"]
         changes = {f"launch.{key}": chosen[key] for key in ("engine", "device", "nproc", "nodes")} | changes
+    values = asdict(_open_to(changes, saved, before))
     for key, value in changes.items():
         if key not in before:
             raise UserError(unknown_key(key, before))
@@ -132,6 +145,8 @@ def _placed(launch: LaunchConfig) -> LaunchConfig:
     if launch.nodes > 1 and launch.address:
         own_address(launch.address)
     gpus = 0 if launch.device == "cpu" else hardware.gpu_count()
+    if launch.device != "cpu" and not gpus:
+        require_no_unusable_gpu()
     if launch.device == "cuda" and not gpus:
         raise UserError("launch.device is cuda, but PyTorch sees no GPU here; use launch.device=cpu")
     if gpus and (launch.nproc or 0) > gpus:
@@ -140,8 +155,6 @@ def _placed(launch: LaunchConfig) -> LaunchConfig:
 
 
 def _require_fp8(config: Config, card: Card | None) -> None:
-    if importlib.util.find_spec("torchao") is None:
-        raise UserError("precision=fp8 needs torchao, which is the fp8 extra: pip install torchao")
     if not (config.fp8.emulate or (card and card.has_fp8)):
         have = f"{card.name} has {card.capability[0]}.{card.capability[1]}" if card else "a CPU has none"
         raise UserError(
@@ -170,6 +183,8 @@ def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
     _require_whole_shards(config)
     if config.precision == "fp8":
         _require_fp8(config, card)
+    if config.parallel.tune:
+        return _tuning.tuned(config, card)
     if card and config.train.micro_batch_size is None and not memory.fits(config, room := card.memory_gib * 2**30):
         config = memory.with_micro_batch(config, max(1, memory.largest_micro_batch(config, room)))
     return config

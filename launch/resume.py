@@ -29,6 +29,7 @@ _MAY_CHANGE = (
     *("train.micro_batch_size", "train.stop_after", "train.attention", "train.steps", "train.tokens"),
     *DATA_MAY_MOVE,
 )
+_NOT_NOTED = ("train.stop_after", "launch.detach", "parallel.chosen")
 
 
 def progress_at(folder: RunFolder, step: int) -> Progress:
@@ -96,7 +97,7 @@ def resume(
         corpus = corpus_of(folder, saved, config)
         before, after = flatten(asdict(saved)), flatten(asdict(config))
         changes = {key: [before[key], after[key]] for key in after if after[key] != before[key]}
-        changes = {key: pair for key, pair in changes.items() if key not in ("train.stop_after", "launch.detach")}
+        changes = {key: pair for key, pair in changes.items() if key not in _NOT_NOTED}
         if summary["status"] == "diverged" and not (overrides or skip or from_step is not None):
             raise UserError(f"unchanged, it would fail again: {summary['message']}")
         finished = summary["status"] == "finished" and step == progress.last_step(config)

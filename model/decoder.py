@@ -6,13 +6,14 @@ Each layer casts its weight to the dtype of its input. Under FSDP2 the gathered 
 already, so one rank and many ranks do the same arithmetic, with no autocast.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from ._recompute import Recompute, recomputed
 from .attend import attend
 from .documents import Mask, attend_within, document_mask
 from .loss import Scores, output_loss, softmax_rows
@@ -85,7 +86,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape, recompute: bool) -> None:
+    def __init__(self, shape: Shape, recompute: Recompute) -> None:
         super().__init__()
         self.recompute = recompute
         self.branch_scale = branch_scale(shape)
@@ -96,7 +97,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:  # [B, T, D] -> same
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._branches, x, cos, sin, mask, use_reentrant=False, preserve_rng_state=False)
+            return recomputed(self.recompute, self._branches, x, cos, sin, mask)
         return self._branches(x, cos, sin, mask)
 
     def _branches(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None) -> Tensor:
@@ -107,7 +108,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """Its weights start empty: see `init.initial_rows`. `dtype` is that of the arithmetic."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype = torch.float32, recompute: bool = False) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype = torch.float32, recompute: Recompute = False) -> None:
         super().__init__()
         self.shape = shape
         self.dtype = dtype
@@ -119,6 +120,7 @@ class Decoder(nn.Module):
         self.fp8: DelayedScaling | None = None
         self.document_end: int | None = None  # the token across which there is no attention
         self._softmax = softmax_rows
+        self._head_unit: nn.Module | None = None  # gathers the head, where FSDP2 shards it apart from the embedding
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Scores:  # [B, T] each
         """Logits [B, T, V] or, given targets, their scores."""
@@ -129,7 +131,12 @@ class Decoder(nn.Module):
         for block in self.blocks:
             x = block(x, cos, sin, mask)
         x = self.norm(x) * logit_scale(shape)
-        head = self.embedding if self.head is None else self.head
+        if self._head_unit is not None:
+            return self._head_unit(x, partial(self._output, targets=targets))
+        return self._output(x, self.embedding if self.head is None else self.head, targets)
+
+    def _output(self, x: Tensor, head: Tensor, targets: Tensor | None) -> Tensor | Scores:
+        shape = self.shape
         if targets is None:
             return F.linear(x, head.to(x.dtype))[..., : shape.vocab_size]
         return output_loss(x, head, targets, shape.vocab_size, shape.z_loss, self._softmax)
@@ -139,6 +146,8 @@ class Decoder(nn.Module):
 
         Only `forward` is replaced, so parameter names stay and FSDP2's hooks run outside the graph.
         """
+        # Each stage of a batch ramp may bring a new shape, and the default limit of 8 would end the run.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
         for part in (*self.blocks, self.norm):
             part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
         self._softmax = torch.compile(softmax_rows, fullgraph=True, dynamic=False)

@@ -33,6 +33,24 @@ def softmax_rows(logits: Tensor, scored: Tensor, z_loss: float) -> tuple[Tensor,
     return top, log_z, odds.mul_(weight[:, None]).to(logits.dtype)
 
 
+def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """total += a @ b, with total in fp32 and still empty if this is the `first`. Where it can, in one kernel."""
+    keep = 0 if first else 1
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=keep)
+    elif a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
+        torch.addmm(total, a, b, total.dtype, beta=keep, out=total)
+    elif first:
+        total.copy_(a @ b)
+    else:
+        total += a @ b
+
+
+def _times(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiplied in fp32 and rounded once. In place if it can be, which autograd's version check allows only once."""
+    return torch.mul(x, factor.reshape(1), out=x if x.dtype == dtype else torch.empty_like(x, dtype=dtype))
+
+
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -50,7 +68,7 @@ class _OutputLoss(torch.autograd.Function):
         index = targets.clamp(min=0)[:, None]
         loss, log_z, top = (torch.empty_like(scored) for _ in range(3))
         if training:
-            d_hidden, d_head = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
+            d_hidden, d_head = torch.empty_like(hidden), torch.empty_like(head, dtype=torch.float32)
         size = chunk_rows(len(head), hidden.device.type)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
@@ -64,10 +82,11 @@ class _OutputLoss(torch.autograd.Function):
                 at_target = scored[rows] * ((-loss[rows]).exp() * (1 + 2 * z_loss * log_z[rows]) - 1)
                 d_logits.scatter_(1, index[rows], at_target[:, None].to(d_logits.dtype))
                 torch.mm(d_logits, weight, out=d_hidden[rows])
-                d_head += d_logits.T @ hidden[rows]
+                _add_product(d_head, d_logits.T, hidden[rows], first=start == 0)
             del d_logits
         if training:
             ctx.save_for_backward(d_hidden, d_head)
+            ctx.head_dtype = head.dtype
         loss, top = loss * scored, top * scored
         ctx.mark_non_differentiable(loss, top)
         return loss.sum() + z_loss * (log_z.square() * scored).sum(), loss, top
@@ -75,8 +94,8 @@ class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        # In place, to spare a second [V, D]; autograd's version check refuses a second backward.
-        return (d_hidden.float() * upstream), d_head.mul_(upstream), None, None, None, None, None
+        scaled = _times(d_hidden, upstream, d_hidden.dtype), _times(d_head, upstream, ctx.head_dtype)
+        return *scaled, None, None, None, None, None
 
 
 def output_loss(

@@ -1,11 +1,14 @@
 """From a config to a sharded, initialised model and its optimizer."""
 
+from typing import cast
+
 import torch
 
-from ..model.decoder import Decoder
+from ..model.decoder import Block, Decoder
 from ..model.init import initial_rows
 from ..model.parametrization import rule_for
 from . import parallel
+from ._strategy import strategy
 from .config import Config
 from .optim import AdamW, Factors
 from .optim.ancestors import AdamL2, Momentum
@@ -19,7 +22,10 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, 
 def empty_model(config: Config, world: World) -> Decoder:
     """Built on the meta device and sharded first, so a rank allocates only its own rows."""
     with META:
-        model = Decoder(config.model, DTYPES[config.precision], config.parallel.activation_checkpointing)
+        model = Decoder(config.model, DTYPES[config.precision])
+        how = strategy(config)
+        for block in model.blocks[: how.recomputed_blocks]:  # backward reaches these last, when most else is freed
+            cast(Block, block).recompute = how.recompute
         if config.precision == "fp8":
             from ..model import fp8
 

@@ -143,7 +143,12 @@ class ParallelConfig:
     sharding: Literal["full", "hybrid", "replicated"]
     shard_size: Count | None
     reshard_after_forward: bool | Literal["auto"]
-    activation_checkpointing: bool
+    activation_checkpointing: bool | Literal["selective"] | None
+    checkpointed_blocks: Count | None = None
+    reshard_after_backward: bool | None = None
+    reduce_each_pass: bool | None = None
+    tune: bool = False
+    chosen: tuple[str, ...] = ()  # the keys that tuning set, and may set again
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ..model.decoder import Decoder
 from . import parallel
 from .data.batches import Sequences
 from .world import World
+
+_SHORTEST_PADDED = 256
 
 
 @contextmanager
@@ -67,13 +70,22 @@ def generate(
     top_k = min(vocab, top_k or vocab) if temperature else 1
     with _inference(model), _unmasked(model):
         for _ in range(length):
-            logits = model(tokens[:, -model.shape.seq_len :])[:, -1, :vocab].float().nan_to_num(0, 0, 0)
+            logits = _next_logits(model, tokens)[:, :vocab].float().nan_to_num(0, 0, 0)
             logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
             chosen = torch.multinomial((logits / (temperature or 1)).softmax(-1), 1, generator=random)
             if stop is not None and chosen.item() == stop:
                 break
             tokens = torch.cat((tokens, chosen), dim=1)
     return tokens[0, len(prompt) :].tolist()
+
+
+def _next_logits(model: Decoder, tokens: torch.Tensor) -> torch.Tensor:  # [1, any length] -> [1, V]
+    seen = tokens[:, -model.shape.seq_len :]
+    length = seen.shape[1]
+    if seen.is_cuda:  # cuDNN plans anew for each shape; attention is causal, so padding at the end changes nothing
+        padded = min(model.shape.seq_len, max(_SHORTEST_PADDED, 1 << (length - 1).bit_length()))
+        seen = F.pad(seen, (0, padded - length))
+    return model(seen)[:, length - 1]
 
 
 @contextmanager

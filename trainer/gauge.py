@@ -33,20 +33,22 @@ def _norm(gradient: Tensor) -> Tensor:
 
 class Gauge:
     def __init__(self, model: nn.Module, optimizer: AdamW, world: World) -> None:
-        self._optimizer, self._world = optimizer, world
+        self._model, self._optimizer, self._world = model, optimizer, world
         # Each FSDP2 unit, and where its own weights stand. Inner units come later, and take theirs over.
-        owners: dict[str, nn.Module] = {}
-        for prefix, unit in model.named_modules():
+        names = {id(weight): name for name, weight in optimizer.parameters.items()}
+        owners: dict[str, tuple[nn.Module, str]] = {}
+        for unit in model.modules():
             if unit is model or issubclass(type(unit), FSDPModule):
-                owners |= {name: unit for name, _ in unit.named_parameters(prefix) if name in optimizer.parameters}
+                owners |= {names[id(w)]: (unit, path) for path, w in unit.named_parameters() if id(w) in names}
         self._places: dict[nn.Module, list[tuple[str, nn.Module, str]]] = {}
-        for name, unit in owners.items():
-            path, _, leaf = name.rpartition(".")
-            self._places.setdefault(unit, []).append((name, model.get_submodule(path), leaf))
+        for name, (unit, path) in owners.items():
+            inner, _, leaf = path.rpartition(".")
+            self._places.setdefault(unit, []).append((name, unit.get_submodule(inner), leaf))
         self.forget()
 
     def forget(self) -> None:
         self._norms: list[Tensor] = []
+        self._gains: list[Tensor] = []  # this pass's gradients of them, which are measured together
         self._adam_norms: list[Tensor] = []
         self._floors: dict[str, Tensor] = {}
 
@@ -68,10 +70,21 @@ class Gauge:
 
             for unit in self._places:
                 hooks.enter_context(unit.register_forward_pre_hook(attach))
+            # Before the next pass adds to them in place.
+            hooks.enter_context(self._model.register_forward_pre_hook(lambda *_: self._measure_gains()))
             yield
+            self._measure_gains()
+
+    def _measure_gains(self) -> None:
+        if self._gains:
+            self._norms.append(_norm(torch.cat(self._gains)))
+            self._gains = []
 
     def _see(self, name: str, preconditioned: bool, gradient: Tensor) -> None:
-        self._norms.append(_norm(gradient))
+        if gradient.dim() == 1:
+            self._gains.append(gradient.detach())
+        else:
+            self._norms.append(_norm(gradient))
         if preconditioned:
             second = self._optimizer.state[name]["exp_avg_sq"]
             second = second.full_tensor() if isinstance(second, DTensor) else second

@@ -4,7 +4,7 @@ import os
 import platform
 import resource
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Card:
     memory_gib: float  # as the driver reports it
     tflops: float  # dense 16-bit datasheet rate
     capability: tuple[int, int]
+    link: float = 20e9  # bytes a second that collectives are assumed to reach within a node; by default over PCIe
 
     @property
     def has_bf16(self) -> bool:
@@ -26,19 +27,19 @@ class Card:
 
 # The first match wins, so a variant stands before its plain name.
 CARDS = (
-    Card("b200", ("B200",), 178.4, 2250, (10, 0)),
+    Card("b200", ("B200",), 178.4, 2250, (10, 0), 600e9),
     Card("h200-nvl", ("H200", "NVL"), 139.8, 835, (9, 0)),
-    Card("h200", ("H200",), 139.8, 989, (9, 0)),
+    Card("h200", ("H200",), 139.8, 989, (9, 0), 300e9),
     Card("h100-nvl", ("H100", "NVL"), 93.1, 835, (9, 0)),
     Card("h100-pcie", ("H100", "PCIE"), 79.1, 756, (9, 0)),
-    Card("h100", ("H100",), 79.1, 989, (9, 0)),
-    Card("a100-40gb", ("A100", "40GB"), 39.4, 312, (8, 0)),
-    Card("a100", ("A100",), 79.1, 312, (8, 0)),
+    Card("h100", ("H100",), 79.1, 989, (9, 0), 300e9),
+    Card("a100-40gb", ("A100", "40GB"), 39.4, 312, (8, 0), 200e9),
+    Card("a100", ("A100",), 79.1, 312, (8, 0), 200e9),
     Card("l40s", ("L40S",), 44.4, 362, (8, 9)),
     Card("l4", ("L4",), 22.0, 121, (8, 9)),
     Card("rtx4090", ("RTX", "4090"), 23.5, 165, (8, 9)),
     Card("rtx3090", ("RTX", "3090"), 23.5, 71, (8, 6)),
-    Card("v100", ("V100", "32GB"), 31.7, 125, (7, 0)),
+    Card("v100", ("V100", "32GB"), 31.7, 125, (7, 0), 100e9),
     Card("t4", ("T4",), 14.6, 65, (7, 5)),
 )
 
@@ -76,8 +77,9 @@ def installed_card() -> Card:
     import torch
 
     found = torch.cuda.get_device_properties(0)
+    card = Card(found.name, (), found.total_memory / 2**30, 0, (found.major, found.minor))
     known = card_named(found.name)
-    return Card(found.name, (), found.total_memory / 2**30, known.tflops if known else 0, (found.major, found.minor))
+    return replace(card, tflops=known.tflops, link=known.link) if known else card
 
 
 def processor(threads: int) -> str:

@@ -75,7 +75,8 @@ class Trainer:
         done = self.progress.step
         self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
         if not resumed and config.model.init_from and not config.train.branch_from:
-            self.record.summary(initial_val_loss=(loss := self.validate()))
+            with attention_kernels(config):
+                self.record.summary(initial_val_loss=(loss := self.validate()))
             self.record.event("initial_loss", 0, f"the validation loss before training is {loss:.4f}", val_loss=loss)
         if not resumed and config.health.enabled and config.health.max_rewinds:
             self.save()  # something to go back to, and early proof that the disk takes a checkpoint

@@ -59,10 +59,22 @@ def rate_factor(config: Config, batch_size: int) -> float:
     return (batch_size / config.train.batch_size) ** config.ramp.lr_exponent
 
 
+def _stage_sizes(config: Config) -> list[int]:
+    """Every batch size that the ramp can reach, from the smallest."""
+    sizes = {config.train.batch_size, *(size for _, size in config.ramp.schedule or ())}
+    while config.ramp.follow and max(sizes) < config.largest_batch:
+        sizes.add(min(2 * max(sizes), config.largest_batch))
+    return sorted(sizes)
+
+
 def rows_at(config: Config, batch_size: int) -> int:
-    """Rows a pass. Compiled code keeps one shape, and takes a larger batch in more passes."""
+    """Rows a pass. A compiled ramp has one shape for each stage on a GPU, and one in all where compiling is slow."""
     if config.compile is not True or not config.ramp.on:
         return micro_batch(config, batch_size)[1]
+    if config.parallel.tune and config.launch.device == "cuda":
+        # A last batch that was cut short takes the shape of a stage.
+        stage = next((size for size in _stage_sizes(config) if size >= batch_size), batch_size)
+        config = replace(config, train=replace(config.train, batch_size=stage))
     rows = micro_batch(config)[1]
     return -(-rows // 2) if splits_batches(config) else rows
 

@@ -1,7 +1,7 @@
 """One step's gradients: micro-batches in, one reduced measurement out. It commits nothing."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,10 +30,20 @@ def attention_kernels(config: Config) -> AbstractContextManager[object]:
     if config.launch.device != "cuda":
         return nullcontext()
     if config.train.attention != "auto":
-        return sdpa_kernel(_KERNELS[config.train.attention])
+        return _preferring([config.train.attention])
     # cuDNN's backward pass is not repeatable.
-    order = [kernel for name, kernel in _KERNELS.items() if not (config.deterministic and name == "cudnn")]
-    return sdpa_kernel(order, set_priority=True)
+    return _preferring([name for name in _KERNELS if not (config.deterministic and name == "cudnn")])
+
+
+@contextmanager
+def _preferring(names: list[str]) -> Iterator[None]:
+    # Compiling fixes the kernel, but torch's cache key leaves it out: a warm cache would bring back an earlier run's.
+    tag = " ".join([torch.compiler.config.cache_key_tag, *names])
+    with (
+        sdpa_kernel([_KERNELS[name] for name in names], set_priority=True),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
 class Losses(NamedTuple):

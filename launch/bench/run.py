@@ -5,7 +5,6 @@ import platform
 import tempfile
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,8 @@ class BenchConfig:
 
 
 def _one_device(request: Request) -> Config:
-    config = on_this_machine(requested(request.beneath("launch.nproc=1", "compile=true")))
+    # Not tuned, which would fill the card that the baselines need too.
+    config = on_this_machine(requested(request.beneath("launch.nproc=1", "compile=true", "parallel.tune=false")))
     if config.launch.ranks > 1:
         raise UserError("bench times one device; for several, read perf/tokens_per_s from a short run")
     return replace(config, train=replace(config.train, steps=max(config.train.steps, 1000)))
@@ -149,7 +149,7 @@ def bench(request: Request) -> dict[str, Any]:
     if threads := configs[0].launch.threads:
         torch.set_num_threads(threads)
     cases, fp8 = [], None
-    compare_fp8 = configs[0].fp8.emulate or (on_gpu and hardware.installed_card().has_fp8 and find_spec("torchao"))
+    compare_fp8 = configs[0].fp8.emulate or (on_gpu and hardware.installed_card().has_fp8)
     with tempfile.TemporaryDirectory() as scratch:
         for number, config in enumerate(configs):
             cases.append(_case(config, settings, world, Path(scratch) / str(number)))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer import files, hardware
+from ...trainer._tuning import RECOMPUTE, reopened
 from ...trainer.config import Config, LaunchConfig, WandbConfig, flatten, later_keys
 from ...trainer.data.corpus import Corpus
 from ...trainer.data.prepare import prepare, require_enough
@@ -29,7 +30,10 @@ from . import record
 from .record import VERSION
 
 # These change how a trial is run, and not what it finds.
-_INCIDENTAL = ("run.", "launch.", "wandb.", "checkpoint.", "log.", "profile.", "noise.", "data.cache")
+_INCIDENTAL = (
+    *("run.", "launch.", "wandb.", "checkpoint.", "log.", "profile.", "noise.", "data.cache", "parallel.tune"),
+    *("parallel.chosen", "parallel.checkpointed_blocks", "parallel.reshard_after_backward", "parallel.reduce_each"),
+)
 _SLURM_SLOTS = 16
 
 
@@ -42,7 +46,8 @@ class Trial:
 
 
 def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> dict[str, Any]:
-    values = {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(_INCIDENTAL)}
+    values = {key: value for key, value in flatten(asdict(reopened(config))).items() if not key.startswith(_INCIDENTAL)}
+    values[RECOMPUTE] = values[RECOMPUTE] or False  # as folders of format 1 have it when it is unset
     splits = {"training text": corpus.trains, "validation text": corpus.vals}
     text = {key: " ".join(split.digest for split in some) for key, some in splits.items()}
     return files.finite({**values, **text, **settings})
@@ -61,10 +66,12 @@ class Study:
         self._threads = max(1, hardware.cores() // (self.slots * ranks))
         self._free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         groups: list[str | None] = [None] * self.slots
+        self._sharing_gpus = False
         if device == "cuda":
             idle = _idle_gpus(units, ranks)
             own = [",".join(idle[i : i + ranks]) for i in range(0, len(idle) - ranks + 1, ranks)]
             self.slots = slots or len(own)
+            self._sharing_gpus = self.slots > len(own)
             groups = [own[slot % len(own)] for slot in range(self.slots)]
         for group in groups:
             self._free.put(group)
@@ -80,12 +87,14 @@ class Study:
 
     def _placed(self, config: Config) -> Config:
         require_enough(self.corpus, config.model.seq_len, config.train.batch_size)
+        config = reopened(config)
+        tune = config.parallel.tune and not self._sharing_gpus  # it may fill the card
         return placed(
             replace(
                 config,
                 run=replace(config.run, name=None),
                 launch=_launch_of(config.launch, self._ranks, self._threads),
-                parallel=replace(config.parallel, shard_size=None),
+                parallel=replace(config.parallel, shard_size=None, tune=tune),
                 train=replace(config.train, stop_after=None),
                 eval=replace(config.eval, sample_tokens=0),
                 checkpoint=replace(config.checkpoint, keep=1),

@@ -8,6 +8,7 @@ import math
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from support import config_of, model_of, new_run, stored, train_here
 from widthwise.launch.use.export import export
 from widthwise.model.loss import IGNORE
-from widthwise.trainer import build, evaluate, optim, pretrained
+from widthwise.trainer import build, evaluate, optim, parallel, pretrained
 from widthwise.trainer.data.batches import Batch, Sequences
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.gauge import Gauge
@@ -29,9 +30,13 @@ from widthwise.trainer.world import World, join
 
 ranks, device, text, root = int(sys.argv[1]), sys.argv[2], sys.argv[3], Path(sys.argv[4])
 HERE = (f"launch.nproc={ranks}", f"launch.device={device}", "compile=false")
-LAYOUTS = [("parallel.reshard_after_forward=true",), ("parallel.sharding=replicated",)]
+EACH_PASS = ("parallel.reshard_after_backward=true", "parallel.reduce_each_pass=true")
+# By default, a model this small is gathered and reduced once a step.
+LAYOUTS = [(), ("parallel.reshard_after_forward=true", *EACH_PASS), ("parallel.sharding=replicated",)]
 if ranks == 4:
-    LAYOUTS.append(("parallel.sharding=hybrid", "parallel.shard_size=2"))
+    HYBRID = ("parallel.sharding=hybrid", "parallel.shard_size=2")
+    LAYOUTS[0] = (*HYBRID, "parallel.reshard_after_forward=true", "model.tie_embeddings=false")
+    LAYOUTS.append((*HYBRID, "parallel.reduce_each_pass=true", "parallel.activation_checkpointing=selective"))
 world = join(config_of(*HERE).launch)
 
 
@@ -43,6 +48,7 @@ def uneven_batches_give_the_mean_over_scored_tokens(*layout):
     options = ("model.seq_len=64", "model.qk_norm=true", "parallel.activation_checkpointing=true")
     config = config_of(*HERE, *options, *layout)
     model, alone = model_of(config, world), model_of(config_of(*options))
+    assert list(model.state_dict()) == list(alone.state_dict()) == list(dict(model.named_parameters()))
     for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
         assert torch.equal(whole(ours), theirs)
     optimizer = build.build_optimizer(model, config)
@@ -63,6 +69,7 @@ def uneven_batches_give_the_mean_over_scored_tokens(*layout):
 
 def the_noise_gauge_sees_each_part_of_the_batch(*layout):
     options = ("model.tie_embeddings=true", "parallel.activation_checkpointing=true")
+    options += tuple(word for word in layout if word.startswith("model."))
     config, plain = config_of(*HERE, *options, *layout), config_of(*options)
     tokens, targets = torch.randint(257, (2, 2 * ranks, 3, 32), generator=torch.Generator().manual_seed(1))
     targets[0, 1:] = IGNORE
@@ -114,6 +121,19 @@ def validation_is_the_single_rank_answer():
     for count in (22, 3):
         found = evaluate.validation_loss(model, sequences, 32 * count, 3, world)
         assert found == pytest.approx(evaluate.validation_loss(alone, sequences, 32 * count, 8, World()), abs=1e-5)
+
+
+def a_sub_group_gives_up_at_the_launch_timeout():
+    """Rank 1 does not come. By default its partner would wait for half an hour."""
+    config = config_of(*HERE, *HYBRID, "launch.timeout=1")
+    # Not through a weight's own mesh: DTensor's caches may give it an equal one from an earlier check.
+    with mock.patch.object(parallel, "fully_shard", wraps=parallel.fully_shard) as sharded:
+        build.empty_model(config, world)
+    group = sharded.call_args.kwargs["mesh"].get_group("shard")
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="1000ms"):
+            torch.distributed.all_reduce(torch.ones(1), group=group)
+    world.gather_bytes(b"")
 
 
 def train(name, stop_after, *options):
@@ -179,6 +199,8 @@ for layout in LAYOUTS:
     the_optimizer_is_one_optimizer(*layout)
     the_noise_gauge_sees_each_part_of_the_batch(*layout)
 validation_is_the_single_rank_answer()
+if ranks == 4 and device == "cpu":
+    a_sub_group_gives_up_at_the_launch_timeout()
 for name, stop_after, options in json.loads(sys.argv[5]):
     train(name, stop_after, *options)
 world.gather_bytes(b"")

@@ -1,0 +1,28 @@
+"""How a rank takes a step, in words. `plan` and `train` both print it."""
+
+from ..trainer._strategy import stages, strategy
+from ..trainer.config import Config
+from ..trainer.layout import shard_size
+
+
+def describe_passes(config: Config) -> str:
+    """Such as "8 x 2 sequences", and for a ramp each stage's."""
+    first, *later = stages(config)
+    grown = ", ".join(f"{stage.passes} x {stage.rows} at {stage.batch_size}" for stage in later)
+    return f"{first.passes} x {first.rows} sequences" + f" ({grown})" * bool(later)
+
+
+def describe_strategy(config: Config) -> str:
+    how, parts = strategy(config), []
+    several = any(stage.passes > 1 for stage in stages(config))
+    if shard_size(config) > 1:
+        each_pass = how.reshard_after_backward and several
+        if how.reshard_after_forward:
+            parts.append("weights gathered " + ("twice a pass" if each_pass or not several else "for each backward"))
+        else:
+            parts.append("weights gathered once a " + ("pass" if each_pass else "step"))
+        parts.append("gradients reduced once a " + ("pass" if how.reduce_each_pass and several else "step"))
+    if how.recompute:
+        what = "all but the products" if how.recompute == "selective" else "everything"
+        parts.append(f"{what} recomputed in {how.recomputed_blocks} of {config.model.depth} blocks")
+    return ", ".join(parts if how.recompute else [*parts, "nothing recomputed"])
