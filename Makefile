@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+REHEARSAL ?= .venv-rehearsal
 
-.PHONY: train test lint
+.PHONY: train test rehearse lint
 
 train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+rehearse: $(REHEARSAL)/.installed
+	$(REHEARSAL)/bin/pytest -n 2 tests/rehearsal $(ARGS)
 
 # mypy and import-linter need the four folders under one package, as they are once installed.
 lint: .venv/.dev
@@ -29,3 +33,9 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.train
+
+# With no constraints, so that it has the CUDA build of torch that a plain `pip install` gives to users.
+$(REHEARSAL)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(REHEARSAL)
+	$(REHEARSAL)/bin/python -m pip install --upgrade torch -e . pytest pytest-xdist
+	touch $@

@@ -1,0 +1,88 @@
+"""Rank 0 of the real trainer on the stand-in GPU, among ranks that do not exist.
+
+What the stand-in cannot do is replaced here, and nowhere else.
+"""
+
+import json
+import os
+import warnings
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import _meta_registrations
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from widthwise.launch.compose import Request
+from widthwise.launch.resolve import requested, settled
+from widthwise.launch.train import create
+from widthwise.trainer import build, hardware
+from widthwise.trainer.data.prepare import prepare
+from widthwise.trainer.loop import Trainer
+from widthwise.trainer.optim.shards import Spread
+from widthwise.trainer.tracking.folder import RunFolder
+from widthwise.trainer.world import World
+
+GPUS_A_NODE = 8
+_operators = torch.library.Library("aten", "IMPL")
+cudnn_shapes = set()  # the real one builds a plan for each
+
+
+def _replace_cudnn():
+    """It cannot start without a card, so its attention only allocates its results."""
+
+    def forward(q, *others, **options):
+        cudnn_shapes.add(tuple(q.shape))
+        results = _meta_registrations.meta__scaled_dot_product_cudnn_attention(q, *others, **options)
+        return tuple(torch.empty_like(x, device=q.device) if getattr(x, "is_meta", False) else x for x in results)
+
+    def backward(grad, q, k, v, *others, **options):
+        return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+
+    with warnings.catch_warnings(action="ignore"):
+        _operators.impl("_scaled_dot_product_cudnn_attention", forward, "CUDA")
+        _operators.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CUDA")
+
+
+def _replace_readings(loss):
+    """The device reads as zeros. The step's one read is made, and then given norms above the clip and `loss()`."""
+    read = Spread._reduce
+
+    def plausible(spread, values, operation):
+        found, weights = read(spread, values, operation), len(spread.shares)
+        if len(found) > 3 * weights + 1:  # a survey: two norms and a flag a weight, one flag, and then the loss
+            found[: 2 * weights] = [1.0] * (2 * weights)
+            found[3 * weights + 1] = loss()
+        return found
+
+    Spread._reduce = plausible
+
+
+class _Alone(World):
+    def gather_bytes(self, own):
+        """So a checkpoint is whole with this rank's rows, which are all that it will load."""
+        return [own]
+
+
+def trainer_among(ranks, overrides, path, loss=lambda: 5.0):
+    config = requested(Request(("wandb.mode=disabled", *overrides)))
+    launch = replace(config.launch, device="cuda", nproc=min(GPUS_A_NODE, ranks), nodes=-(-ranks // GPUS_A_NODE))
+    config = settled(config, launch, hardware.installed_card())
+    if config.deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+    if ranks > 1:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    _replace_cudnn()
+    _replace_readings(loss)
+    # These two only save time: nothing reads the weights, and every kernel is equally fast.
+    build.initialise = lambda model, seed: None
+    torch._inductor.config.triton.autotune_pointwise = False
+    folder = RunFolder(path)
+    return Trainer(create(folder, config, prepare(config.data)), folder, _Alone(0, ranks, torch.device("cuda", 0)))
+
+
+def report(found):
+    """Print the result and leave, without waiting for threads that expect other ranks."""
+    print(json.dumps(found, indent=1), flush=True)
+    os._exit(0)

@@ -1,0 +1,52 @@
+"""`one_step.py RANKS [OVERRIDES]`: the counts of one training step on one rank, after warm-up."""
+
+import gc
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import counters
+from fake_cluster import report, trainer_among
+from widthwise.trainer.step import attention_kernels
+
+
+def main(ranks, overrides, path):
+    trainer = trainer_among(ranks, overrides, path)
+    trainer.restore()
+    gc.disable()  # as in the loop
+
+    def step():
+        trainer.update(trainer.backward())
+
+    with attention_kernels(trainer.config):
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        warm = counters.totals()
+        with counters.collectives() as collectives:
+            step()
+        counts = counters.totals() - warm
+        peak = torch.cuda.max_memory_allocated()
+        with counters.Operations().watching() as operations:
+            step()
+    return {
+        "launches": counts["launches"],
+        "syncs": counts["syncs"],
+        "new_graphs": (counters.totals() - warm)["graphs"],
+        "updates": trainer.progress.updates,
+        "collectives": collectives,
+        "peak_bytes": peak,
+        "reserved_bytes": torch.cuda.max_memory_reserved(),
+        "card_bytes": torch.cuda.get_device_properties(0).total_memory,
+        "attention": operations.attention_kernels(),
+        "norm_calls": operations.calls["aten.linalg_vector_norm.default"],
+        "bytes_outside_products": operations.moved.total(),
+        "most_bytes": dict(operations.moved.most_common(40)),
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        found = main(int(sys.argv[1]), sys.argv[2:], Path(scratch))
+    report(found)
