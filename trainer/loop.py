@@ -140,7 +140,9 @@ class Trainer:
             for group in self.optimizer.param_groups:
                 group["betas"] = (group["betas"][0], optim.beta2)
             try:
-                self.optimizer.step(lr=lr, clip=optim.clip, scale=1 / loss_scale, survey=found.survey)
+                self.optimizer.step(
+                    lr=lr, clip=optim.clip, scale=1 / loss_scale, survey=found.survey, keep_gradients=False
+                )
             except NonFiniteError as error:
                 verdict = verdict._replace(skip=True, reason=str(error))
         if verdict.skip:

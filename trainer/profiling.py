@@ -1,9 +1,11 @@
 """What keeps steps evenly fast, and the trace that shows where their time goes."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,6 +31,11 @@ def paced_collector() -> Iterator[Callable[[int], None]]:
         gc.enable()
 
 
+def _quiet_profiler(**options: Any) -> torch.profiler.profile:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or else it prints a line at each start and stop
+    return torch.profiler.profile(**options)
+
+
 @contextmanager
 def tracing(settings: ProfileConfig, folder: Path, done: int, left: int, world: World) -> Iterator[Callable[[], None]]:
     """Trace rank 0 for `profile.steps`. Call what it yields after each step."""
@@ -49,5 +56,5 @@ def tracing(settings: ProfileConfig, folder: Path, done: int, left: int, world: 
         profile.export_chrome_trace(str(folder / f"trace-step-{done + skip + 1}.json"))
 
     schedule = torch.profiler.schedule(wait=max(0, skip - 1), warmup=min(1, skip), active=count, repeat=1)
-    with torch.profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True) as profile:
+    with _quiet_profiler(schedule=schedule, on_trace_ready=write, record_shapes=True) as profile:
         yield profile.step

@@ -1,5 +1,6 @@
 """The training steps that are compared. Each gets the same batches, precision and accumulation."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -58,8 +59,13 @@ def llama(shape: Shape) -> torch.nn.Module:
         import transformers
     except ImportError:
         raise UserError("the baseline needs transformers: pip install transformers") from None
-    config = transformers.AutoConfig.for_model(**their_config(shape, shape.vocab_size), use_cache=False)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    # transformers imports torchao if it is installed, which warns about kernels that nothing here uses.
+    logging.disable(logging.WARNING)
+    try:
+        config = transformers.AutoConfig.for_model(**their_config(shape, shape.vocab_size), use_cache=False)
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 class Baseline:

@@ -1,5 +1,6 @@
 """Benchmarks of single parts: the optimizer, the bookkeeping, and the machine's matrix products."""
 
+import itertools
 import statistics
 from typing import Any
 
@@ -28,7 +29,9 @@ def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[
             weight.grad = torch.randn_like(weight)
         return made
 
-    ours, ours_unclipped, theirs = (AdamW(weights().items()), AdamW(weights().items()), list(weights().values()))
+    ours, ours_keeping, theirs = (AdamW(weights().items()), AdamW(weights().items()), list(weights().values()))
+    # A step leaves its gradients at the clip, so only a lower one makes the next step clip too.
+    clips = (1 / turn for turn in itertools.count(1))
     reference = torch.optim.AdamW(theirs, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
     def reference_step() -> None:
@@ -36,8 +39,9 @@ def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[
         reference.step()
 
     works = {
-        "clipping": lambda: ours.step(clip=1.0),
-        "under_clip": lambda: ours_unclipped.step(clip=10.0 * side),  # the norm is about 5.7 x side
+        "clipping": lambda: ours.step(clip=next(clips), keep_gradients=False),  # as the trainer calls it
+        "keeping_gradients": lambda: ours_keeping.step(clip=1.0),
+        "under_clip": lambda: ours_keeping.step(clip=10.0 * side),  # the norm is about 5.7 x side
         "torch": reference_step,
     }
     times = alternate(works, 3, rounds, device)
@@ -46,6 +50,7 @@ def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[
         "parameters": 32 * side**2,
         "seconds": {name: spread(values) for name, values in times.items()},
         "ratio": medians["clipping"] / medians["torch"],
+        "ratio_keeping_gradients": medians["keeping_gradients"] / medians["torch"],
         "ratio_under_clip": medians["under_clip"] / medians["torch"],
     }
 

@@ -46,7 +46,8 @@ def describe_bench(result: dict[str, Any]) -> str:
         lines.append(
             f"Clip + check + AdamW on {optimizer['parameters'] / 1e6:.0f}M parameters, as a multiple of "
             f"PyTorch's {optimizer['seconds']['torch']['median'] * 1e3:.1f} ms: "
-            f"{optimizer['ratio']:.2f}x when clipping, {optimizer['ratio_under_clip']:.2f}x under the clip"
+            f"{optimizer['ratio']:.2f}x when clipping, {optimizer['ratio_keeping_gradients']:.2f}x if that keeps the "
+            f"gradients, {optimizer['ratio_under_clip']:.2f}x under the clip"
         )
     versions = ", ".join(f"{name} {number}" for name, number in result["versions"].items())
     return "\n".join([*lines, f"{result['hardware']}; {versions}"])

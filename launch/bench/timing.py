@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from ...trainer.profiling import _quiet_profiler
+
 Work = Callable[[], object]
 
 
@@ -41,7 +43,7 @@ def observe(work: Work, device: torch.device) -> tuple[int, str]:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=device.type == "cpu") as profile:
+    with _quiet_profiler(activities=activities, profile_memory=device.type == "cpu") as profile:
         work()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     prefix = "aten::_scaled_dot_product_"

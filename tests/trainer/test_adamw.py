@@ -278,3 +278,21 @@ def test_update_norms_are_those_of_the_trace():
     for lr in (0.1, 0.02):
         optimizer.step(lr=lr, clip=1, trace=True)
     assert optimizer.update_norms()["a"] == pytest.approx(optimizer.report.trace["a"].adaptive_delta.norm().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_giving_up_the_gradients_takes_the_same_clipped_step(dtype):
+    torch.manual_seed(0)
+    ours = torch.randn(300, 70, dtype=dtype, requires_grad=True)
+    theirs = ours.detach().clone().requires_grad_()
+    optimizer, reference = AdamW([("w", ours)]), torch.optim.AdamW([theirs], betas=(0.9, 0.95), weight_decay=0.1)
+    for size in (1e3, 1e6, 1e-2):  # the last is under the clip
+        ours.grad = size * torch.randn_like(ours)
+        theirs.grad = ours.grad / 1024 / max(1, ours.grad.norm() / 1024)
+        optimizer.step(clip=1.0, scale=1 / 1024, keep_gradients=False)
+        reference.step()
+    tolerance = 100 * torch.finfo(dtype).eps
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        optimizer.state["w"]["exp_avg"], reference.state[theirs]["exp_avg"], atol=1e-9, rtol=1e-4
+    )

@@ -125,12 +125,14 @@ class AdamW(torch.optim.Optimizer):
         scale: float = 1.0,
         trace: bool = False,
         survey: Survey | None = None,
+        keep_gradients: bool = True,
     ) -> Any:
         """Take one step, or raise an OptimizerError and change nothing. Returns the closure's value.
 
         `lr` is a scheduled rate for this step only. The gradients are multiplied by `scale` and then
         clipped to the global norm `clip`, without changing the stored ones. `trace` keeps every stage in
-        `self.report.trace`. `survey` is that of these same gradients, if the caller has taken it.
+        `self.report.trace`. `survey` is that of these same gradients, if the caller has taken it. With
+        `keep_gradients=False` a step that commits may overwrite the stored gradients, which is faster.
         """
         hypers = self._hypers(lr)
         checks.check_transform(scale, clip)
@@ -147,7 +149,7 @@ class AdamW(torch.optim.Optimizer):
             proven = self._provably_finite(survey, transform, hypers)
             if not proven:
                 self._rehearse(slots, transform, hypers)
-            traces = self._commit(slots, transform, hypers, fuse=proven and not trace, keep=trace)
+            traces = self._commit(slots, transform, hypers, proven and not trace, trace, keep_gradients)
         self._known_tame = {name: self._stamp(name) for name in slots} if proven else {}
         rates = {name: hyper.lr for name, hyper in hypers.items()}
         self.report = Report(rates, survey.grad_norm * scale, transform.clipped, traces if trace else None)
@@ -222,7 +224,13 @@ class AdamW(torch.optim.Optimizer):
                 raise NonFiniteError(list(slots)[parameter], STAGES[stage])
 
     def _commit(
-        self, slots: dict[str, Slot], transform: Transform, hypers: dict[str, Hyper], fuse: bool, keep: bool
+        self,
+        slots: dict[str, Slot],
+        transform: Transform,
+        hypers: dict[str, Hyper],
+        fuse: bool,
+        trace: bool,
+        keep_gradients: bool,
     ) -> dict[str, Trace]:
         traces = {}
         batches = defaultdict(list)
@@ -230,12 +238,12 @@ class AdamW(torch.optim.Optimizer):
             if not (fuse and slot.fusable):
                 stages = self._stages(slot, transform, hypers[name])
                 slot.write(stages)
-                if keep:
+                if trace:
                     traces[name] = stages
             elif slot.value.numel():
                 batches[hypers[name], slot.value.device, slot.value.dtype].append(slot)
         for (hyper, _, _), batch in batches.items():
-            fused_update(batch, transform.scale, hyper, self.steps + 1)
+            fused_update(batch, transform.scale, hyper, self.steps + 1, keep_gradients)
         # The fused kernel does not do this itself, and a stale graph must refuse to run backward.
         written = [t for name, p in self.parameters.items() for t in (p, *self.state[name].values())]
         torch.autograd.graph.increment_version(written + [slot.value for slot in slots.values()])

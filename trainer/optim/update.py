@@ -1,6 +1,6 @@
 """One parameter's update, twice over: stage by stage, and through PyTorch's fused kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
@@ -110,15 +110,21 @@ def _scaled_buckets(slots: list[Slot], scale: float, limit: int) -> Iterator[lis
     yield bucket
 
 
-def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> None:
+def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int, keep_gradients: bool = True) -> None:
     """Update fusable slots of one device and dtype in place.
 
-    The kernel's own `grad_scale` overwrites the stored gradients, so clipping scales a copy, a bucket at
-    a time. On a CPU the bucket stays in cache and costs no pass over memory.
+    The kernel's own `grad_scale` is the fastest, but overwrites the stored gradients. To keep them, a copy is
+    scaled, a bucket at a time.
     """
     device = slots[0].value.device
     counter = torch.full((), step, dtype=torch.float32, device=device)
-    for bucket in [slots] if scale == 1 else _scaled_buckets(slots, scale, 2**19 if device.type == "cpu" else 2**25):
+    buckets: Iterable[list[Slot]] = [slots]
+    divisor = None
+    if scale != 1 and not keep_gradients and slots[0].grad.dtype == torch.float32 and 1 / _ROOM < scale < _ROOM:
+        divisor = torch.full((), 1 / scale, dtype=torch.float32, device=device)
+    elif scale != 1:
+        buckets = _scaled_buckets(slots, scale, 2**20 if device.type == "cpu" else 2**25)
+    for bucket in buckets:
         torch._fused_adamw_(
             [slot.value for slot in bucket],
             [slot.grad for slot in bucket],
@@ -129,4 +135,5 @@ def fused_update(slots: list[Slot], scale: float, hyper: Hyper, step: int) -> No
             **hyper._asdict(),
             amsgrad=False,
             maximize=False,
+            grad_scale=divisor,
         )
