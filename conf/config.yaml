@@ -103,7 +103,7 @@ schedule:
   floor: 0.1                  # the last rate as a share of the peak
   decay_fraction: 0.2         # wsd: the share of the run spent decaying
 
-parallel:                     # see docs/performance.md
+parallel:                     # see docs/gpus.md
   sharding: full              # full, hybrid or replicated
   shard_size: null            # hybrid: ranks that share one copy; default: the ranks of one machine
   reshard_after_forward: auto # free gathered weights between forward and backward
