@@ -108,7 +108,7 @@ parallel:                     # see docs/gpus.md
   shard_size: null            # hybrid: ranks that share one copy; default: the ranks of one machine
   reshard_after_forward: auto # free gathered weights between forward and backward
   reshard_after_backward: null  # free them between a step's passes
-  reduce_each_pass: null      # false: reduce gradients once a step, and hold them whole until then
+  reduce_each_micro_batch: null      # false: reduce gradients once a step, and hold them whole until then
   activation_checkpointing: null  # false; selective, to keep only matrix products' results; or true
   checkpointed_blocks: null   # how many blocks that applies to; default: all
   tune: true                  # choose those five, where unset, and the micro-batch, for the least time that fits

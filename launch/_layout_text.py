@@ -21,7 +21,7 @@ def describe_strategy(config: Config) -> str:
             parts.append("weights gathered " + ("twice a pass" if each_pass or not several else "for each backward"))
         else:
             parts.append("weights gathered once a " + ("pass" if each_pass else "step"))
-        parts.append("gradients reduced once a " + ("pass" if how.reduce_each_pass and several else "step"))
+        parts.append("gradients reduced once a " + ("pass" if how.reduce_each_micro_batch and several else "step"))
     if how.recompute:
         what = "all but the products" if how.recompute == "selective" else "everything"
         parts.append(f"{what} recomputed in {how.recomputed_blocks} of {config.model.depth} blocks")

@@ -12,12 +12,12 @@ _MUCH_PADDING = 0.1
 def _padding(config: Config) -> list[str]:
     ranks = config.launch.ranks
     stage = max(stages(config), key=lambda stage: stage.padding(ranks))
-    if stage.padding(ranks) < _MUCH_PADDING:
+    if round(stage.padding(ranks), 2) < _MUCH_PADDING:
         return []
     size, each = stage.batch_size, -(-stage.batch_size // ranks)
     if size < ranks:
         advice = f"{ranks - size} of them hold nothing else. Use a batch of {ranks}, or {size} rank{'s' * (size > 1)}"
-    elif 1 - size / (each * ranks) >= _MUCH_PADDING:
+    elif round(1 - size / (each * ranks), 2) >= _MUCH_PADDING:
         advice = f"Use a batch of {(each - 1) * ranks} or {each * ranks}"
     else:
         advice = f"Use a train.micro_batch_size that divides {each}, or a batch of {stage.passes * stage.rows * ranks}"

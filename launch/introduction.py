@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..trainer import hardware
+from ..trainer import hardware, memory
 from ..trainer.config import Config
 from ..trainer.data.corpus import Split
 from ..trainer.data.shards import Shards
@@ -33,6 +33,11 @@ def introduction(config: Config, folder: RunFolder) -> str:
     launch, splits = config.launch, folder.corpus().trains
     sources = [_source(config, split, len(splits) > 1) for split in splits]
     warnings = [warning for _, some in sources for warning in some] + hazards(config, hardware.has_bf16(launch.device))
+    if launch.device == "cuda" and not memory.fits(config, hardware.installed_card().memory_gib * 2**30):
+        needed = memory.rank_memory(config).peak / 1e9
+        warnings.append(
+            f"this needs about {needed:.1f} GB on each GPU, and may not fit. `widthwise plan` says what does."
+        )
     begun = f", from {config.model.init_from} at optim.lr={config.optim.lr:.3g}" * bool(config.model.init_from)
     lines = [
         f"Run    {folder.path}",

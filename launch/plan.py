@@ -1,13 +1,12 @@
 """`widthwise plan`: does it fit, and how long will it take? Arithmetic only; no weight is allocated."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..model.shape import Count, Positive
 from ..trainer import hardware, memory
 from ..trainer._strategy import memory_savers, padding, recomputed_flops, stages, strategy, traffic
-from ..trainer._tuning import reopened, thriftiest, with_values
+from ..trainer._tuning import MICRO_BATCH, reopened, thriftiest, with_values
 from ..trainer.config import Config, LaunchConfig, Share, parse, strictly
 from ..trainer.errors import UserError
 from ..trainer.hardware import Card
@@ -66,30 +65,34 @@ def _mfu(settings: PlanConfig, config: Config) -> tuple[float, str]:
     return measured / (1 - padding(run.config())), f"measured in {settings.run}"
 
 
-def _remedies(asked: Config, launch: LaunchConfig, card: Card) -> Iterator[tuple[list[str], Config]]:
-    """Changes that save memory, cheapest first; each includes those before it. Tuning does the rest."""
-    for gpus in (launch.ranks, *(2**n for n in range(1, 11) if 2**n > launch.ranks)):
-        place = launch if gpus == launch.ranks else _spread_over(launch, gpus)
-        if gpus % shard_size(replace(asked, launch=place)):
-            continue
-        changes: dict[str, Any] = {}
-        trial = settled(asked, place, card)
-        while True:
-            words = [f"{key}={str(value).lower()}" for key, value in changes.items()]
-            yield [f"plan.gpus={gpus}"] * (gpus != launch.ranks) + words, trial
-            if not (more := memory_savers(trial)):
-                break
-            changes.update([more[0]])
-            trial = settled(with_values(asked, changes), place, card)
-
-
-def _change_that_fits(asked: Config, launch: LaunchConfig, card: Card) -> list[str] | None:
+def _changes_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> dict[str, Any] | None:
+    """Changes that save memory are added, cheapest first, until it fits. Tuning does the rest."""
     card_bytes = card.memory_gib * 2**30
-    for changes, trial in _remedies(asked, launch, card):
-        if memory.fits(trial, card_bytes):
-            return changes
-        if rows := memory.largest_micro_batch(trial, card_bytes):
-            return [*changes, f"train.micro_batch_size={rows}"]
+    required = {} if launch.ranks % shard_size(replace(asked, launch=launch)) == 0 else {"parallel.sharding": "full"}
+
+    def with_changes(some: dict[str, Any]) -> Config:
+        return settled(with_values(asked, required | some), launch, card)
+
+    changes: dict[str, Any] = {MICRO_BATCH: None}
+    while not memory.fits(trial := with_changes(changes), card_bytes):
+        if not (savers := memory_savers(trial)):
+            return None
+        changes.update(savers[:1])
+    for key in list(changes):  # a later change may have made an earlier one needless
+        fewer = {other: value for other, value in changes.items() if other != key}
+        if memory.fits(with_changes(fewer), card_bytes):
+            changes = fewer
+    return required | changes
+
+
+def _overrides_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> list[str] | None:
+    for gpus in (launch.ranks, *(2**n for n in range(1, 11) if 2**n > launch.ranks)):
+        more = {} if gpus == launch.ranks else {"plan.gpus": gpus}
+        changes = _changes_that_fit(asked, _spread_over(launch, gpus) if more else launch, card)
+        if changes is not None:
+            return [
+                f"{key}={'null' if value is None else str(value).lower()}" for key, value in (more | changes).items()
+            ]
     return None
 
 
@@ -124,7 +127,7 @@ def plan(request: Request) -> dict[str, Any]:
         "precision": config.precision,
         "micro_batch_size": micro_batch(config)[1],
         "largest_micro_batch_size": max(largest, fits * max(stage.rows for stage in stages(config))),
-        "passes": passes,
+        "accumulation_steps": passes,
         "padding": padding(config),
         "parallel": strategy(config)._asdict(),
         "chosen": list(config.parallel.chosen),
@@ -133,7 +136,7 @@ def plan(request: Request) -> dict[str, Any]:
         "step_seconds": gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens,
         "rank_bytes": asdict(memory.rank_memory(config)),
         "fits": fits,
-        "to_fit": None if fits else _change_that_fits(asked, launch, card),
+        "to_fit": None if fits else _overrides_that_fit(asked, launch, card),
         "mfu": mfu,
         "mfu_source": mfu_source,
         "hours": gpu_hours / launch.ranks,
@@ -162,7 +165,7 @@ def describe_plan(found: dict[str, Any]) -> str:
     parts.append(["usable", _gb(memory.USABLE_SHARE * found["card_bytes"])])
     where = f"{found['gpus']} x {found['card']}"
     if found["fits"]:
-        verdict = f"It fits on {where}, with up to {found['largest_micro_batch_size']:,} sequences a pass."
+        verdict = f"It fits on {where}, with a micro-batch of up to {found['largest_micro_batch_size']:,}."
     elif found["to_fit"]:
         verdict = f"It does not fit on {where}. It would with {' '.join(found['to_fit'])}"
     else:
@@ -173,8 +176,7 @@ def describe_plan(found: dict[str, Any]) -> str:
         f"FLOPs       {found['flops']:.3g} (6ND: {found['flops_6nd']:.3g})",
         f"Time        {found['hours']:,.2f} hours, {found['gpu_hours']:,.2f} GPU-hours, "
         f"at {found['mfu']:.0%} MFU ({found['mfu_source']})"
-        + f" and {found['padding']:.0%} padding"
-        * (found["padding"] >= 0.005),
+        + (f" and {found['padding']:.0%} padding" if found["padding"] >= 0.005 else ""),
         f"Step        on each GPU {'; '.join(found['step'])}",
         *_traffic_line(found),
         f"Checkpoint  {_gb(found['checkpoint_bytes'])}",

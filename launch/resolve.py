@@ -56,7 +56,15 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
         )
     if values["model"].get("vocab_size") is None:
         values["model"]["vocab_size"] = vocab
+    for key, unset in _tuning.UNSET.items():  # null and auto both leave it to tuning
+        section, _, leaf = key.partition(".")
+        if isinstance(values.get(section), dict) and values[section].get(leaf, 0) in (None, "auto"):
+            values[section][leaf] = unset
     config = parse(Config, values)
+    if config.parallel.checkpointed_blocks and config.parallel.activation_checkpointing is False:
+        raise UserError("parallel.checkpointed_blocks needs parallel.activation_checkpointing=selective or true")
+    if unknown := set(config.parallel.chosen) - _tuning.UNSET.keys():
+        raise UserError(f"parallel.chosen is filled in by tuning, which never sets {min(unknown)}; leave it empty")
     if config.model.vocab_size < vocab:
         raise UserError(f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids")
     train = config.train
@@ -118,8 +126,12 @@ def _open_to(changes: Values, saved: Config, before: Values) -> Config:
     """Without those of tuning's choices that `changes` replace or outdate."""
     if any(key in changes and changes[key] != before[key] for key in _TUNED_FOR):
         return _tuning.reopened(saved)
-    together = {_tuning.RECOMPUTE, _tuning.BLOCKS}
-    return _tuning.reopened(saved, changes.keys() | together if changes.keys() & together else changes)
+    keys = set(changes)
+    if _tuning.RECOMPUTE in changes:  # which alone means every block
+        keys.add(_tuning.BLOCKS)
+    if _tuning.BLOCKS in changes and not saved.parallel.activation_checkpointing:
+        keys.add(_tuning.RECOMPUTE)
+    return _tuning.reopened(saved, keys)
 
 
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:

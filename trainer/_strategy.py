@@ -12,7 +12,7 @@ class Strategy(NamedTuple):
 
     reshard_after_forward: bool
     reshard_after_backward: bool
-    reduce_each_pass: bool
+    reduce_each_micro_batch: bool
     recompute: bool | Literal["selective"]
     recomputed_blocks: int
 
@@ -25,7 +25,7 @@ def strategy(config: Config) -> Strategy:
     return Strategy(
         reshard_after_forward=reshards(config),
         reshard_after_backward=asked.reshard_after_backward is not False,
-        reduce_each_pass=asked.reduce_each_pass is not False,
+        reduce_each_micro_batch=asked.reduce_each_micro_batch is not False,
         recompute=recompute,
         recomputed_blocks=min(depth, asked.checkpointed_blocks or depth) if recompute else 0,
     )
@@ -37,7 +37,7 @@ def memory_savers(config: Config) -> list[tuple[str, int | str]]:
     several = any(stage.passes > 1 for stage in stages(config))
     savers: list[tuple[bool, str, int | str]] = [
         (shard_size(config) < config.launch.ranks, "sharding", "full"),
-        (sharded and several and not how.reduce_each_pass, "reduce_each_pass", True),
+        (sharded and several and not how.reduce_each_micro_batch, "reduce_each_micro_batch", True),
         (sharded and not how.reshard_after_forward, "reshard_after_forward", True),
         (sharded and several and not how.reshard_after_backward, "reshard_after_backward", True),
         (how.recompute is not True, "activation_checkpointing", True),
@@ -96,5 +96,5 @@ def traffic(config: Config, passes: int) -> Traffic:
     gathered = shape.parameters * (passes if how.reshard_after_backward else 1)
     if how.reshard_after_forward:  # backward gathers all blocks but the last again
         gathered += passes * (shape.depth - 1) * shape.block_matmul_parameters
-    reduced = shape.parameters * (passes if how.reduce_each_pass else 1)
+    reduced = shape.parameters * (passes if how.reduce_each_micro_batch else 1)
     return Traffic(gathered * (4 if config.precision == "fp32" else 2), 4 * reduced, between_replicas)

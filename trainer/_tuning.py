@@ -5,6 +5,7 @@ The estimate of time only ranks the choices. Its rates are round assumptions, wh
 
 import bisect
 import itertools
+import statistics
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,7 @@ MICRO_BATCH, RECOMPUTE, BLOCKS = (
 AFTER_FORWARD, AFTER_BACKWARD, EACH_PASS = (
     "parallel.reshard_after_forward",
     "parallel.reshard_after_backward",
-    "parallel.reduce_each_pass",
+    "parallel.reduce_each_micro_batch",
 )
 _SWITCHES = (AFTER_FORWARD, AFTER_BACKWARD, EACH_PASS)  # true saves memory, and false saves traffic
 UNSET: dict[str, Any] = dict.fromkeys((MICRO_BATCH, *_SWITCHES, RECOMPUTE, BLOCKS)) | {AFTER_FORWARD: "auto"}
@@ -62,8 +63,17 @@ def reopened(config: Config, keys: Collection[str] = UNSET) -> Config:
     return with_values(config, {key: UNSET[key] for key in chosen if key in keys} | {"parallel.chosen": others})
 
 
+def _stage_tokens(config: Config) -> list[float]:
+    """The tokens at each of `stages`. A batch that follows the noise scale is taken to spend as many at each."""
+    if not config.ramp.schedule:
+        return [1.0] * len(stages(config))
+    starts = [(0.0, config.train.batch_size), *config.ramp.schedule, (config.train.steps * config.batch_tokens, 0)]
+    spans = [(size, end - start) for (start, size), (end, _) in itertools.pairwise(starts)]
+    return [sum(tokens for size, tokens in spans if size == stage.batch_size) for stage in stages(config)]
+
+
 def step_seconds(config: Config, card: Card) -> float:
-    """Estimated, and for a ramp the time that its stages take for the tokens of the first batch, on average."""
+    """Estimated, and for a ramp the time that the tokens of its first batch take, on average over the run."""
     shape, launch, how, shards = config.model, config.launch, strategy(config), shard_size(config)
     rate = (card.tflops or 300) * 1e12
     link = card.link if shards <= (launch.nproc or 1) else min(card.link, _NETWORK)
@@ -79,7 +89,7 @@ def step_seconds(config: Config, card: Card) -> float:
         sending = (sent.all_gather + sent.reduce_scatter) / link + 2 * sent.all_reduce / _NETWORK
         seconds = max(computing, sending) + _EXPOSED * min(computing, sending)
         times.append(seconds * config.train.batch_size / stage.batch_size)
-    return sum(times) / len(times)
+    return statistics.fmean(times, _stage_tokens(config))
 
 
 def _cost(config: Config, card: Card) -> float:

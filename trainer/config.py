@@ -146,7 +146,7 @@ class ParallelConfig:
     activation_checkpointing: bool | Literal["selective"] | None
     checkpointed_blocks: Count | None = None
     reshard_after_backward: bool | None = None
-    reduce_each_pass: bool | None = None
+    reduce_each_micro_batch: bool | None = None
     tune: bool = False
     chosen: tuple[str, ...] = ()  # the keys that tuning set, and may set again
 

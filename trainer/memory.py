@@ -91,7 +91,7 @@ def _stage_memory(config: Config, stage: Stage) -> Memory:
     # Besides gradients and activations: at the loss, in backward's first block and its last, and at the embedding.
     if config.launch.ranks > 1:
         stay = several and not how.reshard_after_backward
-        whole = 4 * (shape.parameters - held) if several and not how.reduce_each_pass else 0
+        whole = 4 * (shape.parameters - held) if several and not how.reduce_each_micro_batch else 0
         working = size * (table + head + block * (1 if how.reshard_after_forward else shape.depth))
         left = size * (shape.parameters if stay else table + block)
         prefetched, freed = size * block * how.reshard_after_forward, size * head * (not stay)

@@ -68,7 +68,7 @@ def before_micro_batch(model: nn.Module, last: bool) -> None:
         return
     if how := _STRATEGIES.get(model):
         model.set_reshard_after_backward(last or how.reshard_after_backward)
-        model.set_requires_gradient_sync(last or how.reduce_each_pass)
+        model.set_requires_gradient_sync(last or how.reduce_each_micro_batch)
     model.set_requires_all_reduce(last)
 
 

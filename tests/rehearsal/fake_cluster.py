@@ -6,7 +6,6 @@ What the stand-in cannot do is replaced here, and nowhere else.
 import json
 import os
 import warnings
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torch import _meta_registrations
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from widthwise.launch.compose import Request
+from widthwise.launch.plan import _spread_over
 from widthwise.launch.resolve import requested, settled
 from widthwise.launch.train import create
 from widthwise.trainer import build, hardware
@@ -23,7 +23,6 @@ from widthwise.trainer.optim.shards import Spread
 from widthwise.trainer.tracking.folder import RunFolder
 from widthwise.trainer.world import World
 
-GPUS_A_NODE = 8
 _operators = torch.library.Library("aten", "IMPL")
 cudnn_shapes = set()  # the real one builds a plan for each
 
@@ -66,8 +65,7 @@ class _Alone(World):
 
 def trainer_among(ranks, overrides, path, loss=lambda: 5.0):
     config = requested(Request(("wandb.mode=disabled", *overrides)))
-    launch = replace(config.launch, device="cuda", nproc=min(GPUS_A_NODE, ranks), nodes=-(-ranks // GPUS_A_NODE))
-    config = settled(config, launch, hardware.installed_card())
+    config = settled(config, _spread_over(config.launch, ranks), hardware.installed_card())
     if config.deterministic:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)

@@ -45,4 +45,4 @@ def test_two_real_cpu_ranks_restart_by_themselves_and_lose_no_bit(tmp_path, text
         ranks_among(psutil.Process(job.pid).children(recursive=True))[-1].kill()
         assert job.wait(300) == 0
     assert len(events(killed, "restart")) == 1 and identical(stored(killed), stored(whole))
-    assert killed.config().parallel.reduce_each_pass is False  # the tuned path
+    assert killed.config().parallel.reduce_each_micro_batch is False  # the tuned path

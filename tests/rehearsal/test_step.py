@@ -12,7 +12,7 @@ from widthwise.launch.resolve import requested
 
 GB = 1e9
 ONE_B = "model=1b train.batch_size=128"
-FRUGAL = "train.micro_batch_size=2 parallel.reshard_after_backward=true parallel.reduce_each_pass=true"
+FRUGAL = "train.micro_batch_size=2 parallel.reshard_after_backward=true parallel.reduce_each_micro_batch=true"
 # Ranks, overrides, and the attention kernel that they ask for.
 CASES = {
     "7b-hybrid": (64, "model=7b train.batch_size=1024 parallel.sharding=hybrid", "cudnn"),
@@ -57,10 +57,10 @@ def expected_collectives(shape, planned):
     table = shape.padded_vocab * shape.width
     block = (shape.parameters - shape.width - table * (2 - shape.tie_embeddings)) / shape.depth
     gathered = reduced = 0
-    for number in range(1, planned["passes"] + 1 if shards > 1 else 0):
+    for number in range(1, planned["accumulation_steps"] + 1 if shards > 1 else 0):
         gathered += shape.parameters * (number == 1 or how["reshard_after_backward"])
         gathered += block * (shape.depth - 1) * how["reshard_after_forward"]
-        reduced += shape.parameters * (number == planned["passes"] or how["reduce_each_pass"])
+        reduced += shape.parameters * (number == planned["accumulation_steps"] or how["reduce_each_micro_batch"])
     between_replicas = shape.parameters / shards * (shards < ranks)
     return {"all_gather": 2 * gathered, "reduce_scatter": 4 * reduced, "all_reduce": 4 * between_replicas}
 

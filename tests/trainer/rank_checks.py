@@ -30,13 +30,13 @@ from widthwise.trainer.world import World, join
 
 ranks, device, text, root = int(sys.argv[1]), sys.argv[2], sys.argv[3], Path(sys.argv[4])
 HERE = (f"launch.nproc={ranks}", f"launch.device={device}", "compile=false")
-EACH_PASS = ("parallel.reshard_after_backward=true", "parallel.reduce_each_pass=true")
+EACH_PASS = ("parallel.reshard_after_backward=true", "parallel.reduce_each_micro_batch=true")
 # By default, a model this small is gathered and reduced once a step.
 LAYOUTS = [(), ("parallel.reshard_after_forward=true", *EACH_PASS), ("parallel.sharding=replicated",)]
 if ranks == 4:
     HYBRID = ("parallel.sharding=hybrid", "parallel.shard_size=2")
     LAYOUTS[0] = (*HYBRID, "parallel.reshard_after_forward=true", "model.tie_embeddings=false")
-    LAYOUTS.append((*HYBRID, "parallel.reduce_each_pass=true", "parallel.activation_checkpointing=selective"))
+    LAYOUTS.append((*HYBRID, "parallel.reduce_each_micro_batch=true", "parallel.activation_checkpointing=selective"))
 world = join(config_of(*HERE).launch)
 
 

@@ -49,7 +49,7 @@ def planned(*overrides):
 
 def test_the_big_run_takes_two_sequences_a_pass_and_plan_shows_the_choice():
     found = planned(*BIG_RUN, "plan.gpus=64")
-    assert (found["passes"], found["micro_batch_size"], found["padding"]) == (8, 2, 0)
+    assert (found["accumulation_steps"], found["micro_batch_size"], found["padding"]) == (8, 2, 0)
     shown = describe_plan(found)
     assert "8 x 2 sequences; weights gathered once a step, gradients reduced once a pass, nothing recomputed" in shown
     assert "all-gather 13.98 GB, reduce-scatter 223.65 GB, all-reduce 3.49 GB" in shown
@@ -63,7 +63,7 @@ def test_no_choice_that_fits_is_much_faster_than_the_one_taken(seed):
     asked += (f"train.batch_size={gpus * draw.randint(1, 7)}", f"parallel.sharding={draw.choice(['full', 'hybrid'])}")
     chosen, room = tuned(gpus, *asked, card=card), card.memory_gib * 2**30
     keys = ("train.micro_batch_size", "parallel.reshard_after_forward", "parallel.reshard_after_backward")
-    keys += ("parallel.reduce_each_pass", "parallel.activation_checkpointing", "parallel.checkpointed_blocks")
+    keys += ("parallel.reduce_each_micro_batch", "parallel.activation_checkpointing", "parallel.checkpointed_blocks")
     grid = itertools.product(range(1, 5), *[(False, True)] * 3, (False, "selective", True), (1, 5, 12, 20, None))
     rivals = [with_values(chosen, dict(zip(keys, values, strict=True))) for values in grid]
     assert memory.fits(chosen, room) == any(memory.fits(rival, room) for rival in rivals)
@@ -73,7 +73,7 @@ def test_no_choice_that_fits_is_much_faster_than_the_one_taken(seed):
 
 def test_a_slow_network_is_spared_at_the_price_of_recomputation():
     across_nodes = strategy(tuned(64, "model=7b", "train.batch_size=1024"))
-    assert across_nodes.recompute == "selective" and not across_nodes.reduce_each_pass
+    assert across_nodes.recompute == "selective" and not across_nodes.reduce_each_micro_batch
 
 
 def test_what_the_user_sets_stands():
@@ -86,6 +86,33 @@ def test_what_the_user_sets_stands():
     assert planned("model=7b", "model.seq_len=32768", "train.micro_batch_size=1", "plan.gpus=8")["fits"]
 
 
+@pytest.mark.parametrize(
+    ("asked", "advice"),
+    [
+        ("plan.gpus=8 train.micro_batch_size=8", "train.micro_batch_size=null"),
+        (
+            "plan.gpus=8 plan.card=rtx4090 parallel.activation_checkpointing=false",
+            "parallel.activation_checkpointing=true",
+        ),
+        (
+            "plan.gpus=3 plan.card=l4 parallel.sharding=hybrid parallel.shard_size=3",
+            "plan.gpus=8 parallel.sharding=full",
+        ),
+    ],
+)
+def test_plan_names_only_the_changes_that_are_needed(asked, advice):
+    request = Request(("model=7b", "train.batch_size=128", *asked.split()))
+    assert planned(*request.overrides)["to_fit"] == advice.split()
+    assert planned(*Request(tuple(advice.split())).beneath(*request.overrides).overrides)["fits"]
+
+
+def test_unset_has_two_spellings_and_a_contradiction_is_refused():
+    either = ("parallel.reshard_after_forward=null", "parallel.activation_checkpointing=auto")
+    assert requested(Request(either)) == requested(Request())
+    with pytest.raises(UserError, match="checkpointed_blocks needs"):
+        requested(Request(("parallel.activation_checkpointing=false", "parallel.checkpointed_blocks=2")))
+
+
 def test_a_resume_keeps_the_choice_until_it_is_outdated():
     first = tuned(64, *BIG_RUN)
     assert resumed(first, optim__lr=1e-3).parallel == resumed(first, card_named("h200")).parallel == first.parallel
@@ -96,6 +123,8 @@ def test_a_resume_keeps_the_choice_until_it_is_outdated():
     full = resumed(first, parallel__sharding="full")
     assert full == tuned(64, *BIG_RUN[:2]) and strategy(full).recomputed_blocks < 32
     assert strategy(resumed(full, parallel__activation_checkpointing=True))[3:] == (True, 32)
+    assert strategy(resumed(full, parallel__checkpointed_blocks=28))[3:] == ("selective", 28)
+    assert strategy(resumed(first, parallel__checkpointed_blocks=2))[3:] == (True, 2)
     small_card = card_named("a100-40gb")
     assert resumed(first, small_card) == tuned(64, *BIG_RUN, card=small_card)
 
@@ -137,6 +166,7 @@ def test_padding_takes_time_and_is_warned_of():
     assert ramp["padding"] == pytest.approx(1 / 3)
     for options, advice in (
         (("launch.nproc=4", "train.batch_size=5"), "Use a batch of 4 or 8"),
+        (("launch.nproc=2", "train.batch_size=9"), "10% padding"),
         (("train.batch_size=16", "train.micro_batch_size=3"), "divides 16"),
     ):
         (warning,) = hazards(config_of(*options), has_bf16=False)
