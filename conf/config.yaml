@@ -14,7 +14,7 @@ compile: auto                 # auto, true or false; auto compiles on a GPU
 deterministic: false          # GPU kernels that repeat bit for bit, at some cost in speed
 
 run:
-  root: runs                  # new run folders go here
+  root: runs                  # the folder that new run folders go in
   name: null                  # default: the date and time
   dir: null                   # default: <root>/<name>
 
@@ -22,7 +22,7 @@ model:
   width: 128
   depth: 4
   head_dim: 32                # heads = width / head_dim
-  seq_len: 128
+  seq_len: 128                # context length, in tokens
   kv_group: 1                 # query heads that share one key-value head
   mlp_ratio: 3.0              # SwiGLU width / model width, rounded to a multiple of 16
   vocab_size: null            # default: the tokenizer's
@@ -30,110 +30,110 @@ model:
   norm_eps: 1.0e-5
   qk_norm: false
   tie_embeddings: false
-  z_loss: 0.0                 # weight of log^2 Z; 1e-4 is usual
+  z_loss: 0.0                 # weight of the z-loss, log^2 Z; 1e-4 is usual
   parametrization: mup        # mup or standard
-  base_width: 128             # the width at which muP equals standard
+  base_width: 128             # the width at which muP equals standard parametrization
   base_head_dim: null         # default: head_dim
   init_std: null              # such as 0.02; default: 1 / sqrt(width), with the base width under muP
-  scale_residual_init: true   # attention-output and MLP-down init x 1 / sqrt(2 depth)
+  scale_residual_init: true   # scale the attention-output and MLP-down init by 1 / sqrt(2 depth)
   input_mult: 1.0
   output_mult: 1.0
-  base_depth: null            # set it to transfer across depth as well (CompleteP)
+  base_depth: null            # set it to transfer hyperparameters across depth as well (CompleteP)
   without: []                 # muP rules to leave out, to see what each does; see docs/transfer.md
   init_from: null             # a run, or a Llama-family model in a folder or on the hub; sets the shape and tokenizer
 
 data:                         # see docs/data.md
   train: null                 # a file, folder, glob or hub data set, or a list; default: Python's standard library
-  weights: null               # of a list's sources in the mix; default: their sizes
-  val: null                   # default: held out from each training source
-  val_fraction: 0.1           # the share that is held out, at most 10M tokens
+  weights: null               # each source's weight in the mixture; default: their sizes
+  val: null                   # validation data; default: held out from each training source
+  val_fraction: 0.1           # the fraction that is held out, at most 10M tokens
   tokenizer: bytes            # bytes; bpe, to train one; a hub name; a tokenizer.json or its folder; or a run
-  vocab_size: 8192            # of a trained bpe
-  end_token: null             # that ends a document; default: the tokenizer's own
-  mask_documents: false       # no attention across the end of a document
+  vocab_size: 8192            # vocabulary size of a tokenizer trained with bpe
+  end_token: null             # the token that ends a document; default: the tokenizer's own
+  mask_documents: false       # true: no attention across document boundaries
   format: null                # text, jsonl, json, csv, tsv, parquet or arrow; default: by extension
   encoding: utf-8
   text_column: null           # default: "text", or the only column of text
-  separator: null             # of CSV cells; default: a comma, or a tab in TSV
+  separator: null             # between CSV cells; default: a comma, or a tab in TSV
   quoted: true                # false: a " in CSV or TSV is an ordinary character
-  skip_lines: 0               # above a CSV's header, or the first line of JSON Lines
+  skip_lines: 0               # lines to skip above a CSV's header, or at the top of a JSON Lines file
   config: null                # these four are for hub data sets
   split: train
   val_split: validation
-  max_tokens: null            # streamed from each; default: enough for the run
-  cache: null                 # token shards; default: ~/.cache/widthwise
+  max_tokens: null            # most tokens streamed from each hub data set; default: enough for the run
+  cache: null                 # the folder for token shards; default: ~/.cache/widthwise
 
 train:
   steps: 800
-  tokens: null                # the length in tokens, in place of steps
-  batch_size: 16              # sequences a step, over all ranks
-  micro_batch_size: null      # most sequences in one pass on one rank; default: see parallel.tune
-  stop_after: null            # this launch saves and stops at that step
+  tokens: null                # the run's length in tokens, in place of steps
+  batch_size: 16              # global batch size: sequences per step, over all ranks
+  micro_batch_size: null      # most sequences per rank at once; sets gradient accumulation; default: see parallel.tune
+  stop_after: null            # this launch saves a checkpoint and stops at that step
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
-  branch_from: null           # a checkpoint's folder: begin with its weights, moments and place in the data
-  branch_v_scale: 1.0         # on its second moments, which depend on the batch size
-  until_loss: null            # finish early, once three validations in a row are at or under this
+  branch_from: null           # a checkpoint's folder: start from its weights, moments and position in the data
+  branch_v_scale: 1.0         # multiplies that checkpoint's second moments, which depend on the batch size
+  until_loss: null            # stop early, once three validation losses in a row are at or under this
 
 noise:                        # the gradient noise scale; see docs/batch.md
   enabled: true
   preconditioned: false       # also measure it as Adam sees it; the ramp and the warning then use that
-  every: 8                    # steps between preconditioned readings, and between splits of a one-part batch
-  window: null                # steps averaged over; default: 5% of the run, from 50 to 500
+  every: 8                    # steps between preconditioned readings, and between splits of a lone micro-batch
+  window: null                # steps to average over; default: 5% of the run, from 50 to 500
 
-ramp:                         # grow the batch from train.batch_size; the run keeps its tokens
-  schedule: null              # [[0.2,32],[0.5,64]]: from that share of the run, or that many tokens, that batch
-  follow: false               # double the batch whenever the noise scale allows
-  multiple: 1.0               # follow: the batch stays under this many times the noise scale
-  max_batch_size: null        # follow: default 8 x train.batch_size
-  lr_exponent: 0.5            # the rate scales as the batch to this power
+ramp:                         # grow the batch size from train.batch_size; the run's total tokens stay the same
+  schedule: null              # [[0.2,32],[0.5,64]]: pairs of fraction of the run (or tokens) and new batch size
+  follow: false               # double the batch size whenever the gradient noise scale allows
+  multiple: 1.0               # with follow: the batch stays under this many times the noise scale
+  max_batch_size: null        # with follow: the largest batch size; default: 8 x train.batch_size
+  lr_exponent: 0.5            # the learning rate scales as the batch size to this power
 
 optim:
   algorithm: adamw            # or, for comparison, its ancestors: adam_l2, momentum, sgd
-  lr: 3.0e-3                  # the peak rate; under muP, at the base width
-  embedding_lr_mult: 1.0
+  lr: 3.0e-3                  # the peak learning rate; under muP, at the base width
+  embedding_lr_mult: 1.0      # multiplies the embedding's learning rate
   beta1: 0.9
   beta2: 0.95
   eps: 1.0e-8
   weight_decay: 0.1
-  clip: 1.0                   # on the global gradient norm; null or 0 turns it off
+  clip: 1.0                   # gradient clipping threshold, on the global norm; null or 0 turns it off
 
-schedule:
-  kind: cosine                # cosine or wsd (warm-up, stable, decay)
-  warmup: null                # steps, or a share of the run if under 1; default: 2%, more in a short run
-  floor: 0.1                  # the last rate as a share of the peak
-  decay_fraction: 0.2         # wsd: the share of the run spent decaying
+schedule:                     # the learning rate schedule
+  kind: cosine                # cosine (annealing) or wsd (warm-up, stable, decay)
+  warmup: null                # steps, or a fraction of the run if under 1; default: 2%, more in a short run
+  floor: 0.1                  # the final learning rate, as a fraction of the peak
+  decay_fraction: 0.2         # wsd: the fraction of the run spent in the cooldown
 
 parallel:                     # see docs/gpus.md
   sharding: full              # full, hybrid or replicated
-  shard_size: null            # hybrid: ranks that share one copy; default: the ranks of one machine
-  reshard_after_forward: auto # free gathered weights between forward and backward
-  reshard_after_backward: null  # free them between a step's passes
-  reduce_each_micro_batch: null      # false: reduce gradients once a step, and hold them whole until then
-  activation_checkpointing: null  # false; selective, to keep only matrix products' results; or true
-  checkpointed_blocks: null   # how many blocks that applies to; default: all
-  tune: true                  # choose those five, where unset, and the micro-batch, for the least time that fits
-  chosen: []                  # filled in: the keys that tuning set
+  shard_size: null            # hybrid: ranks that share one copy of the model; default: the ranks of one machine
+  reshard_after_forward: auto # free gathered weights between the forward and backward passes
+  reshard_after_backward: null  # free them between a step's micro-batches
+  reduce_each_micro_batch: null      # false: reduce gradients once per step, and hold them unsharded until then
+  activation_checkpointing: null  # false; selective, to keep only the results of matrix multiplications; or true
+  checkpointed_blocks: null   # how many blocks use activation checkpointing; default: all
+  tune: true                  # choose the five above and the micro-batch size, where unset, for the fastest that fits
+  chosen: []                  # filled in at launch: the keys that tuning set
 
 eval:
-  every: 200                  # steps; null: only at the end
+  every: 200                  # steps between validations; null: only at the end
   tokens: 131072              # most validation tokens scored, spread evenly over the split
   sample_tokens: 200          # length of the text sample at the end; 0 for none
-  sample_every: null          # steps between samples before that
+  sample_every: null          # steps between text samples during the run
   prompt: null                # default: the start of the validation split
 
 checkpoint:
-  every: 200                  # steps
-  minutes: 30                 # and whenever this long has passed since the last one
-  keep: 3                     # the newest ones; the last good one is kept too
+  every: 200                  # steps between checkpoints
+  minutes: 30                 # also save whenever this many minutes have passed since the last checkpoint
+  keep: 3                     # how many of the newest to keep; the last good one is kept too
 
-health:
+health:                       # loss spikes and divergence; see docs/health.md
   enabled: true               # false: only non-finite steps are skipped
-  patience: 50                # steps that the loss may stay up before it is a divergence
-  max_rewinds: 4              # for one trouble; then the run stops as diverged
-  skip_batches: 200           # left out after the step at which a divergence was found
-  forget_after: 2000          # steps after which a divergence is a new trouble, not a recurrence
-  lr_factor: 0.5              # on the peak rate, at each recurrence
-  clip_factor: 1.0            # on the clip, at each recurrence
+  patience: 50                # steps that the loss may stay high before it counts as a divergence
+  max_rewinds: 4              # for one recurring divergence; then the run stops as diverged
+  skip_batches: 200           # batches left out after the step at which a divergence was detected
+  forget_after: 2000          # steps after which a divergence counts as a new one, not a recurrence
+  lr_factor: 0.5              # multiplies the peak learning rate at each recurrence
+  clip_factor: 1.0            # multiplies the gradient clipping threshold at each recurrence
   lower_beta2: false          # double 1 - beta2 at each recurrence
 
 log:
@@ -145,33 +145,33 @@ wandb:
   project: widthwise
   entity: null
   group: null
-  checkpoints: none           # none, last or all: those to log as artifacts
+  checkpoints: none           # none, last or all: which checkpoints to log as artifacts
 
 launch:                       # see docs/jobs.md
   device: auto                # auto, cpu or cuda
-  nproc: null                 # ranks a node; default: every GPU, or two CPU ranks
-  threads: null               # CPU threads a rank; default: the cores, shared out
+  nproc: null                 # ranks per node; default: every GPU, or two CPU ranks
+  threads: null               # CPU threads per rank; default: the cores, divided among the ranks
   timeout: 1800               # seconds without progress after which the ranks count as hung
-  max_restarts: 3             # in a row with no new checkpoint
+  max_restarts: 3             # most restarts in a row with no new checkpoint
   detach: false               # return at once; the job waits for free GPUs and outlives the terminal
   nodes: 1
   node_rank: 0                # without Slurm: which node this command is typed on
-  address: null               # node 0's, or its interface such as ib0; default: that of its host name
-  port: null                  # node 0 listens on this one and the next; default: free ones
+  address: null               # node 0's address, or its interface such as ib0; default: its host name's address
+  port: null                  # node 0 listens on this port and the next; default: free ports
   engine: local               # local or slurm; the keys below are Slurm's
   partition: null
   account: null
-  gpus: null                  # a node, as 8 or h100:8; default: none
-  cpus: null                  # a node; default: 4 for each GPU, or one for each CPU rank
-  time: null                  # minutes, or as "12:00:00" or "2-00:00:00"; default: the partition's
+  gpus: null                  # GPUs per node, as 8 or h100:8; default: none
+  cpus: null                  # CPUs per node; default: 4 per GPU, or one per CPU rank
+  time: null                  # time limit in minutes, or as "12:00:00" or "2-00:00:00"; default: the partition's
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
-  options: []                 # more for sbatch, such as "--qos=high"
+  options: []                 # more options for sbatch, such as "--qos=high"
   dry_run: false              # print the job script, and do nothing
 
 fp8:                          # with precision=fp8
   scaling: dynamic            # dynamic or delayed
-  history: 16                 # delayed: steps of maxima that a scale is taken from
+  history: 16                 # delayed: how many steps' maxima a scale is taken from
   emulate: false              # fp8's rounding without its speed, on any device
 
 profile:
@@ -180,36 +180,36 @@ profile:
 # The sections below belong to the commands of those names, and are not saved with a run.
 
 plan:
-  card: null                  # h100, a100, ...; default: this machine's, or else an 80 GB H100
+  card: null                  # the GPU type: h100, a100, ...; default: this machine's, or else an 80 GB H100
   gpus: null                  # default: launch.nproc x launch.nodes, or this machine's, or 1
-  memory_gb: null             # these two describe a card that is not in the table
+  memory_gb: null             # these two describe a GPU type that Widthwise does not know
   tflops: null
-  mfu: null                   # default: 0.4
+  mfu: null                   # the model FLOPs utilization to assume; default: 0.4
   run: null                   # a run whose measured MFU to use
 
 bench:
-  rounds: 15                  # timed turns of each contender, after warm-up
+  rounds: 15                  # timed rounds for each implementation, after warm-up
   warmup: 3
   compiled_baseline: true
-  fp8_steps: 300              # on a card with fp8: steps of the loss comparison; 0 leaves fp8 out
+  fp8_steps: 300              # on a GPU with fp8: steps of the loss comparison; 0 leaves fp8 out
   optimizer_parameters: 32000000  # size of the optimizer comparison; 0 leaves it out
 
 sweep:
   dir: null                   # default: a folder under run.root, named by the settings
-  width: null                 # the proxy's; default: a quarter of the target's, from 64 to 256
-  depth: null                 # a shallower proxy, by CompleteP
-  steps: null                 # default: the target's, or 20 tokens a parameter if that is long
-  batch_size: null            # default: the target's, or less to make 1,000 steps
-  lrs: null                   # the rates to begin with; default: a grid around optim.lr
-  points: 5                   # in that grid
-  factor: 2.0                 # between its neighbours
-  widen: 8                    # most rates added while the best is at an edge
+  width: null                 # the proxy model's width; default: a quarter of the target's, from 64 to 256
+  depth: null                 # set it for a shallower proxy, using CompleteP
+  steps: null                 # default: the target's, or 20 tokens per parameter if the target is long
+  batch_size: null            # default: the target's, or smaller so that the proxy takes 1,000 steps
+  lrs: null                   # the learning rates to start with; default: a grid around optim.lr
+  points: 5                   # learning rates in that grid
+  factor: 2.0                 # the ratio between neighbours in that grid
+  widen: 8                    # most learning rates added while the best is at an edge of the grid
   seeds: 1
-  knobs: []                   # init_std, embedding_lr, input_mult, output_mult, weight_decay, warmup
+  knobs: []                   # also tune: init_std, embedding_lr, input_mult, output_mult, weight_decay, warmup
   knob_trials: 16
-  nproc: 1                    # ranks a trial
+  nproc: 1                    # ranks per trial
   parallel: null              # trials at a time; default: one for each idle GPU, or each core
-  correct: true               # apply the stated corrections for batch, length and standard parametrization
+  correct: true               # correct the learning rate for batch size, run length and standard parametrization
   launch: false               # train the target straight away
 
 coord_check:
@@ -229,13 +229,13 @@ critical_batch:
   dir: null                   # default: a folder beside the run
   step: null                  # the checkpoint to branch from; default: the newest
   batch_sizes: null           # default: the run's x 1/4, 1/2, 1, 2, 4 and 8
-  steps: null                 # that the run's own batch takes to the target loss; default: the steps so far, 100 to 1,000
-  lr_exponent: 0.5            # a branch's rate scales as its batch to this power
-  nproc: null                 # ranks a branch; default: the run's on GPUs, 1 on a CPU
+  steps: null                 # steps to the target loss at the run's batch size; default: steps so far, 100 to 1,000
+  lr_exponent: 0.5            # a branch's learning rate scales as its batch size to this power
+  nproc: null                 # ranks per branch; default: the run's on GPUs, 1 on a CPU
   parallel: null
 
 ablate:
   dir: null
-  levers: null                # default: all; see docs/health.md
-  sgd_lr_mult: 100.0          # SGD's rate over optim.lr; momentum gets 1 - beta1 of that
+  levers: null                # the variants to train; default: all; see docs/health.md
+  sgd_lr_mult: 100.0          # SGD's learning rate as a multiple of optim.lr; momentum gets 1 - beta1 of that
   parallel: null

@@ -1,5 +1,5 @@
 # @package _global_
-# The small setting in which `widthwise transfer` can afford a rate curve at every width.
+# The small setting in which `widthwise transfer` can afford a learning rate sweep at every width.
 model:
   width: 64
   base_width: 64

@@ -1,2 +1,2 @@
-# Warm-up, stable, linear decay. Unlike a cosine, it can be extended later.
+# Warm-up, a constant learning rate, then a linear cooldown. Unlike a cosine schedule, it can be extended later.
 kind: wsd
