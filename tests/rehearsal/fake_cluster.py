@@ -71,6 +71,7 @@ def trainer_among(ranks, overrides, path, loss=lambda: 5.0):
         torch.use_deterministic_algorithms(True)
     if ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        dist.ProcessGroup.set_timeout = lambda *_: None  # torch 2.11's fake groups refuse one
     _replace_cudnn()
     _replace_readings(loss)
     # These two only save time: nothing reads the weights, and every kernel is equally fast.
