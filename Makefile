@@ -8,15 +8,15 @@ train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 rehearse: $(REHEARSAL)/.installed
 	$(REHEARSAL)/bin/pytest -n 2 tests/rehearsal $(ARGS)
 
-# mypy and import-linter need the four folders under one package, as they are once installed.
+# mypy and import-linter need the five folders under one package, as they are once installed.
 lint: .venv/.dev
 	mkdir -p build/links/widthwise
-	touch build/links/widthwise/__init__.py
+	cd build/links/widthwise && ln -sf ../../../api/*.py .
 	for part in conf model trainer launch; do ln -sfn ../../../$$part build/links/widthwise/$$part; done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from ..trainer.errors import RunError, UserError
 from ..trainer.files import finite
+from .terminal.output import say, show
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser = kind(
         prog="widthwise",
         description="Train language models on sharded ranks. Settings are Hydra overrides: KEY=VALUE.",
         epilog="`widthwise train --cfg job` lists every key.",
@@ -23,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document")
         if composes:
             sub.epilog = "Settings follow as Hydra overrides, such as model=124m optim.lr=0.002."
-            sub.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and do nothing")
+            sub.add_argument("--cfg", "-c", choices=["job"], help="print the config that would be used, and do nothing")
             sub.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always does
             sub.add_argument("--config-dir", "-cd", metavar="DIR", help="your own groups and config files")
             sub.add_argument("--config-name", "-cn", metavar="NAME", help="a config file in that folder")
@@ -31,10 +32,10 @@ def _parser() -> argparse.ArgumentParser:
 
     train = command("train", "train a model")
     train.add_argument("--multirun", "-m", action="store_true", help="one run for each value of KEY=A,B,C")
-    resume = command("resume", "go on with a run from its last whole checkpoint", composes=False)
+    resume = command("resume", "continue a run from its last complete checkpoint", composes=False)
     resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
     resume.add_argument("--from-step", type=int, metavar="N", help="go back to the checkpoint of that step")
-    resume.add_argument("--skip", metavar="A:B", help="leave out the batches that steps A to B would train on")
+    resume.add_argument("--skip", metavar="A:B", help="skip the batches that steps A to B would train on")
     runs = command("runs", "list the runs and their jobs", composes=False)
     runs.add_argument("folder", metavar="FOLDER", nargs="?", default="runs", help="default: runs")
     logs = command("logs", "show a job's output, and follow it until the job ends", composes=False)
@@ -75,10 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     export = of_model("export", "write a model that transformers loads")
     export.add_argument("dir", metavar="DIR", help="a new or empty folder")
     export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
-    command("sweep", "tune a narrow proxy, and write the config of the wide model")
+    command("sweep", "tune the learning rate on a narrow proxy model, and write the config of the wide model")
     command("coord-check", "check that activations keep their size as the model widens")
-    command("transfer", "draw loss against rate at several widths and depths")
-    spikes = command("spikes", "find the spikes and divergences in a loss curve", composes=False)
+    command("transfer", "plot loss against learning rate at several widths and depths")
+    spikes = command("spikes", "find the loss spikes and divergences in a loss curve", composes=False)
     spikes.add_argument("file", metavar="FILE", help="a run folder, or a CSV or JSON Lines file")
     for option, what in (("--step", "steps"), ("--loss", "training loss"), ("--grad-norm", "gradient norms")):
         spikes.add_argument(option, metavar="COLUMN", help=f"the column of {what}, if it is not obvious")
@@ -86,8 +87,8 @@ def _parser() -> argparse.ArgumentParser:
     spikes.add_argument("--encoding", default="utf-8-sig", help="the file's, if it is not UTF-8")
     critical = command("critical-batch", "measure a run's critical batch size by branching from it", composes=False)
     critical.add_argument("run", metavar="RUN", help="a run; overrides such as critical_batch.step=200 may follow")
-    command("ablate", "train with each lever of the recipe removed in turn")
-    command("plan", "say whether a run fits a card, and how long it will take")
+    command("ablate", "train with each part of the training recipe removed in turn")
+    command("plan", "say whether a run fits in GPU memory, and how long it will take")
     command("bench", "time the training step beside transformers' Llama")
     return parser
 
@@ -102,16 +103,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         outcome = dispatch(args, tuple(overrides))
     except (UserError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         code = 1 if isinstance(error, RunError) else 2
         if args.json:
-            print(json.dumps({"error": str(error)}))
+            show(json.dumps({"error": str(error)}))
         return code
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        say("interrupted")
         return 130
     if outcome.text or outcome.data:
-        print(json.dumps(finite(outcome.data), indent=2) if args.json else outcome.text)
+        show(json.dumps(finite(outcome.data), indent=2) if args.json else outcome.text)
     return 0 if outcome.succeeded else 1
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from ..trainer.config import WandbConfig, parse
 from ..trainer.errors import UserError
-from ..trainer.tracking.console import describe, printable
-from .compose import Request, as_yaml, compose, overruled
+from .config.compose import Request, as_yaml, compose, overruled
+from .terminal.console import describe
+from .terminal.output import printable, say, show
 
 
 class Outcome(NamedTuple):
@@ -23,7 +24,8 @@ class Outcome(NamedTuple):
 def _dashboard_line(summary: dict[str, Any]) -> str:
     root = Path(summary["dir"]).parent
     program = "widthwise" if shutil.which("widthwise") else sys.argv[0]  # `make train` activates no environment
-    return f"\nTo look at it    {shlex.join([program, 'dashboard', *[str(root)] * (root != Path('runs').absolute())])}"
+    folder = [] if root == Path("runs").absolute() else [str(root)]
+    return f"\nTo look at it    {shlex.join([program, 'dashboard', *folder])}"
 
 
 def _of_run(summary: dict[str, Any]) -> Outcome:
@@ -42,7 +44,7 @@ def _of_run(summary: dict[str, Any]) -> Outcome:
 
 
 def _train(args: Namespace, request: Request) -> Outcome:
-    from .train import train, train_each
+    from .runs.train import train, train_each
 
     if not args.multirun:
         return _of_run(train(request))
@@ -81,9 +83,9 @@ def _job(args: Namespace) -> Outcome:
         found = control.stop(find_run(args.run), not args.no_wait)
     else:
         found = control.logs(find_run(args.run), not args.no_follow, args.ranks, sys.stderr if args.json else None)
-    said = f"{found['dir']}: {found['state']}" + f", at step {found['step']:,}" * (found["state"] != "running")
-    said += "; it has been asked to save and stop" * (args.command == "stop" and found["state"] == "running")
-    return Outcome(found, printable(said + f"; {found['message']}" * bool(found["message"])))
+    said = f"{found['dir']}: {found['state']}" + (f", at step {found['step']:,}" if found["state"] != "running" else "")
+    said += "; it has been asked to save and stop" if args.command == "stop" and found["state"] == "running" else ""
+    return Outcome(found, printable(said + (f"; {found['message']}" if found["message"] else "")))
 
 
 def _look(args: Namespace) -> Outcome:
@@ -93,7 +95,7 @@ def _look(args: Namespace) -> Outcome:
         from .dashboard.server import serve
 
         def ready(url: str) -> None:
-            print(json.dumps({"url": url}) if args.json else f"The dashboard is at {url}  Ctrl-C ends it.", flush=True)
+            show(json.dumps({"url": url}) if args.json else f"The dashboard is at {url}  Ctrl-C ends it.")
 
         serve(args.folder, args.port, ready)
         return Outcome({}, "")
@@ -102,7 +104,7 @@ def _look(args: Namespace) -> Outcome:
         from .dashboard.page import report
 
         return Outcome(result := report(folders, args.out), f"The report is {result['out']}")
-    from .dashboard.wandb_account import upload
+    from .runs.upload import upload
 
     result = upload(folders)
     return Outcome(result, "\n".join(f"Uploaded {path}" for path in result["uploaded"]) or "W&B has every run already.")
@@ -117,7 +119,7 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         raise UserError(f"cannot read {bare!r} as KEY=VALUE; did you mean {option}{shlex.quote(bare)}?")
     match args.command:
         case "resume":
-            from .resume import resume
+            from .runs.resume import resume
 
             return _of_run(resume(args.run, overrides, args.from_step, args.skip))
         case "critical-batch":
@@ -141,7 +143,7 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             result = export(args.run, args.dir, args.step, args.dtype)
             return Outcome(result, "Step {step:,} is in {dir}, as {architecture}.".format(**result))
         case _:
-            from .spikes import describe_spikes, spikes
+            from .analysis.spikes import describe_spikes, spikes
 
             result = spikes(args.file, args.step, args.loss, args.grad_norm, args.warmup, args.encoding)
             return Outcome(result, describe_spikes(result))
@@ -152,9 +154,11 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         return _on_stored(args, overrides)
     request = Request(overrides, args.config_dir, args.config_name)
     for warning in () if vars(args).get("multirun") else overruled(request):
-        print(f"warning: {warning}", file=sys.stderr)
+        say(f"warning: {warning}")
     if args.cfg:
-        values = compose(request)
+        from .config.resolve import resolved_values
+
+        values = resolved_values(request) if args.command == "train" else compose(request)
         return Outcome(values, as_yaml(values).rstrip())
     match args.command:
         case "train":
@@ -162,16 +166,16 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         case "sweep":
             return _sweep(request)
         case "prepare":
-            from .corpus import describe_corpus, prepare_ahead
+            from .runs.prepare import describe_corpus, prepare_ahead
 
             return Outcome(result := prepare_ahead(request), describe_corpus(result))
         case "workspace":
-            from .dashboard.wandb_account import workspace
+            from .wandb.account import workspace
 
             result = workspace(parse(WandbConfig, compose(request)["wandb"], "wandb."))
             return Outcome(result, f"The workspace is at {result['url']}")
         case "plan":
-            from .plan import describe_plan, plan
+            from .analysis.plan import describe_plan, plan
 
             return Outcome(result := plan(request), describe_plan(result))
         case "bench":

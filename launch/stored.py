@@ -1,18 +1,22 @@
-"""Finding a run, its checkpoint and its tokens again, for the commands that take a RUN."""
+"""Finding a run or a study, a run's checkpoint and its tokens again, for the commands that take a RUN."""
 
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..trainer.checkpoint import Checkpoint
 from ..trainer.config import Config
-from ..trainer.data.corpus import Corpus
 from ..trainer.data.prepare import prepare
 from ..trainer.data.shards import Shards
 from ..trainer.errors import UserError
+from ..trainer.tracking.corpus import Corpus
 from ..trainer.tracking.folder import RunFolder
-from .job import say
-from .jobs.overview import DAMAGE, walk
+from .terminal.output import say
 
-DATA_MAY_MOVE = ("data.train", "data.val", "data.cache")  # if their tokens stay the same
+STUDY_VERSION = 1  # of study.json
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError, UserError)
+_DEPTH = 4
 
 
 def find_run(name: str, root: str = "runs") -> RunFolder:
@@ -23,7 +27,8 @@ def find_run(name: str, root: str = "runs") -> RunFolder:
     found = []
     for path in (path for path, is_run in walk(Path(root)) if is_run):
         with suppress(*DAMAGE):
-            found += [path] * (name in (path.name, RunFolder(path).config().run.name))
+            if name in (path.name, RunFolder(path).config().run.name):
+                found.append(path)
     if len(found) > 1:
         raise UserError(f"several runs are called {name}: {', '.join(map(str, found[:8]))}; give its path")
     if not found:
@@ -69,12 +74,19 @@ def corpus_of(folder: RunFolder, saved: Config, config: Config) -> Corpus:
 
 
 def whole_checkpoint(folder: RunFolder, asked: int | None, option: str) -> Path:
-    from ..trainer.checkpoint import damage
-    from ..trainer.world import World
-
     path = folder.checkpoint(step := chosen_step(folder, asked, option))
     if asked is None and folder.summary()["status"] != "finished":
         say(f"warning: this run has not finished, and its newest checkpoint is of step {step:,}")
-    if problem := damage(path, World()):
-        raise UserError(f"{path} is damaged: {problem}; name another with {option}")
+    if problem := Checkpoint(path).corruption():
+        raise UserError(f"{path} is corrupt: {problem}; name another with {option}")
     return path
+
+
+def walk(root: Path) -> Iterator[tuple[Path, bool]]:
+    """Each run and study under `root`, and whether it is a run. Links are not followed."""
+    for here, folders, names in os.walk(root):
+        path, is_run = Path(here), "config.yaml" in names and "data.json" in names
+        if is_run or "study.json" in names:
+            yield path, is_run
+        deep = is_run or len(path.relative_to(root).parts) >= _DEPTH
+        folders[:] = [] if deep else sorted(name for name in folders if name[0] != ".")

@@ -7,7 +7,6 @@ already, so one rank and many ranks do the same arithmetic, with no autocast.
 """
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +15,10 @@ from torch import Tensor, nn
 from ._recompute import Recompute, recomputed
 from .attend import attend
 from .documents import Mask, attend_within, document_mask
+from .fp8 import DelayedScaling
 from .loss import Scores, output_loss, softmax_rows
 from .parametrization import attention_scale, branch_scale, logit_scale
 from .shape import Shape
-
-if TYPE_CHECKING:
-    from .fp8 import DelayedScaling
 
 
 class Linear(nn.Linear):

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .decoder import Decoder, Linear
-
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -89,7 +87,7 @@ class _Projection(torch.autograd.Function):
 class _DynamicLinear(nn.Module):
     scales: Tensor | None = None
 
-    def __init__(self, linear: Linear, emulate: bool) -> None:
+    def __init__(self, linear: nn.Linear, emulate: bool) -> None:
         super().__init__()
         self.weight = linear.weight
         self.emulate = emulate
@@ -103,16 +101,16 @@ class DelayedLinear(_DynamicLinear):
     scales: Tensor  # of the input, the weight and the output's gradient; set before each step
 
 
-def _replace_projections(model: Decoder, kind: type[_DynamicLinear], emulate: bool) -> list[Any]:
-    layers = []
-    for name, module in list(model.blocks.named_modules()):
-        if isinstance(module, Linear):
+def _replace_projections(model: nn.Module, kind: type[_DynamicLinear], emulate: bool) -> list[Any]:
+    layers, blocks = [], model.get_submodule("blocks")
+    for name, module in list(blocks.named_modules()):
+        if isinstance(module, nn.Linear):
             layers.append(kind(module, emulate))
-            model.blocks.set_submodule(name, layers[-1])
+            blocks.set_submodule(name, layers[-1])
     return layers
 
 
-def use_dynamic_scaling(model: Decoder, emulate: bool) -> None:
+def use_dynamic_scaling(model: nn.Module, emulate: bool) -> None:
     _replace_projections(model, _DynamicLinear, emulate)
 
 
@@ -121,7 +119,7 @@ class DelayedScaling(nn.Module):
 
     history: Tensor  # [steps, layers, 3], newest first; zero where nothing was seen yet
 
-    def __init__(self, model: Decoder, steps: int, emulate: bool) -> None:
+    def __init__(self, model: nn.Module, steps: int, emulate: bool) -> None:
         super().__init__()
         self._layers: list[DelayedLinear] = _replace_projections(model, DelayedLinear, emulate)
         self.register_buffer("history", torch.zeros(steps, len(self._layers), 3))

@@ -1,5 +1,6 @@
 """Initial weights as a pure function of (seed, name, row), so a rank draws only the rows that it holds."""
 
+import math
 import zlib
 
 import numpy as np
@@ -17,7 +18,7 @@ def initial_rows(name: str, size: torch.Size, rows: range, shape: Shape, seed: i
     std = rule_for(name, shape).init_std
     if std is None or not rows:
         return torch.ones(len(rows), *size[1:])
-    bands = range(rows.start // _BAND, -(-rows.stop // _BAND))
+    bands = range(rows.start // _BAND, math.ceil(rows.stop / _BAND))
     drawn = np.empty((len(bands), _BAND, size[1]), dtype=np.float32)
     for band, out in zip(bands, drawn, strict=True):
         stream = np.random.default_rng([seed, zlib.crc32(name.encode()), band])

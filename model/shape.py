@@ -1,6 +1,8 @@
 """A model's settings, and the sizes and costs that follow from them. Imports no torch."""
 
+import math
 from dataclasses import dataclass
+from enum import Flag, auto
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt
@@ -8,6 +10,22 @@ from annotated_types import Ge, Gt
 Count = Annotated[int, Gt(0)]
 Positive = Annotated[float, Gt(0)]
 MupRule = Literal["hidden_init", "hidden_lr", "hidden_decay", "logit_scale", "attention_scale", "eps"]
+
+
+class Trait(Flag):
+    """What holds for a config key, besides its type. It is given in `Annotated`, for a key or for a whole section."""
+
+    TEXT = auto()  # taken as typed, where Hydra would read brackets as a list and 007 as a number
+    RESUME = auto()  # `resume` may change it
+    BRANCH = auto()  # `critical-batch` may change it for its branches
+    EVAL = auto()  # `eval` may change it
+    SAMPLE = auto()  # `sample` may change it
+    INCIDENTAL = auto()  # it changes how a study's trial is run, and not what the trial finds
+    RETUNE = auto()  # a change to it outdates what tuning chose
+    ANY_COMMAND = RESUME | BRANCH | EVAL | SAMPLE
+
+
+Text = Annotated[str | None, Trait.TEXT]
 
 # Tensor cores want the output matrix's rows in whole tiles.
 VOCAB_MULTIPLE = 64
@@ -28,7 +46,7 @@ class Shape:
     width: Count
     depth: Count
     head_dim: Count
-    seq_len: Count
+    seq_len: Annotated[Count, Trait.EVAL | Trait.RETUNE]
     kv_group: Count
     mlp_ratio: Positive
     vocab_size: Count
@@ -46,7 +64,7 @@ class Shape:
     output_mult: Positive
     base_depth: Count | None
     without: tuple[MupRule, ...]
-    init_from: str | None = None
+    init_from: Text = None
 
     def __post_init__(self) -> None:
         if self.base_depth and self.parametrization != "mup":
@@ -84,7 +102,7 @@ class Shape:
 
     @property
     def padded_vocab(self) -> int:
-        return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        return math.ceil(self.vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
     @property
     def block_matmul_parameters(self) -> int:

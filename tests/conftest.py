@@ -13,6 +13,15 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
+# The slowest first, so that no worker is left with a long file at the end.
+SLOW_FILES = ("test_slurm", "test_ranks", "test_survival", "test_studies", "test_wandb", "test_nodes", "test_compile")
+
+
+def pytest_collection_modifyitems(items):
+    order = {name: place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     """No test sees the developer's token shards or W&B login."""

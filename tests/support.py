@@ -1,24 +1,30 @@
 """Ways to run the product that several test files share."""
 
+import io
 import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
 from safetensors import safe_open
 
-from widthwise.launch.compose import Request
-from widthwise.launch.ranks import rank_command, rank_environment
-from widthwise.launch.resolve import on_this_machine, requested
-from widthwise.launch.train import checked, create
+from widthwise.launch.cli import main
+from widthwise.launch.config.compose import Request
+from widthwise.launch.config.resolve import requested
+from widthwise.launch.jobs.placement import on_this_machine
+from widthwise.launch.jobs.ranks import rank_command, rank_environment
+from widthwise.launch.runs.train import checked, create
 from widthwise.trainer import build
 from widthwise.trainer.loop import Trainer
+from widthwise.trainer.optim.shards import local
+from widthwise.trainer.parallel.fsdp import held_rows
+from widthwise.trainer.parallel.world import World
 from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.world import World
 
 TINY = (
     *("model.width=32", "model.depth=2", "model.head_dim=8", "model.seq_len=32", "model.base_width=32"),
@@ -82,12 +88,26 @@ def identical(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
-def widthwise(*words, expect=0, via=(), **options):
-    """Run the command with --json. Returns its document and its standard error."""
-    command = [*via, *CLI, *map(str, words), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    assert done.returncode == expect, done.stderr + done.stdout
-    return json.loads(done.stdout), done.stderr
+def widthwise(*words, expect=0, via=(), cwd=".", env=None):
+    """Run the command with --json. Returns its document and its standard error.
+
+    It gets a process of its own only if it needs another environment, since starting one takes seconds.
+    """
+    words = [*map(str, words), "--json"]
+    if via or env:
+        done = subprocess.run([*via, *CLI, *words], capture_output=True, text=True, timeout=600, cwd=cwd, env=env)
+        code, out, err = done.returncode, done.stdout, done.stderr
+    else:
+        with (
+            chdir(cwd),
+            redirect_stdout(io.StringIO()) as stdout,
+            redirect_stderr(io.StringIO()) as stderr,
+            patch.object(sys, "argv", ["widthwise", *words]),
+        ):
+            code = main(words)
+        out, err = stdout.getvalue(), stderr.getvalue()
+    assert code == expect, err + out
+    return json.loads(out), err
 
 
 def on_ranks(count, script, *arguments, device="cpu"):
@@ -139,7 +159,8 @@ class Troubled(Trainer):
             self.loader.batch(self.progress.cursor - size, size)  # reads the next one ahead
             self.loader._ahead[self.progress.cursor, size].result().targets[:] = 200
         if self.progress.step == 99 and not self.history.recovery.rewinds:
-            self.model.head.data.normal_(generator=torch.Generator().manual_seed(0))
+            scrambled = torch.empty(self.model.head.shape).normal_(generator=torch.Generator().manual_seed(0))
+            local(self.model.head.data).copy_(scrambled[held_rows(self.model.head)])
         return super().backward()
 
 

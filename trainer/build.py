@@ -4,16 +4,17 @@ from typing import cast
 
 import torch
 
+from ..model import fp8
 from ..model.decoder import Block, Decoder
 from ..model.init import initial_rows
 from ..model.parametrization import rule_for
-from . import parallel
-from ._strategy import strategy
 from .config import Config
 from .optim import AdamW, Factors
 from .optim.ancestors import AdamL2, Momentum
 from .optim.shards import local
-from .world import World
+from .parallel import fsdp
+from .parallel._strategy import strategy
+from .parallel.world import World
 
 META = torch.device("meta")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -27,22 +28,20 @@ def empty_model(config: Config, world: World) -> Decoder:
         for block in model.blocks[: how.recomputed_blocks]:  # backward reaches these last, when most else is freed
             cast(Block, block).recompute = how.recompute
         if config.precision == "fp8":
-            from ..model import fp8
-
             if config.fp8.scaling == "delayed":
                 model.fp8 = fp8.DelayedScaling(model, config.fp8.history, config.fp8.emulate)
             else:
                 fp8.use_dynamic_scaling(model, config.fp8.emulate)
     if config.compile is True:
         model.compile_parts()
-    parallel.shard(model, config, world)
+    fsdp.shard(model, config, world)
     return model.to_empty(device=world.device)
 
 
 @torch.no_grad()
 def initialise(model: Decoder, seed: int) -> None:
     for name, weight in model.named_parameters():
-        local(weight).copy_(initial_rows(name, weight.shape, parallel.held_rows(weight), model.shape, seed))
+        local(weight).copy_(initial_rows(name, weight.shape, fsdp.held_rows(weight), model.shape, seed))
     for buffer in model.buffers():
         buffer.zero_()
 

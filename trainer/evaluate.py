@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from ..model.decoder import Decoder
-from . import parallel
 from .data.batches import Sequences
-from .world import World
+from .parallel import fsdp
+from .parallel.world import World
 
 _SHORTEST_PADDED = 256
 
@@ -22,7 +22,7 @@ def _inference(model: Decoder) -> Iterator[None]:
     # Eager, because a second graph would take longer to compile than these passes take to run.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
-    parallel.release(model)
+    fsdp.release(model)
 
 
 def spread_ids(sequences: Sequences, most_tokens: int) -> np.ndarray:

@@ -14,7 +14,7 @@ import psutil
 
 from .config import Config
 from .errors import RunError, UserError
-from .memory import out_of_memory_advice
+from .parallel.memory import out_of_memory_advice
 from .tracking.failure import report_failure
 from .tracking.folder import RunFolder
 
@@ -33,7 +33,7 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
     import torch
 
     from .loop import Trainer
-    from .world import join
+    from .parallel.world import join
 
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -11,11 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..model.decoder import Decoder
 from ..model.loss import IGNORE
-from . import parallel
 from .config import Config
 from .data.batches import Batch
 from .optim import AdamW, Survey
-from .world import World
+from .parallel import fsdp
+from .parallel.world import World
 
 _KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -73,7 +73,7 @@ def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1
     if model.fp8:
         model.fp8.begin_step()
     for index, (tokens, targets) in enumerate(zip(*batch, strict=True)):
-        parallel.before_micro_batch(model, last=index == len(batch.tokens) - 1)
+        fsdp.before_micro_batch(model, last=index == len(batch.tokens) - 1)
         scores = model(tokens, targets)
         (scores.objective * weight).backward()
         sums.append(torch.stack((scores.token_loss, scores.top_logit)).sum(dim=2, dtype=torch.float64))

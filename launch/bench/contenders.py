@@ -10,13 +10,13 @@ from ...model.shape import Shape
 from ...trainer import build
 from ...trainer.config import Config
 from ...trainer.data.batches import Loader
-from ...trainer.data.corpus import Corpus
 from ...trainer.errors import UserError
 from ...trainer.loop import Trainer
+from ...trainer.parallel.world import World
 from ...trainer.step import Losses, attention_kernels
+from ...trainer.tracking.corpus import Corpus
 from ...trainer.tracking.folder import RunFolder
-from ...trainer.world import World
-from ..train import create
+from ..runs.train import create
 
 
 class Ours:

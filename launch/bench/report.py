@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..table import table
+from ..terminal.table import table
 
 _LABELS = {"widthwise": "Widthwise", "eager": "transformers, eager", "compiled": "transformers, compiled"}
 

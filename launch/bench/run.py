@@ -3,24 +3,26 @@
 import gc
 import platform
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...model.shape import Count
-from ...trainer import build, hardware
-from ...trainer.config import Config, Whole, parse, strictly
+from ...trainer import build
+from ...trainer.config import Config, parse
 from ...trainer.data.batches import Loader
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import UserError
-from ...trainer.layout import micro_batch
-from ...trainer.world import World
-from ..compose import Request, compose
-from ..job import say
-from ..resolve import on_this_machine, requested
+from ...trainer.parallel import hardware
+from ...trainer.parallel.layout import micro_batch
+from ...trainer.parallel.world import World
+from ..config.compose import Request, compose
+from ..config.resolve import requested
+from ..config.sections import BenchConfig
+from ..jobs.placement import on_this_machine
+from ..terminal.output import say
 from . import parts
 from .contenders import Baseline, Ours
 from .timing import alternate, observe, spread
@@ -33,16 +35,6 @@ _GPU_CASES = (
     ("model=1b", "train.batch_size=16", "train.micro_batch_size=2"),
     ("model=124m", "train.batch_size=128", "train.micro_batch_size=32"),
 )
-
-
-@strictly
-@dataclass(frozen=True)
-class BenchConfig:
-    rounds: Count
-    warmup: Count
-    compiled_baseline: bool
-    fp8_steps: Whole
-    optimizer_parameters: Whole
 
 
 def _one_device(request: Request) -> Config:

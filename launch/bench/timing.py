@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ...trainer.profiling import _quiet_profiler
+from ...trainer.tracking.profiling import _quiet_profiler
 
 Work = Callable[[], object]
 

@@ -4,6 +4,7 @@ Their colours suit a light and a dark page. A trace's `meta` tells the page what
 """
 
 import html
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -158,7 +159,7 @@ def _layers(pen: _Pen) -> Chart:
     keys.sort(key=lambda key: ("embedding" not in key, "head" in key, *(part.zfill(4) for part in key.split("."))))
     columns = [pen.column(key) for key in keys]
     rows = np.unique(np.concatenate([column.rows for column in columns] or [np.empty(0, int)]))
-    starts = np.arange(0, len(rows), max(1, -(-len(rows) // 200)))
+    starts = np.arange(0, len(rows), max(1, math.ceil(len(rows) / 200)))
     grid = []
     for column in columns if len(rows) else ():
         line = np.zeros(len(rows))
@@ -184,15 +185,15 @@ def _in_hours(runs: Sequence[Series]) -> bool:
 
 def of_run(series: Series, config: Config, axis: Axis = "step", span: Span = None) -> list[Chart]:
     pen, from_zero = _Pen(series, axis, span, axis == "time" and _in_hours([series])), {"rangemode": "tozero"}
-    rate = [pen.abandoned("train/lr"), pen.exact("train/lr", "rate", BLUE)]
+    rate = [pen.abandoned("train/lr"), pen.exact("train/lr", "learning rate", BLUE)]
     memory = [pen.exact("perf/memory_bytes", "memory", BLUE, scale=1e-9)]
-    unknown = "Unknown: this device's peak rate is not in the table."
+    unknown = "Unknown: this device's peak FLOP/s is not in the table."
     return [
         _loss(pen),
         _gradient(pen, config),
         _noise(pen),
         _chart("rate", "Learning rate", pen, rate, **from_zero),
-        _chart("speed", "Tokens a second", pen, pen.noisy("perf/tokens_per_s", "speed", BLUE), **from_zero),
+        _chart("speed", "Tokens per second", pen, pen.noisy("perf/tokens_per_s", "speed", BLUE), **from_zero),
         _chart("mfu", "MFU, in %", pen, pen.noisy("perf/mfu", "MFU", BLUE, 100), unknown, **from_zero),
         _chart("memory", "Peak memory of rank 0, in GB", pen, memory, **from_zero),
         _layers(pen),
@@ -210,7 +211,7 @@ def overlaid(runs: Mapping[str, Series], axis: Axis = "step", span: Span = None)
         ("train/grad_norm", "Gradient norm", {"type": "log"}),
         ("train/lr", "Learning rate", {}),
         ("noise/scale_tokens", "Noise scale, in tokens", {"type": "log"}),
-        ("perf/tokens_per_s", "Tokens a second", {"rangemode": "tozero"}),
+        ("perf/tokens_per_s", "Tokens per second", {"rangemode": "tozero"}),
     ):
         traces = []
         for name, pen in pens.items():

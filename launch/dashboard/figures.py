@@ -1,5 +1,6 @@
 """Plotly figures of studies. A saved page holds Plotly's script, so it opens with no network."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ def _panels(
     titles: Sequence[str], title: str, columns: int = 2, **options: Any
 ) -> tuple[go.Figure, list[dict[str, int]]]:
     columns = min(columns, len(titles))
-    rows = -(-len(titles) // columns)
+    rows = math.ceil(len(titles) / columns)
     figure = make_subplots(rows, columns, subplot_titles=list(titles), vertical_spacing=0.3 / rows, **options)
     figure.update_layout(template="plotly_white", title=title, height=150 + 350 * rows, margin={"t": 90, "b": 60})
     figure.update_layout(legend_tracegroupgap=0)
@@ -121,7 +122,7 @@ def critical_batch(result: Mapping[str, Any], columns: int = 3) -> go.Figure:
         figure.add_scatter(x=(steps * batches).tolist(), y=steps.tolist(), showlegend=False, **line, **trade)
     for branch in branches:
         size, colour, steps = branch["batch_tokens"], shades[sizes.index(branch["batch_size"])], branch["steps"]
-        name = f"{size:,} tokens, rate {branch['lr']:.2g}"
+        name = f"{size:,} tokens, learning rate {branch['lr']:.2g}"
         x, y = [step * size for step in branch["curve"]["steps"]], branch["curve"]["losses"]
         style = {"color": colour, "width": 1.5, "dash": "solid" if branch["fitted"] else "dot"}
         figure.add_scatter(x=x, y=y, mode="lines", line=style, name=name, legendgroup=name, **curves)

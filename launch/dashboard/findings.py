@@ -11,9 +11,9 @@ def finding(saved: dict[str, Any]) -> list[str]:
     match saved["kind"]:
         case "sweep" if result["best_lr"]:
             proxy, target = result["proxy"]["width"], result["target"]["width"]
-            edge = [] if result["bracketed"] else ["The best rate is at the edge of those tried."]
+            edge = [] if result["bracketed"] else ["The best learning rate is at the edge of those tried."]
             return [
-                f"The winner at width {proxy} is a rate of {result['best_lr']:.3g}.",
+                f"The winner at width {proxy} is a learning rate of {result['best_lr']:.3g}.",
                 f"Train width {target} at {result['target_lr']:.3g}.",
                 f"The sweep cost {result['cost_share']:.1%} of that run.",
                 *edge,
@@ -25,11 +25,15 @@ def finding(saved: dict[str, Any]) -> list[str]:
                 name: [curve["best_lr"] for curve in curves.values()] for name, curves in result["families"].items()
             }
             return [
-                f"{name}: the best rate moves {math.log2(max(lrs) / min(lrs)):.2f} octaves."
+                f"{name}: the best learning rate moves by a factor of {max(lrs) / min(lrs):.2f}."
                 for name, lrs in rates.items()
             ]
         case "coord-check":
-            verdict = "passes: activations keep their size" if result["passed"] else "fails: a rate will not transfer"
+            verdict = (
+                "passes: activations keep their size"
+                if result["passed"]
+                else "fails: a learning rate will not transfer"
+            )
             return [
                 f"{result['parametrization']} {verdict} from width {result['widths'][0]} to {result['widths'][-1]}."
             ]

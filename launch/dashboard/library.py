@@ -11,8 +11,8 @@ from ...trainer import files
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
-from ..jobs.overview import DAMAGE, overviews, walk
-from ..studies.record import VERSION
+from ..jobs.overview import overviews
+from ..stored import DAMAGE, STUDY_VERSION, walk
 from . import charts, figures
 from .findings import finding
 from .series import Series
@@ -90,7 +90,7 @@ class Library:
         studies = []
         for name in (found := self._found(runs=False)):
             try:
-                saved = files.read_json(self._path(found, name) / "study.json", VERSION)
+                saved = files.read_json(self._path(found, name) / "study.json", STUDY_VERSION)
                 studies.append({"name": name, "kind": str(saved["kind"]), "finding": finding(saved)[0]})
             except DAMAGE as error:
                 studies.append({"name": name, "kind": "damaged", "finding": str(error)})
@@ -140,7 +140,7 @@ class Library:
 
     def study(self, name: str, narrow: bool = False) -> View:
         path, runs = self._path(self._found(runs=False), name), self._found(runs=True)
-        saved, figure = files.read_json(path / "study.json", VERSION), None
+        saved, figure = files.read_json(path / "study.json", STUDY_VERSION), None
         trials = {trial: folder for trial, folder in runs.items() if folder.parent == path}
         if result := saved.get("result"):
             for variant in result.get("variants", ()):  # whose metrics the figure reads

@@ -13,7 +13,7 @@ import plotly
 
 from ...trainer import files
 from ...trainer.errors import UserError
-from ..jobs.overview import DAMAGE
+from ..stored import DAMAGE
 from .charts import Axis
 from .library import MOST_COMPARED, Library, View
 

@@ -14,7 +14,7 @@ from waitress.server import create_server
 
 from ...trainer import files
 from ...trainer.errors import UserError
-from ..jobs.overview import DAMAGE
+from ..stored import DAMAGE
 from .charts import Axis, Span
 from .library import Library, NotFoundError, View
 from .page import PAGE, PLOTLY

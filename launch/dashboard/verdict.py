@@ -1,18 +1,19 @@
 """Is this run healthy, and is it wasting money? In words."""
 
+import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from ...trainer.batch.noise import largest_useful_batch
 from ...trainer.config import Config
-from ...trainer.health.noise import FAR_ABOVE
 from ...trainer.tracking.lines import Row
 from .series import Series
 
 _SETTLED = 5  # ordinary steps after a spike, as the detector asks
 _OVERFIT = 1.03
-_TROUBLES = {"spike": "spike", "rewind": "divergence", "restart": "crash", "damaged_checkpoint": "damaged checkpoint"}
+_TROUBLES = {"spike": "spike", "rewind": "divergence", "restart": "crash", "damaged_checkpoint": "corrupt checkpoint"}
 
 
 def _counted(count: int, what: str) -> str:
@@ -41,7 +42,10 @@ def _batch(series: Series, config: Config) -> tuple[str | None, str] | None:
     if not (batch and scale) or series.step[-1] <= (config.schedule.warmup or 0):
         return None
     facts = f"The batch is {batch:,.0f} tokens, and the noise scale about {scale:,.0f}."
-    if batch < FAR_ABOVE * scale:
+    # An infinite top of the band is not stored, so the last one that is may be from an earlier step.
+    scales, highs = (series.column(f"{form}{key}_tokens") for key in ("scale", "high"))
+    high = highs.values[-1] if len(highs.rows) and highs.rows[-1] == scales.rows[-1] else math.inf
+    if batch <= largest_useful_batch(config.train.steps * config.batch_tokens, high):
         return None, f"{facts} That shows no sign of wasted tokens."
     advice = "It may be wasting tokens. The noise scale is only a proxy: widthwise critical-batch measures the waste."
     return f"batch {batch / scale:.0f}x above the estimate", f"{facts} {advice}"

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ...trainer.tracking import wandb_client, wandb_mirror
 from ...trainer.tracking.folder import RunFolder
+from ..wandb import client as wandb_client
+from ..wandb import mirror as wandb_mirror
 
 
 def figures(folder: RunFolder) -> dict[str, Any]:

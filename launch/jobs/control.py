@@ -8,10 +8,10 @@ from contextlib import redirect_stderr
 from typing import Any, TextIO
 
 from ...trainer.errors import UserError
-from ...trainer.tracking.console import Console, printable
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.recorder import Recorder
-from ..job import say
+from ..terminal.console import Console
+from ..terminal.output import printable, say, show
 from . import slurm
 from .overview import ACTIVE, standing_now
 from .record import read_record
@@ -71,13 +71,13 @@ def logs(folder: RunFolder, follow: bool = True, ranks: bool = False, out: TextI
                 file.seek(offset)
                 while block := file.read(2**20):
                     offset += len(block)
-                    print(printable(decoder.decode(block).replace("\r", "\n")), end="", file=out, flush=True)
+                    show(printable(decoder.decode(block).replace("\r", "\n")), end="", out=out)
 
     console = None if ranks or (record and record.logged) else Console(folder, folder.config().train.steps, replay=True)
-    show = console.refresh if console else show_new_text
+    refresh = console.refresh if console else show_new_text
     with redirect_stderr(out):
-        show()
-        found = wait_for_end(folder, show) if follow else standing_now(folder)
+        refresh()
+        found = wait_for_end(folder, refresh) if follow else standing_now(folder)
         if console:
             console.close()
     if ranks and not offset:

@@ -9,18 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...trainer.errors import RunError, UserError
-from ...trainer.tracking.console import describe
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.recorder import Recorder
-from ..job import Job, say, stop_on_signal
+from ..terminal.console import describe
+from ..terminal.output import say
 from . import nodes, slurm
+from .job import Job, stop_on_signal
 from .record import JobRecord
 
 _HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
 
 
 def _under_slurm(folder: RunFolder, stopping: Callable[[], bool], record: JobRecord) -> dict:
-    from ..resolve import on_this_machine
+    from .placement import on_this_machine
 
     if folder.summary()["status"] in ("finished", "diverged"):  # Slurm requeued it in its last moments
         return folder.summary()

@@ -15,10 +15,10 @@ from ...trainer.config import LaunchConfig
 from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
-from ..ranks import Ranks
 from . import gpus
 from .link import Link
 from .network import Meeting, free_port, own_address
+from .ranks import Ranks
 
 VERSION = 1
 _NOTICE = ".node-0.json"

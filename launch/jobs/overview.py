@@ -1,34 +1,22 @@
 """Runs as they stand now: what their folders say, checked against their processes and Slurm's queue."""
 
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...trainer.config import Config
 from ...trainer.errors import UserError
-from ...trainer.tracking.console import printable
 from ...trainer.tracking.folder import RunFolder
-from ..table import table
+from ..stored import DAMAGE, walk
+from ..terminal.output import printable
+from ..terminal.table import table
 from . import slurm
 from .record import JobRecord, process_lives, read_record
 
 ACTIVE = ("queued", "running")
-DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError, UserError)
-_DEPTH = 4
 Queue = dict[str, slurm.Queued] | None
-
-
-def walk(root: Path) -> Iterator[tuple[Path, bool]]:
-    """Each run and study under `root`, and whether it is a run. Links are not followed."""
-    for here, folders, names in os.walk(root):
-        path, is_run = Path(here), "config.yaml" in names and "data.json" in names
-        if is_run or "study.json" in names:
-            yield path, is_run
-        deep = is_run or len(path.relative_to(root).parts) >= _DEPTH
-        folders[:] = [] if deep else sorted(name for name in folders if name[0] != ".")
 
 
 def slurm_queue(folders: Sequence[RunFolder]) -> Queue:

@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 
-from ...trainer import hardware
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
+from ...trainer.parallel import hardware
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Lines
 

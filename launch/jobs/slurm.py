@@ -65,11 +65,11 @@ def placed(launch: LaunchConfig) -> LaunchConfig:
     gpus = gpus_a_node(launch)
     by_option = any(re.match("--gpus|--gres.*gpu", option) for option in launch.options)
     if by_option and not (gpus or launch.nproc):
-        raise UserError("launch.options asks for GPUs, so give launch.nproc, the ranks a node; or use launch.gpus=N")
+        raise UserError("launch.options asks for GPUs, so give launch.nproc, the ranks per node; or use launch.gpus=N")
     if launch.device == "cuda" and not (gpus or by_option):
         raise UserError("launch.device=cuda, but no GPUs are asked of Slurm; add launch.gpus=N")
     if gpus and (launch.nproc or 0) > gpus:
-        raise UserError(f"launch.nproc={launch.nproc}, but launch.gpus asks for {gpus} a node")
+        raise UserError(f"launch.nproc={launch.nproc}, but launch.gpus asks for {gpus} per node")
     device = "cuda" if gpus and launch.device == "auto" else launch.device
     launch = replace(launch, nproc=launch.nproc or gpus or 1, device=device)
     _directives(launch, "name", Path())

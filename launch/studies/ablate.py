@@ -1,28 +1,17 @@
 """`widthwise ablate`: the full recipe beside the same run with one lever removed."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from dataclasses import replace
+from typing import Any, get_args
 
-from ...model.shape import Count, Positive
-from ...trainer.config import Config, parse, strictly
+from ...trainer.config import Config
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
-from ..compose import Request, compose
-from ..resolve import requested
-from ..spikes import judge_run
-from ..table import table
+from ..analysis.spikes import judge_run
+from ..config.compose import Request
+from ..config.resolve import requested_with
+from ..config.sections import AblateConfig, Lever
+from ..terminal.table import table
 from .trials import open_study
-
-Lever = Literal["no-warmup", "no-clipping", "beta2-0.999", "coupled-decay", "sgd", "momentum", "no-depth-init"]
-
-
-@strictly
-@dataclass(frozen=True)
-class AblateConfig:
-    dir: str | None
-    levers: tuple[Lever, ...] | None
-    sgd_lr_mult: Positive
-    parallel: Count | None
 
 
 def _variant(config: Config, lever: Lever, sgd_lr_mult: float) -> Config:
@@ -50,7 +39,10 @@ def ablate(request: Request) -> dict[str, Any]:
         request = request.beneath("model=tiny", "model.depth=4", "model.base_width=64", "train.steps=400")
     # Unguarded, so that each lever's effect shows; the detector reads the curves afterwards.
     request = request.beneath("health.enabled=false", "eval.every=null", "log.every=1")
-    settings, config = parse(AblateConfig, compose(request)["ablate"], "ablate."), requested(request)
+    return run_ablation(*requested_with(request, "ablate", AblateConfig))
+
+
+def run_ablation(config: Config, settings: AblateConfig) -> dict[str, Any]:
     levers = get_args(Lever) if settings.levers is None else settings.levers
     try:
         configs = {"full-recipe": config} | {lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers}
@@ -88,5 +80,5 @@ def describe_ablation(result: dict[str, Any]) -> str:
         ]
         for one in result["variants"]
     ]
-    header = ["", "final loss", "against full", "spikes", "diverged", "peak rate"]
+    header = ["", "final loss", "against full", "spikes", "diverged", "peak learning rate"]
     return f"{table(header, rows)}\n\nRaise optim.lr to see more levers matter.\nPlot  {result['plot']}"

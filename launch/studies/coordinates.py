@@ -1,45 +1,37 @@
 """`widthwise coord-check`: under a right parametrization, activations and their changes ignore the width."""
 
+import math
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from annotated_types import MinLen
 from torch import Tensor
 
 from ...model.decoder import MLP, Attention, Decoder
-from ...model.shape import Count
-from ...trainer.config import Config, parse, strictly
-from ...trainer.data.corpus import Corpus
+from ...trainer.config import Config
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import UserError
 from ...trainer.loop import Trainer
+from ...trainer.parallel.world import World
+from ...trainer.tracking.corpus import Corpus
 from ...trainer.tracking.folder import RunFolder
-from ...trainer.world import World
-from ..compose import Request, compose
-from ..inherit import require_from_scratch
-from ..job import say
-from ..resolve import on_this_machine, requested
-from ..table import table
-from ..train import create, fresh_folder
+from ..config.compose import Request
+from ..config.inherit import require_from_scratch
+from ..config.resolve import requested_with
+from ..config.sections import CheckConfig
+from ..jobs.placement import on_this_machine
+from ..runs.train import create, fresh_folder
+from ..terminal.output import say
+from ..terminal.table import table
 from . import record
 
 # Slopes of log size on log width. A missing rule shows as 0.5 or 1. Sizes may fall: under muP the first
 # logits do, by design. A change may not, or a wide model would stop learning.
 RISE, FALL = 0.25, -0.25
 KINDS = ("initial", "size", "change")
-
-
-@strictly
-@dataclass(frozen=True)
-class CheckConfig:
-    dir: str | None
-    widths: Annotated[tuple[Count, ...], MinLen(4)] | None
-    steps: Count
-    seeds: Count
 
 
 @torch.no_grad()
@@ -98,12 +90,15 @@ def _judged(kind: str, widths: list[int], rms: np.ndarray) -> dict[str, Any]:
 
 
 def coordinate_check(request: Request) -> dict[str, Any]:
-    settings = parse(CheckConfig, compose(request)["coord_check"], "coord_check.")
     # The check needs few tokens and few layers, whatever the model's own size.
     small = ("model.depth=2", "model.seq_len=64", "train.batch_size=4", "model.vocab_size=null", "optim.lr=1e-3")
     steady = ("schedule.warmup=0", "schedule.floor=1", "precision=fp32", "compile=false", "launch.nproc=1")
-    config = on_this_machine(require_from_scratch(requested(request.beneath(*small, *steady)), "coord-check"))
-    first = -(-64 // config.model.width_step) * config.model.width_step
+    return run_coordinate_check(*requested_with(request.beneath(*small, *steady), "coord_check", CheckConfig))
+
+
+def run_coordinate_check(config: Config, settings: CheckConfig) -> dict[str, Any]:
+    config = on_this_machine(require_from_scratch(config, "coord-check"))
+    first = math.ceil(64 / config.model.width_step) * config.model.width_step
     widths = sorted(set(settings.widths or [first * 2**n for n in range(5 if first < 128 else 4)]))
     if len(widths) < 4 or any(width % config.model.width_step for width in widths):
         raise UserError(f"coord_check.widths must be four or more multiples of {config.model.width_step}")
@@ -139,7 +134,7 @@ def describe_check(result: dict[str, Any]) -> str:
         [name, *(f"{layer[k]['slope']:+.2f}{'  ' if layer[k]['passed'] else ' !'}" for k in KINDS)]
         for name, layer in result["layers"].items()
     ]
-    verdict = "passes" if result["passed"] else "FAILS at each !, so a rate will not transfer"
+    verdict = "passes" if result["passed"] else "FAILS at each !, so a learning rate will not transfer"
     return (
         f"{table(['Slope against width', 'at the start', 'after training', 'change'], rows)}\n\n"
         f"{result['parametrization']} {verdict}. Limits: {RISE:+} on all, and {FALL:+} on a change.\n"

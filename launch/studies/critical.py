@@ -1,29 +1,26 @@
 """`widthwise critical-batch`: branch from a checkpoint at several batch sizes, and race to one loss."""
 
 import math
-import os
 import shutil
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Any
 
-from annotated_types import Ge, Le, MinLen
+from widthwise.trainer.parallel.layout import rows_at
 
-from ...model.shape import Count
-from ...trainer import checkpoint, ramp
-from ...trainer.config import Config, RampConfig, ScheduleConfig, parse, strictly
+from ...trainer.batch import ramp
+from ...trainer.batch.noise import Estimate, Noise
+from ...trainer.batch.progress import Progress
+from ...trainer.checkpoint import Checkpoint
+from ...trainer.config import Config, RampConfig, ScheduleConfig, Trait, keys_with, parse
 from ...trainer.errors import RunError, UserError
-from ...trainer.health.noise import Estimate, Noise
-from ...trainer.health.recovery import Recovery
-from ...trainer.schedule import rate_share
-from ...trainer.state import Progress
 from ...trainer.tracking.folder import RunFolder
-from ...trainer.world import World
-from ..compose import Request, compose, override_values
-from ..job import say
-from ..resolve import overridden
-from ..stored import DATA_MAY_MOVE, chosen_step, corpus_of, find_run
-from ..table import table
+from ...trainer.tracking.recovery import Recovery
+from ..config.compose import Request, compose, override_values
+from ..config.resolve import overridden
+from ..config.sections import CriticalConfig
+from ..stored import chosen_step, corpus_of, find_run
+from ..terminal.output import say
+from ..terminal.table import table
 from . import tradeoff
 from .rates import rate_ceiling
 from .trials import Study, open_study
@@ -32,41 +29,14 @@ _VALIDATIONS = 24  # of the first branch; the others validate after as many toke
 _OVERRUN = 1.25  # the first branch goes this far past its target, so that its trend there is known
 _MUCH_SCATTER = 0.2
 _ALLOWANCE = 1.5  # on the most steps that a branch should need
-_MAY_CHANGE = ("launch.", "parallel.", "wandb.", "compile", "eval.tokens", "train.micro_batch_size", *DATA_MAY_MOVE)
-
-
-@strictly
-@dataclass(frozen=True)
-class CriticalConfig:
-    dir: str | None
-    step: Count | None
-    batch_sizes: Annotated[tuple[Count, ...], MinLen(2)] | None
-    steps: Annotated[int, Ge(16)] | None
-    lr_exponent: Annotated[float, Ge(0), Le(1)]
-    nproc: Count | None
-    parallel: Count | None
-
-
-def _snapshot(source: Path, copy: Path) -> None:
-    """A live parent may retire its checkpoint while the branches still need it."""
-    if not copy.exists():
-        draft = copy.with_name(f".{copy.name}")
-        shutil.rmtree(draft, ignore_errors=True)
-        linkable = source.stat().st_dev == copy.parent.stat().st_dev
-        shutil.copytree(source, draft, copy_function=os.link if linkable else shutil.copy2)
-        draft.rename(copy)
-    if problem := checkpoint.damage(copy, World()):
-        shutil.rmtree(copy)
-        raise UserError(f"{source} is damaged: {problem}; name another with critical_batch.step=")
 
 
 def _as_it_stood(config: Config, progress: Progress, recovery: Recovery) -> Config:
     """The parent's settings at its checkpoint, held constant."""
     size, optim = progress.sizes(config).at(progress.step), recovery.applied_to(config.optim)
-    share = rate_share(config.schedule, progress.position(config), config.train.steps) * ramp.rate_factor(config, size)
     return replace(
         config,
-        optim=replace(optim, lr=optim.lr * share),
+        optim=replace(optim, lr=ramp.learning_rate(config, recovery, progress.position(config), size)),
         schedule=ScheduleConfig("wsd", warmup=0, floor=1.0, decay_fraction=1.0),
         train=replace(config.train, batch_size=size, until_loss=None),
         ramp=RampConfig(),
@@ -176,15 +146,15 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
     changes = override_values(tuple(word for word in overrides if word not in own))
     parent = find_run(name)
     saved = parent.config()
-    config = overridden(saved, changes, _MAY_CHANGE, "in a branch")
+    config = overridden(saved, changes, keys_with(Trait.BRANCH), "in a branch")
     step = chosen_step(parent, settings.step, "critical_batch.step")
     if not step:
         raise UserError(f"{parent.path} has no checkpoint after step 0 yet; let it train further")
     source = parent.checkpoint(step)
     try:
-        state, manifest = checkpoint.read_state(source), (source / "manifest.json").read_text()
+        state, manifest = Checkpoint(source).state(), Checkpoint(source).manifest()
     except (OSError, ValueError) as error:
-        raise UserError(f"{source} is damaged: {error}; name another with critical_batch.step=") from None
+        raise UserError(f"{source} is corrupt: {error}; name another with critical_batch.step=") from None
     progress, recovery = Progress(**state["progress"]), parent.recovery()
     base = _as_it_stood(config, progress, recovery)
     size, seq_len = base.train.batch_size, base.model.seq_len
@@ -201,7 +171,9 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
     corpus = corpus_of(parent, saved, config)
     with open_study("critical-batch", base, settings.dir, identity, ranks or 1, settings.parallel, corpus) as study:
         say(f"Branching from step {step} at batches of {', '.join(map(str, sizes))} sequences")
-        _snapshot(source, study.path / "checkpoint")
+        if problem := Checkpoint(source).copied_to(study.path / "checkpoint").corruption():
+            shutil.rmtree(study.path / "checkpoint")
+            raise UserError(f"{source} is corrupt: {problem}; name another with critical_batch.step=")
         base = replace(base, train=replace(base.train, branch_from=str(study.path / "checkpoint")))
         noise = Noise.restored(state["noise"]) if "noise" in state else Noise()
         race = _Race(study, base, steps, [pair for pair in recovery.skipped if pair[0] >= progress.cursor], noise)
@@ -214,7 +186,7 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
             "target_loss": race.target,
             "noise": (plain := noise.plain.estimate()) and plain._asdict(),
             "adam_noise": (adam := noise.adam.estimate()) and adam._asdict(),
-            **_verdict(branches, base.batch_tokens, ramp.rows_at(saved, size) * seq_len, seq_len),
+            **_verdict(branches, base.batch_tokens, rows_at(saved, size) * seq_len, seq_len),
             "branches": branches,
         }
         return study.conclude(result | {"finding": " ".join(finding(result))}, "critical-batch.html")
@@ -252,12 +224,13 @@ def finding(result: dict[str, Any]) -> list[str]:
     )
     thrifty, gpus, limit = result["thrifty_batch_size"], result["gpus"], f"{tradeoff.TOLERATED_WASTE:.0%}"
     if not thrifty:
-        return [*lines, f"Even one sequence a step {'may waste' if bound == 'at least' else 'wastes'} over {limit}."]
+        return [*lines, f"Even one sequence per step {'may waste' if bound == 'at least' else 'wastes'} over {limit}."]
     each = min(thrifty, result["micro_batch_size"])
     return [
         *lines,
-        f"Waste stays under {limit} up to {bound or 'about'} {thrifty:,} sequences a step, which fill "
-        f"{gpus:,} GPU{'s' * (gpus != 1)} at {each:,} a pass" + (f", or {thrifty:,} at one each." if each > 1 else "."),
+        f"Waste stays under {limit} up to {bound or 'about'} {thrifty:,} sequences per step, which fill "
+        f"{gpus:,} GPU{'' if gpus == 1 else 's'} at a micro-batch of {each:,}"
+        + (f", or {thrifty:,} at one each." if each > 1 else "."),
     ]
 
 
@@ -274,7 +247,7 @@ def describe_critical(result: dict[str, Any]) -> str:
         for b in result["branches"]
     ]
     lines = [f"From step {result['step']:,} to a validation loss of {result['target_loss']:.4f}:"]
-    lines += [table(["batch", "in tokens", "rate", "steps", "tokens", ""], rows), "", *finding(result)]
+    lines += [table(["batch", "in tokens", "learning rate", "steps", "tokens", ""], rows), "", *finding(result)]
     for key, label in (("noise", "noise scale"), ("adam_noise", "preconditioned noise scale")):
         if result[key] and math.isfinite(scale := result[key]["scale"] or math.inf):
             lines.append(f"The {label} there, which is only a proxy, read {scale:,.0f} tokens.")

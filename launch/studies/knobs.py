@@ -10,7 +10,7 @@ import optuna
 
 from ...model.parametrization import base_std
 from ...trainer.config import Config
-from .proxy import SweepConfig
+from ..config.sections import SweepConfig
 from .rates import Curve, at_rate, measure_points, rate_ceiling
 from .trials import Study
 

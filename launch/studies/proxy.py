@@ -1,40 +1,15 @@
 """From the model that the user wants to a proxy, and from the proxy's best rate back."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
 
-from annotated_types import Ge, Gt, MinLen
-
-from ...model.shape import Count, Positive
-from ...trainer.config import Config, Whole, strictly
+from ...trainer.config import Config
 from ...trainer.errors import UserError
-
-Knob = Literal["init_std", "embedding_lr", "input_mult", "output_mult", "weight_decay", "warmup"]
+from ..config.sections import SweepConfig
 
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
 _LENGTH_EXPONENT = -0.32
-
-
-@strictly
-@dataclass(frozen=True)
-class SweepConfig:
-    dir: str | None
-    width: Count | None
-    depth: Count | None
-    steps: Count | None
-    batch_size: Count | None
-    lrs: Annotated[tuple[Positive, ...], MinLen(1)] | None
-    points: Annotated[int, Ge(3)]
-    factor: Annotated[float, Gt(1.01)]
-    widen: Whole
-    seeds: Count
-    knobs: tuple[Knob, ...]
-    knob_trials: Count
-    nproc: Count
-    parallel: Count | None
-    correct: bool
-    launch: bool
 
 
 @dataclass(frozen=True)
@@ -56,11 +31,11 @@ def with_depth_transfer(target: Config, sweep: SweepConfig) -> Config:
 def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
     shape, unit = target.model, target.model.width_step
     usual = min(shape.width, max(2 * shape.head_dim, 64, min(256, shape.width // 4)))
-    width, depth = sweep.width or -(-usual // unit) * unit, sweep.depth or shape.depth
+    width, depth = sweep.width or math.ceil(usual / unit) * unit, sweep.depth or shape.depth
     if width % unit:
         raise UserError(
             f"sweep.width={width} must be a multiple of {unit}, because the proxy keeps the target's head size "
-            f"and query-to-KV ratio; try {-(-width // unit) * unit}"
+            f"and query-to-KV ratio; try {math.ceil(width / unit) * unit}"
         )
     if width > shape.width or depth > shape.depth:
         raise UserError(f"the proxy must not be larger than the target, of width {shape.width} and depth {shape.depth}")

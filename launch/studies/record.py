@@ -11,11 +11,10 @@ from typing import Any
 
 from ...trainer import files
 from ...trainer.config import WandbConfig
-from ...trainer.tracking import wandb_client
 from ..dashboard import figures
-from ..job import say
-
-VERSION = 1  # of study.json
+from ..stored import STUDY_VERSION
+from ..terminal.output import say
+from ..wandb import client as wandb_client
 
 
 def conclude(path: Path, kind: str, result: dict[str, Any], plot: str | None, wandb: WandbConfig) -> dict[str, Any]:
@@ -23,20 +22,20 @@ def conclude(path: Path, kind: str, result: dict[str, Any], plot: str | None, wa
     listing, result = path / "study.json", {"dir": str(path), **result}
     if plot and (figure := figures.of_study(path, kind, files.finite(result))):
         result["plot"] = figures.save(figure, path / plot)
-    saved = files.read_json(listing, VERSION) if listing.exists() else {"kind": kind, "identity": {}}
+    saved = files.read_json(listing, STUDY_VERSION) if listing.exists() else {"kind": kind, "identity": {}}
     saved = {
         "wandb_id": uuid.uuid4().hex[:12],
         **saved,
         "wandb": asdict(replace(wandb, group=wandb.group or path.name)),
     }
-    files.write_json(listing, VERSION, {**saved, "result": result})
+    files.write_json(listing, STUDY_VERSION, {**saved, "result": result})
     if warning := wandb_client.Sender(__spec__.name, path, wandb.mode).close():
         say(f"warning: {warning}")
     return result
 
 
 def _publish(path: Path) -> None:
-    saved = files.read_json(path / "study.json", VERSION)
+    saved = files.read_json(path / "study.json", STUDY_VERSION)
     kind, result = saved["kind"], saved["result"]
     settings, identity = WandbConfig(**saved["wandb"]), saved["identity"]
     run = wandb_client.start(settings, path, saved["wandb_id"], f"{path.name}-summary", identity, job_type=kind)

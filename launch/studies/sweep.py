@@ -1,4 +1,4 @@
-"""`widthwise sweep`: tune a narrow proxy, and write the wide model's config."""
+"""`widthwise sweep`: tune the learning rate on a narrow proxy model, and write the wide model's config."""
 
 import math
 import shlex
@@ -7,35 +7,39 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer import files
-from ...trainer.config import Config, parse
+from ...trainer.config import Config
 from ...trainer.errors import UserError
-from ..compose import Request, as_yaml, compose
-from ..inherit import require_from_scratch
-from ..job import say
-from ..resolve import requested
-from ..table import table
-from ..train import named_folder, require_unused, train
+from ..config.compose import Request, as_config_file
+from ..config.inherit import require_from_scratch
+from ..config.resolve import requested_with
+from ..config.sections import SweepConfig
+from ..runs.train import named_folder, require_unused, train
+from ..terminal.output import say
+from ..terminal.table import table
 from .knobs import KEYS, prefix_of, search_knobs, with_knobs
-from .proxy import SweepConfig, corrections, derive_proxy, with_depth_transfer
+from .proxy import corrections, derive_proxy, with_depth_transfer
 from .rates import at_rate, grid, point_rows, rate_ceiling, rate_curve
 from .trials import open_study
 
 
 def _write_target(target: Config, folder: Path) -> str:
     """Returns the command that launches it."""
-    text = as_yaml({"defaults": ["config", "_self_"], **files.finite(asdict(target))})
-    files.write_text(folder / "target.yaml", text.replace("${", "\\${"))  # text must not become an interpolation
+    files.write_text(folder / "target.yaml", as_config_file(target))
     return f"widthwise train --config-dir {shlex.quote(str(folder))} --config-name target"
 
 
 def sweep(request: Request) -> dict[str, Any]:
-    settings = parse(SweepConfig, compose(request)["sweep"], "sweep.")
-    asked = require_from_scratch(requested(request), "sweep")
-    target = with_depth_transfer(asked, settings)
+    return run_sweep(*requested_with(request, "sweep", SweepConfig))
+
+
+def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
+    target = with_depth_transfer(require_from_scratch(config, "sweep"), settings)
     proxy = derive_proxy(target, settings)
     rates = sorted(set(settings.lrs or grid(proxy.optim.lr, settings.points, settings.factor)))
     if rates[0] >= rate_ceiling(proxy):
-        raise UserError(f"every rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs")
+        raise UserError(
+            f"every learning rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs"
+        )
     if settings.launch:
         require_unused(named_folder(target))
     say(f"Proxy: width {proxy.model.width}, depth {proxy.model.depth}, {proxy.model.parameters:,} parameters")
@@ -72,7 +76,7 @@ def sweep(request: Request) -> dict[str, Any]:
             try:
                 winner = at_rate(with_knobs(at_rate(target), knobs), lr)
             except ValueError as error:
-                raise UserError(f"at the corrected rate, {error}, or use sweep.correct=false") from None
+                raise UserError(f"at the corrected learning rate, {error}, or use sweep.correct=false") from None
             result |= {
                 "target_lr": lr,
                 "command": _write_target(winner, study.path),
@@ -95,24 +99,29 @@ def _size(config: Config) -> dict[str, int]:
 def describe_sweep(result: dict[str, Any]) -> str:
     sizes = [[name, *(f"{value:,}" for value in result[name].values())] for name in ("proxy", "target")]
     lines = [table(["", "width", "depth", "parameters", "batch", "steps"], sizes), ""]
-    lines += [table(["rate", "log2", "validation loss"], point_rows(result["points"])), ""]
+    lines += [table(["learning rate", "log2", "validation loss"], point_rows(result["points"])), ""]
     if result["best_lr"] is None:
         return "\n".join([*lines, f"No trial finished, so there is no winner. Their logs are in {result['dir']}"])
-    lines.append(f"Best rate    {result['best_lr']:.3g} (loss {result['best_loss']:.4f})")
+    lines.append(f"Best learning rate    {result['best_lr']:.3g} (loss {result['best_loss']:.4f})")
     if not result["bracketed"]:
-        lines.append("warning: that rate is at the edge of those tried; raise sweep.widen and run this again")
+        lines.append("warning: that learning rate is at the edge of those tried; raise sweep.widen and run this again")
     if result["knob_trials"]:
         knobs = ", ".join(f"{key}={value:g}" for key, value in result["knobs"].items())
-        lines.append(f"Best knobs   {knobs or 'the config as it is'} (of {len(result['knob_trials'])} settings)")
+        lines.append(
+            f"Best knobs            {knobs or 'the config as it is'} (of {len(result['knob_trials'])} settings)"
+        )
     if result["base_depth"]:
-        lines.append(f"Depth        CompleteP, with model.base_depth={result['base_depth']} in the target too")
+        lines.append(f"Depth                 CompleteP, with model.base_depth={result['base_depth']} in the target too")
     state = "applied; sweep.correct=false turns it off" if result["corrected"] else "not applied"
     for correction in result["corrections"]:
-        lines.append(f"Correction   x{correction['factor']:.3g}: {correction['what']}; {correction['rule']} ({state})")
+        lines.append(
+            f"Correction            x{correction['factor']:.3g}: {correction['what']}; {correction['rule']} ({state})"
+        )
     lines += [
-        f"Target rate  {result['target_lr']:.3g}" + ("" if result["corrections"] else ", with no correction needed"),
-        f"Cost         {result['cost_share']:.1%} of the target's FLOPs, in {len(result['trials'])} trials",
-        f"Plot         {result['plot']}",
-        f"Launch       {result['command']}",
+        f"Target learning rate  {result['target_lr']:.3g}"
+        + ("" if result["corrections"] else ", with no correction needed"),
+        f"Cost                  {result['cost_share']:.1%} of the target's FLOPs, in {len(result['trials'])} trials",
+        f"Plot                  {result['plot']}",
+        f"Launch                {result['command']}",
     ]
     return "\n".join(lines)

@@ -1,31 +1,20 @@
 """`widthwise transfer`: loss against rate at several sizes, to see whether the best rate stays put."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any
+from dataclasses import asdict, replace
+from typing import Any
 
-from annotated_types import MinLen
-
-from ...model.shape import Count, Shape
-from ...trainer.config import Config, parse, strictly
+from ...model.shape import Shape
+from ...trainer.config import Config
 from ...trainer.errors import UserError
-from ..compose import Request, compose
-from ..resolve import requested
-from ..table import table
+from ..config.compose import Request
+from ..config.resolve import requested_with
+from ..config.sections import TransferConfig
+from ..terminal.table import table
 from .rates import grid, measure_points, rate_curve
 from .trials import Study, open_study
 
 _POINTS, _MOST = 5, 9
-
-
-@strictly
-@dataclass(frozen=True)
-class TransferConfig:
-    dir: str | None
-    widths: Annotated[tuple[Count, ...], MinLen(2)]
-    depths: tuple[Count, ...]
-    seeds: Count
-    parallel: Count | None
 
 
 def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Shape]]:
@@ -67,8 +56,10 @@ def _family(study: Study, config: Config, shapes: dict[str, Shape], seeds: int) 
 
 
 def transfer(request: Request) -> dict[str, Any]:
-    request = request.beneath("experiment=transfer")
-    settings, config = parse(TransferConfig, compose(request)["transfer"], "transfer."), requested(request)
+    return run_transfer(*requested_with(request.beneath("experiment=transfer"), "transfer", TransferConfig))
+
+
+def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
     try:
         families = _families(config.model, settings)
     except ValueError as error:
@@ -92,5 +83,5 @@ def describe_transfer(result: dict[str, Any]) -> str:
         for family, members in result["families"].items()
         for label, one in members.items()
     ]
-    header = ["", "parameters", "best log2 lr", "drift", "best loss", "at proxy's rate", "lost"]
+    header = ["", "parameters", "best log2 lr", "drift (log2)", "best loss", "at the proxy's lr", "lost"]
     return f"{table(header, rows)}\n\nPlot  {result['plot']}"

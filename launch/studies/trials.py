@@ -11,29 +11,26 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...trainer import files, hardware
-from ...trainer._tuning import RECOMPUTE, reopened
-from ...trainer.config import Config, LaunchConfig, WandbConfig, flatten, later_keys
-from ...trainer.data.corpus import Corpus
+from ...trainer import files
+from ...trainer.config import Config, LaunchConfig, Trait, WandbConfig, flatten, keys_with, later_keys
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import RunError, UserError
+from ...trainer.parallel import hardware
+from ...trainer.parallel._tuning import RECOMPUTE, reopened
+from ...trainer.tracking.corpus import Corpus
 from ...trainer.tracking.folder import RunFolder
-from ..inherit import require_from_scratch
-from ..job import Job, announce, run_job, say, stop_on_signal
+from ..config.inherit import require_from_scratch
 from ..jobs import gpus as cards
 from ..jobs import slurm
 from ..jobs.control import ask_to_stop, wait_for_end
+from ..jobs.job import Job, announce, run_job, stop_on_signal
 from ..jobs.overview import standing_now
-from ..resolve import placed
-from ..train import create
+from ..jobs.placement import placed
+from ..runs.train import create
+from ..stored import STUDY_VERSION
+from ..terminal.output import say
 from . import record
-from .record import VERSION
 
-# These change how a trial is run, and not what it finds.
-_INCIDENTAL = (
-    *("run.", "launch.", "wandb.", "checkpoint.", "log.", "profile.", "noise.", "data.cache", "parallel.tune"),
-    *("parallel.chosen", "parallel.checkpointed_blocks", "parallel.reshard_after_backward", "parallel.reduce_each"),
-)
 _SLURM_SLOTS = 16
 
 
@@ -46,7 +43,8 @@ class Trial:
 
 
 def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> dict[str, Any]:
-    values = {key: value for key, value in flatten(asdict(reopened(config))).items() if not key.startswith(_INCIDENTAL)}
+    incidental = keys_with(Trait.INCIDENTAL)
+    values = {key: value for key, value in flatten(asdict(reopened(config))).items() if key not in incidental}
     values[RECOMPUTE] = values[RECOMPUTE] or False  # as folders of format 1 have it when it is unset
     splits = {"training text": corpus.trains, "validation text": corpus.vals}
     text = {key: " ".join(split.digest for split in some) for key, some in splits.items()}
@@ -147,7 +145,7 @@ class Study:
         return folder.summary()
 
     def conclude(self, result: dict[str, Any], plot: str | None = None) -> dict[str, Any]:
-        kind = files.read_json(self.path / "study.json", VERSION)["kind"]
+        kind = files.read_json(self.path / "study.json", STUDY_VERSION)["kind"]
         return record.conclude(self.path, kind, result, plot, self.wandb)
 
 
@@ -164,7 +162,7 @@ def _launch_of(launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchC
     if launch.engine == "local":
         return replace(launch, nproc=ranks, nodes=1, threads=threads, detach=False, address=None, port=None)
     most = slurm.gpus_a_node(launch) or launch.nproc or ranks
-    nodes = next(count for count in range(-(-ranks // most), ranks + 1) if ranks % count == 0)
+    nodes = next(count for count in range(math.ceil(ranks / most), ranks + 1) if ranks % count == 0)
     gpus = re.sub(r"\d+$", str(ranks // nodes), launch.gpus or "") if slurm.gpus_a_node(launch) else None
     return replace(launch, nproc=ranks // nodes, nodes=nodes, gpus=gpus, port=None)
 
@@ -208,8 +206,8 @@ def open_study(
     path.mkdir(parents=True, exist_ok=True)
     with RunFolder(path).locked(), stop_on_signal() as stopping:
         if not listing.exists():
-            files.write_json(listing, VERSION, {"kind": kind, "identity": identity})
-        saved = later | files.read_json(listing, VERSION)["identity"]
+            files.write_json(listing, STUDY_VERSION, {"kind": kind, "identity": identity})
+        saved = later | files.read_json(listing, STUDY_VERSION)["identity"]
         if differing := [key for key in saved if key in identity and saved[key] != identity[key]]:
             raise UserError(f"{path} holds a study with another {', '.join(differing)}; name a new folder")
         study = Study(path, corpus, ranks, slots, device)

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 from ...model.llama import Rows, layout, their_config
-from ...trainer import checkpoint
 from ...trainer.build import DTYPES
+from ...trainer.checkpoint import Checkpoint
+from ...trainer.checkpoint.pretrained import WEIGHT_FILES, whole_sizes
 from ...trainer.errors import UserError
-from ...trainer.pretrained import WEIGHT_FILES, whole_sizes
 from ..stored import find_run, whole_checkpoint
 from .loading import step_of
 
@@ -39,7 +39,7 @@ def _write_weights(
     files: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         whole = {f"model/{parts[name].ours}": torch.empty(ours[parts[name].ours]) for name in group}
-        checkpoint.load(source, whole)
+        Checkpoint(source).load(whole)
         tensors = {}
         for name in group:
             own, rows, factor = parts[name]

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ...trainer import hardware
 from ...trainer.errors import UserError
-from ..table import table
+from ...trainer.parallel import hardware
+from ..terminal.table import table
 from .export import export
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import torch
 
 from ...model.decoder import Decoder
-from ...trainer import build, checkpoint, hardware
+from ...trainer import build
+from ...trainer.checkpoint import Checkpoint
+from ...trainer.checkpoint.tensors import weights_of
 from ...trainer.config import Config
-from ...trainer.state import weights_of
-from ...trainer.world import World
-from ..resolve import on_this_machine
+from ...trainer.parallel import hardware
+from ...trainer.parallel.world import World
+from ..jobs.placement import on_this_machine
 
 ONE_DEVICE = {"launch.device": "auto", "launch.nproc": 1, "launch.nodes": 1, "parallel.shard_size": None}
 
@@ -25,9 +27,9 @@ def for_inference(config: Config, precision_asked: bool) -> Config:
 def load_model(path: Path, config: Config) -> tuple[Decoder, World]:
     world = World(device=torch.device("cuda", 0) if config.launch.device == "cuda" else torch.device("cpu"))
     model = build.empty_model(config, world)
-    checkpoint.load(path, weights_of(model))
+    Checkpoint(path).load(weights_of(model))
     return model, world
 
 
 def step_of(path: Path) -> int:
-    return checkpoint.read_state(path)["progress"]["step"]
+    return Checkpoint(path).progress().step

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from ...trainer import evaluate
+from ...trainer.config import Trait, keys_with
 from ...trainer.errors import UserError
-from ..compose import override_values
-from ..resolve import overridden
+from ..config.compose import override_values
+from ..config.resolve import overridden
 from ..stored import find_run, whole_checkpoint
 from .loading import ONE_DEVICE, for_inference, load_model, step_of
 
@@ -24,7 +25,7 @@ def sample(
     if tokens < 1 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1) or not 0 <= seed < 2**63:
         raise UserError("--tokens and --top-k must be 1 or more, and --temperature and --seed 0 or more")
     folder, changes = find_run(name), override_values(overrides)
-    config = overridden(folder.config(), ONE_DEVICE | changes, ("launch.", "parallel.", "precision"), "in sample")
+    config = overridden(folder.config(), ONE_DEVICE | changes, keys_with(Trait.SAMPLE), "in sample")
     path, tokenizer = whole_checkpoint(folder, step, "--step"), folder.tokenizer()
     model, world = load_model(path, for_inference(config, "precision" in changes))
     given = tokenizer.encode(prompt).tolist()

@@ -8,20 +8,17 @@ import numpy as np
 from tqdm import tqdm
 
 from ...trainer import evaluate
+from ...trainer.config import Trait, keys_with
 from ...trainer.data.batches import Sequences
 from ...trainer.data.prepare import inputs, tokenized
-from ...trainer.layout import micro_batch
-from ..compose import Request, compose, override_values
-from ..resolve import overridden
+from ...trainer.parallel.layout import micro_batch
+from ..config.compose import Request, compose, override_values
+from ..config.resolve import overridden
 from ..stored import corpus_of, find_run, whole_checkpoint
-from ..table import table
+from ..terminal.table import table
 from .loading import ONE_DEVICE, for_inference, load_model, step_of
 
 _READING = ("format", "encoding", "text_column", "separator", "quoted", "skip_lines", "config", "val_split")
-_MAY_CHANGE = (
-    *("launch.", "parallel.", "precision", "eval.tokens", "train.micro_batch_size", "model.seq_len"),
-    *(f"data.{key}" for key in ("val", "cache", "max_tokens", "mask_documents", *_READING)),
-)
 
 
 def _figures(nats: float, tokens: float, size: float) -> dict[str, float]:
@@ -36,7 +33,9 @@ def score(name: str, overrides: tuple[str, ...] = (), step: int | None = None) -
     saved, tokenizer, other_text = folder.config(), folder.tokenizer(), "data.val" in changes
     # How the run's own files were read says nothing about another.
     defaults = {f"data.{key}": value for key, value in compose(Request())["data"].items() if key in _READING}
-    config = overridden(saved, ONE_DEVICE | (defaults if other_text else {}) | changes, _MAY_CHANGE, "in eval")
+    config = overridden(
+        saved, ONE_DEVICE | (defaults if other_text else {}) | changes, keys_with(Trait.EVAL), "in eval"
+    )
     config, path = for_inference(config, "precision" in changes), whole_checkpoint(folder, step, "--step")
     if other_text:
         splits = tokenized(inputs(config.data, "val"), tokenizer)
@@ -70,7 +69,7 @@ def score(name: str, overrides: tuple[str, ...] = (), step: int | None = None) -
 
 
 def describe_score(result: dict[str, Any]) -> str:
-    shown = [*result["sources"], *[{**result, "name": "all"}] * (len(result["sources"]) > 1)]
+    shown = [*result["sources"], {**result, "name": "all"}] if len(result["sources"]) > 1 else result["sources"]
     rows = [
         [
             one["name"],

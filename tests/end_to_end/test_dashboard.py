@@ -9,10 +9,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support import CLI, TROUBLED, Troubled, new_run, tiny, train_here, widthwise
-from widthwise.launch.compose import Request
+from widthwise.launch.config.compose import Request
 from widthwise.launch.studies.coordinates import coordinate_check
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
 
 EVIL = """<img src=x onerror="window.hacked=1"> <b>&amp; #?"""
 MARKUP = "</script><script>window.hacked=1</script>"

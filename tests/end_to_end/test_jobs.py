@@ -15,11 +15,10 @@ import psutil
 import pytest
 
 from support import CLI, config_of, new_run, tiny, train_here, trains_on, wait_for, widthwise
-from widthwise.launch import job
 from widthwise.launch.cli import main
-from widthwise.launch.jobs import control, gpus, nodes, overview
+from widthwise.launch.jobs import control, gpus, job, nodes, overview
+from widthwise.launch.jobs.ranks import rank_command, rank_environment
 from widthwise.launch.jobs.record import JobRecord, read_record, write_record
-from widthwise.launch.ranks import rank_command, rank_environment
 from widthwise.trainer.tracking.folder import RunFolder
 
 

@@ -1,5 +1,6 @@
 """Real signals to a real two-rank job. WIDTHWISE_KILLS=30 makes the first test a soak test."""
 
+import math
 import os
 import random
 import signal
@@ -41,6 +42,28 @@ def running(*words, **options):
         process.wait()
 
 
+def is_saving(folder):
+    return any(folder.path.glob("checkpoints/.*partial"))
+
+
+def is_frozen(rank):
+    return rank.status() == psutil.STATUS_STOPPED
+
+
+def freeze_during_a_save(folder, ranks):
+    """A save takes milliseconds, so the ranks are stopped first, and let go on if it had ended by then."""
+    while True:
+        while not is_saving(folder):
+            assert all(rank.is_running() for rank in ranks), "the run ended first"
+        for rank in ranks:
+            rank.suspend()
+        wait_for(lambda: all(map(is_frozen, ranks)))
+        if is_saving(folder):
+            return
+        for rank in ranks:
+            rank.resume()
+
+
 def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
     rng, folder, unbroken = random.Random(0), RunFolder(tmp_path / "run"), RunFolder(tmp_path / "unbroken")
     steps = 60 + 12 * KILLS
@@ -50,14 +73,17 @@ def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
     with running("train", *tiny(*options, f"run.dir={folder.path}", "launch.timeout=8")) as job:
         for kill in range(KILLS + 1):
             trains_on(folder)
-            victim = rng.choice(ranks_among(job.children(recursive=True)))
+            victim = rng.choice(ranks := ranks_among(job.children(recursive=True)))
             if kill % 2:
                 time.sleep(rng.random() / 20)
             else:
-                while not any(folder.path.glob("checkpoints/.*partial")) and job.poll() is None:
-                    pass
+                freeze_during_a_save(folder, ranks)
+            mid_save += kill < KILLS and all(map(is_frozen, ranks)) and is_saving(folder)
             victim.send_signal(signal.SIGKILL if kill < KILLS else signal.SIGSTOP)
-            mid_save += any(folder.path.glob("checkpoints/.*partial"))
+            for rank in ranks:
+                if rank is not victim:
+                    with suppress(psutil.NoSuchProcess):
+                        rank.resume()
             wait_for(lambda count=kill: len(events(folder, "restart")) > count)
         trains_on(folder)
         job.terminate()
@@ -65,7 +91,8 @@ def test_kills_a_hang_and_a_sigterm_change_no_bit(tmp_path, text):
     stopped = folder.summary()
     assert stopped["status"] == "stopped" and folder.checkpoint_steps()[-1] == stopped["step"]
     summary, _ = widthwise("resume", folder.path, "launch.timeout=600")
-    print(f"{KILLS} kills and one hang, {mid_save} of them during a save")
+    print(f"{KILLS} kills and one hang; at least {mid_save} of the kills fell during a save")
+    assert mid_save == math.ceil(KILLS / 2)
     assert summary["status"] == "finished" and identical(stored(folder), stored(unbroken))
     assert column(folder, "train/loss") == column(unbroken, "train/loss")
 

@@ -40,7 +40,7 @@ def test_two_ranks_stop_and_resume_on_one_with_half_the_rate(tmp_path, text):
 
 def test_an_installed_wheel_trains_each_job_of_a_multirun_without_wandb_or_datasets(tmp_path, text):
     source = tmp_path / "source"
-    for part in ("conf", "model", "trainer", "launch"):
+    for part in ("api", "conf", "model", "trainer", "launch"):
         shutil.copytree(REPOSITORY / part, source / part, ignore=shutil.ignore_patterns("__pycache__"))
     for part in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / part, source)
@@ -51,7 +51,8 @@ def test_an_installed_wheel_trains_each_job_of_a_multirun_without_wandb_or_datas
         wheel.extractall(site)
     shipped = {path.relative_to(site / "widthwise") for path in (site / "widthwise").rglob("*.*")}
     parts = [source / part for part in ("conf", "model", "trainer", "launch")]
-    assert shipped == {path.relative_to(source) for part in parts for path in part.rglob("*.*")}
+    top = {Path(path.name) for path in (source / "api").iterdir()}
+    assert shipped == top | {path.relative_to(source) for part in parts for path in part.rglob("*.*")}
     for name in ("wandb", "datasets"):
         (site / f"{name}.py").write_text("raise SystemExit('must not be imported')")
 

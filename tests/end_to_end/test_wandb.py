@@ -15,9 +15,9 @@ import pytest
 
 from support import TROUBLED, Troubled, new_run, tiny, train_here, wait_for, widthwise
 from widthwise.launch.cli import main
-from widthwise.launch.dashboard import wandb_account
-from widthwise.trainer.tracking import wandb_mirror
-from widthwise.trainer.world import World
+from widthwise.launch.wandb import account as wandb_account
+from widthwise.launch.wandb import mirror as wandb_mirror
+from widthwise.trainer.parallel.world import World
 
 KEY = {"WANDB_API_KEY": "0" * 40}
 

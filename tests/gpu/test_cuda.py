@@ -11,10 +11,10 @@ from widthwise.launch.bench.contenders import Ours
 from widthwise.launch.bench.timing import observe
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.memory import rank_memory
 from widthwise.trainer.optim import AdamW
+from widthwise.trainer.parallel.memory import rank_memory
+from widthwise.trainer.parallel.world import World
 from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.world import World
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = World(device=torch.device("cuda", 0))

@@ -2,7 +2,7 @@ import pytest
 
 from widthwise.launch.studies import trials
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
 
 
 @pytest.fixture

@@ -3,14 +3,18 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
-from support import tiny, train_here
+from support import CLI, column, tiny, train_here, widthwise
 from widthwise.launch.cli import main
-from widthwise.launch.compose import Request, expand
-from widthwise.launch.resolve import requested
+from widthwise.launch.config.compose import Request, compose, expand
+from widthwise.launch.config.resolve import requested
+from widthwise.launch.config.sections import Sections
+from widthwise.trainer.config import Config, flatten, keys_of
+from widthwise.trainer.tracking.folder import RunFolder
 
 
 def contents(path):
@@ -133,3 +137,35 @@ def test_help_imports_no_torch():
         [sys.executable, "-X", "importtime", "-m", "widthwise.launch.cli", "--help"], capture_output=True, text=True
     )
     assert "train" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
+
+
+def test_the_shown_config_is_the_one_that_would_run_and_a_reader_may_leave(capsys):
+    assert main(["train", "--cfg", "job", "train.tokens=1024000"]) == 0
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["train"]["steps"], shown["schedule"]["warmup"], shown["model"]["vocab_size"]) == (500, 100, 257)
+    with subprocess.Popen([*CLI, "train", "--cfg", "job"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() == 0
+
+
+def test_a_saved_config_is_launched_again_as_a_new_run(tmp_path, text):
+    first = train_here(tmp_path / "first", text, "train.stop_after=5", "eval.prompt='\\${a} b'").folder
+    again, _ = widthwise("train", "-cd", first.path, "-cn", "config", f"run.root={tmp_path}", "run.name=again")
+    second = RunFolder(tmp_path / "again")
+    assert again["step"] == 20 and second.config().eval.prompt == first.config().eval.prompt == "${a} b"
+    assert column(first, "train/loss").items() <= column(second, "train/loss").items()
+    released = Path(__file__).parents[1] / "released" / "v1" / "run"
+    wider = requested(Request(("model.width=16",), str(released), "config.yaml"))
+    assert (wider.model.width, wider.train.steps, wider.run.dir) == (16, 12, None)
+
+
+def test_a_launcher_of_cpu_ranks_imports_no_torch(tmp_path, text):
+    options = tiny(f"data.train={text}", f"run.dir={tmp_path}", "train.steps=2", "train.stop_after=1", "precision=auto")
+    program = (
+        f"import sys, widthwise as w; w.train(*{options!r}); w.resume({str(tmp_path)!r}); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
+
+
+def test_the_defaults_and_the_declarations_list_the_same_keys():
+    assert set(flatten(compose(Request()))) == {*keys_of(Config), *keys_of(Sections)}

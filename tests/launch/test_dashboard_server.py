@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import TROUBLED, Troubled, column, tiny, train_here
-from widthwise.launch.compose import Request
+from widthwise.launch.config.compose import Request
 from widthwise.launch.dashboard import series as indexing
 from widthwise.launch.dashboard.library import Library
 from widthwise.launch.dashboard.series import Series

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from support import CLI, config_of, model_of, tiny, train_here, wait_for, widthwise
-from widthwise.launch.compose import Request, compose
-from widthwise.launch.resolve import requested
+from widthwise.launch.config.compose import Request, compose
+from widthwise.launch.config.resolve import requested
+from widthwise.launch.config.sections import SweepConfig
 from widthwise.launch.studies import knobs
-from widthwise.launch.studies.ablate import ablate, describe_ablation
+from widthwise.launch.studies.ablate import AblateConfig, ablate, describe_ablation, run_ablation
 from widthwise.launch.studies.coordinates import coordinate_check, describe_check
-from widthwise.launch.studies.proxy import SweepConfig, corrections, derive_proxy
+from widthwise.launch.studies.proxy import corrections, derive_proxy
 from widthwise.launch.studies.rates import Point, fit, grid, search
 from widthwise.launch.studies.sweep import describe_sweep, sweep
 from widthwise.launch.studies.transfer import describe_transfer, transfer
@@ -108,7 +109,13 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
     target = requested(Request((), str(tmp_path), "target"))
     assert (target.optim.lr, target.model.width, target.model.base_depth) == (result["target_lr"], 64, 1)
     assert target.optim.weight_decay == result["knobs"].get("optim.weight_decay", 0.1)
-    assert len(result["knob_trials"]) == 5 and result["best_loss"] <= result["knob_trials"][-1]["loss"]
+    assert len({trial["loss"] for trial in result["knob_trials"]}) == 5
+    for trial in result["knob_trials"]:  # each loss is that of its own two runs, and the lowest wins
+        runs = tmp_path.glob(f"{knobs.prefix_of(trial['knobs'])}lr-{trial['lr']:.4g}*")
+        losses = [run.summary()["val_loss"] for run in map(RunFolder, runs) if run.config().optim.lr == trial["lr"]]
+        assert len(losses) == 2 and trial["loss"] == pytest.approx(sum(losses) / 2)
+    winner = min(result["knob_trials"], key=lambda trial: trial["loss"])["knobs"]
+    assert result["knobs"] == {".".join(knobs.KEYS[knob]): value for knob, value in winner.items()}
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/metrics.jsonl")}
     again = sweep(Request(tiny(*options, "sweep.correct=false")))
     assert again["target_lr"] == result["best_lr"] and "not applied" in describe_sweep(again)
@@ -137,8 +144,9 @@ def test_a_killed_sweep_goes_on_and_a_failed_trial_cannot_win(tmp_path, text):
     assert best.config().wandb.group == "a study" and str(study) in shlex.split(result["command"])
     wide = RunFolder(Path(result["run"]["dir"])).config()
     assert (result["run"]["status"], wide.model.width, wide.optim.lr) == ("finished", 64, 0.01)
-    assert result["cost_share"] == pytest.approx(
-        2 * best.config().model.flops_per_token / wide.model.flops_per_token, rel=0.5
+    steps = sum(run.summary()["step"] for run in (first, middle, best))
+    assert steps >= 12 and result["cost_share"] == pytest.approx(
+        steps * best.config().model.flops_per_token / (6 * wide.model.flops_per_token)
     )
 
 
@@ -146,6 +154,8 @@ def test_diverged_trials_stop_early_and_name_no_winner(tmp_path, text, in_proces
     options = ("sweep.lrs=[1e12]", "optim.weight_decay=0", "sweep.widen=1", "train.steps=300", "sweep.parallel=1")
     result = sweep(Request(tiny(*options, f"data.train={text}", f"sweep.dir={tmp_path}")))
     assert result["best_lr"] is None and "no winner" in describe_sweep(result)
+    trials = [RunFolder(path.parent).summary() for path in tmp_path.glob("*/summary.json")]
+    assert [trial["status"] for trial in trials] == ["diverged"] * 2 and all(trial["step"] < 30 for trial in trials)
     assert result["cost_share"] < 0.5 and not (tmp_path / "target.yaml").exists()
 
 
@@ -159,3 +169,17 @@ def test_transfer_and_ablate_report_their_runs(tmp_path, text, in_process):
 
     result = ablate(Request(tiny(*short[:2], "ablate.parallel=1", f"ablate.dir={tmp_path / 'a'}")))
     assert len({variant["val_loss"] for variant in result["variants"]}) == 8 and "sgd" in describe_ablation(result)
+    losses = {variant["name"]: variant["val_loss"] for variant in result["variants"]}
+    for name, lever in (
+        ("full-recipe", "seed=0"),
+        ("no-clipping", "optim.clip=null"),
+        ("no-warmup", "schedule.warmup=0"),
+    ):
+        assert losses[name] == train_here(tmp_path / name, text, short[1], lever).folder.summary()["val_loss"]
+
+
+def test_a_study_takes_a_config(tmp_path, text, in_process):
+    config = requested(Request(tiny(f"data.train={text}", "train.steps=3")))
+    result = run_ablation(config, AblateConfig(str(tmp_path), ("sgd",), 100.0, 1))
+    assert [variant["name"] for variant in result["variants"]] == ["full-recipe", "sgd"]
+    assert RunFolder(tmp_path / "sgd").config().optim.lr == pytest.approx(100 * config.optim.lr)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from support import config_of, model_of
 from widthwise.launch.bench.contenders import llama
-from widthwise.launch.compose import Request
-from widthwise.launch.resolve import requested
+from widthwise.launch.config.compose import Request
+from widthwise.launch.config.resolve import requested
 from widthwise.model.attend import attend
 from widthwise.model.decoder import Decoder, rope_tables
 from widthwise.model.init import initial_rows

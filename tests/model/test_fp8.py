@@ -6,8 +6,8 @@ from widthwise.model.decoder import Linear
 from widthwise.model.fp8 import E4M3, E5M2, DelayedLinear, use_dynamic_scaling
 from widthwise.trainer.data.batches import Batch
 from widthwise.trainer.errors import UserError
+from widthwise.trainer.parallel.world import World
 from widthwise.trainer.step import accumulate, calibrate_fp8
-from widthwise.trainer.world import World
 
 FP8 = ("precision=fp8", "fp8.emulate=true", "model.head_dim=16")
 

@@ -12,16 +12,17 @@ import torch.distributed as dist
 from torch import _meta_registrations
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from widthwise.launch.compose import Request
-from widthwise.launch.plan import _spread_over
-from widthwise.launch.resolve import requested, settled
-from widthwise.launch.train import create
-from widthwise.trainer import build, hardware
+from widthwise.launch.analysis.plan import _spread_over
+from widthwise.launch.config.compose import Request
+from widthwise.launch.config.resolve import requested, settled
+from widthwise.launch.runs.train import create
+from widthwise.trainer import build
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim.shards import Spread
+from widthwise.trainer.parallel import hardware
+from widthwise.trainer.parallel.world import World
 from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.world import World
 
 _operators = torch.library.Library("aten", "IMPL")
 cudnn_shapes = set()  # the real one builds a plan for each

@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.language.extra import libdevice
 
 from fake_cluster import report
-from widthwise.launch.compose import Request
-from widthwise.launch.resolve import requested
+from widthwise.launch.config.compose import Request
+from widthwise.launch.config.resolve import requested
 from widthwise.model._transpose import transposed
 from widthwise.model.loss import IGNORE, output_loss
 from widthwise.trainer import build
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 END = 256

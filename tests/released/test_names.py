@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import new_run
 
@@ -77,3 +78,18 @@ def test_each_module_that_could_be_run_still_starts_its_program(name):
     done = run_module(name)
     not_logged_in = name.endswith("account") and done.returncode == 3
     assert not_logged_in or (done.returncode and ("usage:" in done.stderr or "sys.argv[1]" in done.stderr))
+
+
+def test_released_functions_that_the_product_no_longer_calls_still_work(tmp_path):
+    from widthwise.trainer import checkpoint
+    from widthwise.trainer.tracking import wandb_client
+    from widthwise.trainer.world import World
+
+    path, tensors = Path(__file__).parent / "v1/run/checkpoints/step-00000006", {"model/norm.weight": torch.zeros(4)}
+    checkpoint.load(path, tensors)
+    assert tensors["model/norm.weight"].tolist() == pytest.approx([1] * 4, abs=0.1)
+    assert checkpoint.damage(path, World()) is None and checkpoint.read_state(path)["progress"]["step"] == 6
+    record = b"crc!" + bytes([3, 0, 1]) + b"abc"
+    (log := tmp_path / "run.wandb").write_bytes(b"header!" + record + record[:-1])
+    wandb_client.mend(log)
+    assert log.read_bytes() == b"header!" + record

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from support import column, events, widthwise
-from widthwise.launch import resume
 from widthwise.launch.dashboard.library import Library
+from widthwise.launch.runs import resume
+from widthwise.launch.stored import find_run
 from widthwise.trainer.loop import Trainer
+from widthwise.trainer.parallel.world import World
 from widthwise.trainer.tracking.folder import RunFolder
 from widthwise.trainer.tracking.lines import Lines
-from widthwise.trainer.world import World
 
 HERE = Path(__file__).parent
 
@@ -38,7 +39,7 @@ def test_a_version_1_run_goes_on_as_that_release_went_on(opened, monkeypatch, ca
     if not cached:
         shutil.rmtree("cache")
     resume.resume("run", ("launch.nproc=1", "launch.device=cpu"))
-    folder = resume.find_run("run")
+    folder = find_run("run")
     expected = finished_by_the_release("finished-metrics.jsonl", "train/loss")
     assert column(folder, "train/loss") == pytest.approx(expected, abs=1e-5)
     assert folder.summary()["val_loss"] == pytest.approx(6.1492, abs=1e-4)

@@ -15,18 +15,20 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
-from support import config_of, model_of, new_run, stored, train_here
+from support import TROUBLED, Troubled, config_of, model_of, new_run, stored, train_here
 from widthwise.launch.use.export import export
 from widthwise.model.loss import IGNORE
-from widthwise.trainer import build, evaluate, optim, parallel, pretrained
+from widthwise.trainer import build, evaluate, optim
+from widthwise.trainer.batch.gradient_norms import Gauge
+from widthwise.trainer.checkpoint import pretrained
 from widthwise.trainer.data.batches import Batch, Sequences
 from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.gauge import Gauge
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim.shards import local
+from widthwise.trainer.parallel import fsdp
+from widthwise.trainer.parallel.world import World, join
 from widthwise.trainer.step import accumulate, measure
 from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.world import World, join
 
 ranks, device, text, root = int(sys.argv[1]), sys.argv[2], sys.argv[3], Path(sys.argv[4])
 HERE = (f"launch.nproc={ranks}", f"launch.device={device}", "compile=false")
@@ -127,7 +129,7 @@ def a_sub_group_gives_up_at_the_launch_timeout():
     """Rank 1 does not come. By default its partner would wait for half an hour."""
     config = config_of(*HERE, *HYBRID, "launch.timeout=1")
     # Not through a weight's own mesh: DTensor's caches may give it an equal one from an earlier check.
-    with mock.patch.object(parallel, "fully_shard", wraps=parallel.fully_shard) as sharded:
+    with mock.patch.object(fsdp, "fully_shard", wraps=fsdp.fully_shard) as sharded:
         build.empty_model(config, world)
     group = sharded.call_args.kwargs["mesh"].get_group("shard")
     if world.rank == 0:
@@ -179,6 +181,14 @@ def a_nan_on_one_rank_is_one_decision():
     assert all(local(t).isfinite().all() for tensors in trainer.optimizer.state.values() for t in tensors.values())
 
 
+def a_spike_and_a_divergence_are_handled_by_all_ranks():
+    folder = RunFolder(root / "troubled")
+    if world.is_main:
+        new_run(folder.path, text, *HERE, *TROUBLED)
+    world.gather_bytes(b"")
+    Troubled(folder.config(), folder, world).run()
+
+
 def a_pretrained_model_is_laid_over_the_ranks():
     if world.is_main and not (root / "export").exists():
         options = ("train.steps=1", "model.kv_group=2", "model.parametrization=standard")
@@ -194,6 +204,7 @@ def a_pretrained_model_is_laid_over_the_ranks():
 a_pretrained_model_is_laid_over_the_ranks()
 if ranks == 2:
     a_nan_on_one_rank_is_one_decision()
+    a_spike_and_a_divergence_are_handled_by_all_ranks()
 for layout in LAYOUTS:
     uneven_batches_give_the_mean_over_scored_tokens(*layout)
     the_optimizer_is_one_optimizer(*layout)

@@ -296,3 +296,22 @@ def test_giving_up_the_gradients_takes_the_same_clipped_step(dtype):
     torch.testing.assert_close(
         optimizer.state["w"]["exp_avg"], reference.state[theirs]["exp_avg"], atol=1e-9, rtol=1e-4
     )
+
+
+def test_each_group_follows_its_own_rule_and_a_fault_in_one_changes_none():
+    torch.manual_seed(0)
+    ours = {name: torch.randn(5, 3, requires_grad=True) for name in "ab"}
+    a, b = (weight.detach().clone().requires_grad_() for weight in ours.values())
+    optimizer = AdamW(ours.items(), 0.1, weight_decay=0, rules={"b": Momentum})
+    references = (torch.optim.AdamW([a], 0.1, (0.9, 0.95), weight_decay=0), torch.optim.SGD([b], 0.1, momentum=0.9))
+    assert len(optimizer.param_groups) == 2
+    for _ in range(3):
+        ours["a"].grad = ours["b"].grad = a.grad = b.grad = torch.randn(5, 3)
+        for one in (optimizer, *references):
+            one.step()
+    torch.testing.assert_close(list(ours.values()), [a, b])
+    optimizer.state["b"]["exp_avg"][0, 0] = math.inf
+    before = snapshot(optimizer)
+    with pytest.raises(optim.NonFiniteError):
+        optimizer.step()
+    assert snapshot(optimizer) == before

@@ -6,8 +6,8 @@ import pytest
 from support import events, identical, stored, train_here
 from widthwise.trainer.errors import RunError, UserError
 from widthwise.trainer.loop import Trainer
+from widthwise.trainer.parallel.world import World
 from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.world import World
 
 SHARD = "shard-00000.safetensors"
 
@@ -56,7 +56,7 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_over_by_itself(fol
     steps = folder.checkpoint_steps()
     for step in steps:
         flip(folder.checkpoint(step) / SHARD)
-    with pytest.raises(RunError, match="damaged"):
+    with pytest.raises(RunError, match="corrupt"):
         go_on(folder)
     assert folder.checkpoint_steps() == steps
 

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from support import config_of
+from widthwise.trainer.data.batches import Sequences
 from widthwise.trainer.data.order import sequence_ids
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.data.shards import Shards, ShardWriter
 from widthwise.trainer.data.sources import standard_library
 from widthwise.trainer.errors import UserError
+from widthwise.trainer.parallel.world import World
 
 STORY = "Zoë wrote:\n\n  two lines, <|endoftext|> and all.\n" * 20
 
@@ -96,3 +98,14 @@ def test_the_cache_is_not_reused_after_an_edit_or_damage(tmp_path):
 def test_the_default_corpus_holds_out_whole_files():
     train, val = standard_library()
     assert len(train) > 10 * len(val) > 100 and not set(train) & set(val)
+
+
+def test_batches_are_shared_among_data_ranks(text):
+    class InPairs(World):
+        data_rank, data_size = property(lambda world: world.rank // 2), property(lambda world: world.size // 2)
+
+    sequences, ids = Sequences(prepare(config_of(f"data.train={text}").data).train, 32), np.arange(6)
+    for rank in range(4):
+        assert sequences.share(ids, 3, InPairs(rank, 4)).tokens.equal(
+            sequences.share(ids, 3, World(rank // 2, 2)).tokens
+        )

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from support import column, config_of, events, identical, new_run, stored, train_here
+from widthwise.launch.analysis.curves import Sample
+from widthwise.launch.analysis.spikes import judge, judge_run
 from widthwise.launch.cli import main
-from widthwise.launch.curves import Sample
-from widthwise.launch.spikes import judge, judge_run
 from widthwise.trainer.errors import RunError
 from widthwise.trainer.health.detector import Detector
-from widthwise.trainer.health.recovery import Recovery
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
+from widthwise.trainer.tracking.recovery import Recovery
 
 SHAPES = {
     "healthy": (lambda s: 0, []),

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from support import column, config_of, events, model_of, train_here
-from widthwise.trainer import hardware
+from widthwise.trainer.config.schedule import rate_share
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.schedule import rate_share
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel import hardware
+from widthwise.trainer.parallel.world import World
 
 
 def test_cosine_and_wsd():

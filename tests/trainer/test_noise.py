@@ -8,11 +8,11 @@ import torch
 
 from noise_reference import as_read, brute_force
 from support import column, events, new_run, train_here
-from widthwise.trainer.gauge import Gauge
-from widthwise.trainer.health.noise import Average, Sample
+from widthwise.trainer.batch.gradient_norms import Gauge
+from widthwise.trainer.batch.noise import Average, Sample
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim import AdamW
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
 
 
 @pytest.mark.parametrize("parts", [(32, 32), (8, 8, 8, 8), (5, 40, 19)])

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from support import column, config_of, events, identical, new_run, stored, train_here
+from widthwise.trainer.config.batch_sizes import Sizes
 from widthwise.trainer.errors import UserError
-from widthwise.trainer.health.recovery import Recovery
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.ramp import Sizes
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
+from widthwise.trainer.tracking.recovery import Recovery
 
 
 class Watched(Trainer):

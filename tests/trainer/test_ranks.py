@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import column, events, identical, on_ranks, stored, train_here
+from support import TROUBLED, Troubled, column, events, identical, on_ranks, stored, train_here
 from widthwise.trainer.tracking.folder import RunFolder
 
 # 32 sequences do not divide among 3 ranks, and 40 steps go well into the second epoch.
@@ -79,3 +79,13 @@ def test_fp8_under_fsdp_follows_bf16_and_its_history_is_resumed(root, tmp_path, 
 def test_a_nan_on_one_rank_is_explained(root):
     (spike,) = events(RunFolder(root / "nan"), "spike")
     assert spike["step"] == 5 and spike["layers"][0]["layer"] == "embedding"
+
+
+def test_two_ranks_skip_a_finite_spike_and_rewind_as_one_rank_does(root, tmp_path, text):
+    two, one = RunFolder(root / "troubled"), train_here(tmp_path / "run", text, *TROUBLED, kind=Troubled).folder
+    happened = [[(event["kind"], event["step"]) for event in run.events.rows()] for run in (two, one)]
+    assert happened[0] == happened[1] and {("spike", 60), ("skip", 60)} <= set(happened[0])
+    assert len(events(two, "rewind")) == 1 and two.summary()["status"] == "finished"
+    assert column(two, "train/loss")[60] == pytest.approx(column(one, "train/loss")[60], rel=0.01)  # and so, finite
+    assert two.recovery() == one.recovery()
+    assert two.summary()["val_loss"] == pytest.approx(one.summary()["val_loss"], abs=0.02)

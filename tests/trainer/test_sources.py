@@ -16,9 +16,9 @@ import pytest
 from fsspec.compression import compr
 
 from support import config_of
-from widthwise.launch.corpus import report
-from widthwise.trainer.data import columns, records, text
+from widthwise.launch.runs.prepare import report
 from widthwise.trainer.data.prepare import prepare
+from widthwise.trainer.data.readers import columns, records, text
 from widthwise.trainer.data.shards import Shards
 from widthwise.trainer.errors import UserError
 
@@ -111,9 +111,9 @@ def test_every_way_to_save_a_table_gives_the_same_tokens(tmp_path, name):
         ("a.json", '[{"id": "a1", "turns": [{"value": "Hello"}]}, {"id": "a2"}]', "data.text_column="),
         ("a.json", '{"name": "mine", "texts": ["one", "two"]}', "data.text_column="),
         ("a.json", '{"version": "1.0", "train": ["a story"], "test": ["another"]}', "data.text_column="),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode() * 99)[:-20], "damaged"),
-        ("a.txt.zst", zstd(random.Random(0).randbytes(400_000).hex().encode())[:-999], "damaged"),
-        ("a.jsonl.zst", zstd(JSONL.encode() + b"\n" * 400_000)[:-3], "damaged"),
+        ("a.jsonl.gz", gzip.compress(f"{JSONL}\n".encode() * 99)[:-20], "corrupt"),
+        ("a.txt.zst", zstd(random.Random(0).randbytes(400_000).hex().encode())[:-999], "corrupt"),
+        ("a.jsonl.zst", zstd(JSONL.encode() + b"\n" * 400_000)[:-3], "corrupt"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as parquet"),
         ("a.zip", b"PK", "unpack it"),
     ],

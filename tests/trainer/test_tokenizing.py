@@ -10,18 +10,18 @@ import pytest
 import tokenizers
 
 from support import CLI, column, config_of, new_run, train_here
-from widthwise.launch import resume
-from widthwise.launch.introduction import introduction
+from widthwise.launch.jobs.introduction import introduction
+from widthwise.launch.runs import resume
 from widthwise.trainer.data import cutting, encoding
 from widthwise.trainer.data.batches import Loader, Sequences
-from widthwise.trainer.data.corpus import Split
 from widthwise.trainer.data.order import Mix
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.data.shards import Shards
-from widthwise.trainer.data.tokenizer import FILES, load_tokenizer
 from widthwise.trainer.errors import UserError
 from widthwise.trainer.loop import Trainer
-from widthwise.trainer.world import World
+from widthwise.trainer.parallel.world import World
+from widthwise.trainer.tokenizer import FILES, load_tokenizer
+from widthwise.trainer.tracking.corpus import Split
 
 
 def awkward_text(length):

@@ -11,18 +11,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import config_of, model_of, tiny
-from widthwise.launch.compose import Request
-from widthwise.launch.hazards import hazards
-from widthwise.launch.plan import describe_plan, plan
-from widthwise.launch.resolve import overridden, requested, settled
+from widthwise.launch.analysis.plan import describe_plan, plan
+from widthwise.launch.config.compose import Request
+from widthwise.launch.config.resolve import overridden, requested, settled
+from widthwise.launch.config.warnings import hazards
 from widthwise.launch.studies.trials import open_study
-from widthwise.trainer import memory
-from widthwise.trainer._strategy import Strategy, recomputed_flops, stages, strategy
-from widthwise.trainer._tuning import step_seconds, with_values
 from widthwise.trainer.errors import UserError
-from widthwise.trainer.hardware import CARDS, card_named
-from widthwise.trainer.layout import micro_batch
-from widthwise.trainer.ramp import rows_at
+from widthwise.trainer.parallel import memory
+from widthwise.trainer.parallel._strategy import Strategy, recomputed_flops, stages, strategy
+from widthwise.trainer.parallel._tuning import step_seconds, with_values
+from widthwise.trainer.parallel.hardware import CARDS, card_named
+from widthwise.trainer.parallel.layout import micro_batch, rows_at
 from widthwise.trainer.tracking.folder import RunFolder
 
 H100 = card_named("h100")
@@ -51,7 +50,8 @@ def test_the_big_run_takes_two_sequences_a_pass_and_plan_shows_the_choice():
     found = planned(*BIG_RUN, "plan.gpus=64")
     assert (found["accumulation_steps"], found["micro_batch_size"], found["padding"]) == (8, 2, 0)
     shown = describe_plan(found)
-    assert "8 x 2 sequences; weights gathered once a step, gradients reduced once a pass, nothing recomputed" in shown
+    assert "8 x 2 sequences" in shown
+    assert "weights gathered once per step, gradients reduced once per micro-batch, nothing recomputed" in shown
     assert "all-gather 13.98 GB, reduce-scatter 223.65 GB, all-reduce 3.49 GB" in shown
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...model.loss import IGNORE
-from ..world import World
-from .corpus import Split
+from ..parallel.world import World
+from ..tracking.corpus import Split
 from .order import Mix, sequence_ids
 from .shards import Shards
 
@@ -41,7 +42,7 @@ class Sequences:
     def __init__(self, split: Split, seq_len: int, more: Sequence[Split] = (), tail: bool = False) -> None:
         self.splits, self.seq_len = (split, *more), seq_len
         self._shards = [Shards(Path(one.folder)) for one in self.splits]
-        self.counts = [-(-(one.tokens - 1) // seq_len) if tail else one.sequences(seq_len) for one in self.splits]
+        self.counts = [math.ceil((one.tokens - 1) / seq_len) if tail else one.sequences(seq_len) for one in self.splits]
         *self._firsts, self.count = itertools.accumulate(self.counts, initial=0)
 
     def _place(self, index: int) -> tuple[int, int]:
@@ -58,11 +59,11 @@ class Sequences:
         return f"{self.splits[which].name}: {file}" if len(self.splits) > 1 else file
 
     def share(self, ids: np.ndarray, rows: int, world: World) -> Batch:
-        """Every `world.size`-th of `ids`. All ranks get the same shape, as FSDP2 and compile need."""
-        passes = -(-len(ids) // (world.size * rows))
+        """Every `world.data_size`-th of `ids`. All ranks get the same shape, as FSDP2 and compile need."""
+        passes = math.ceil(len(ids) / (world.data_size * rows))
         tokens = np.zeros((passes * rows, self.seq_len), dtype=np.int64)
         targets = np.full_like(tokens, IGNORE)
-        for row, index in enumerate(ids[world.rank :: world.size]):
+        for row, index in enumerate(ids[world.data_rank :: world.data_size]):
             sequence = self.read(int(index))
             tokens[row, : len(sequence) - 1], targets[row, : len(sequence) - 1] = sequence[:-1], sequence[1:]
         parts = [torch.from_numpy(part).view(passes, rows, -1) for part in (tokens, targets)]

@@ -1,14 +1,14 @@
 """A byte-level BPE, trained on the user's own sources."""
 
-import sys
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tokenizers
 
+from ..tokenizer import END, ByteTokenizer, LibraryTokenizer, byte_level
 from .cutting import cut
 from .inputs import Input
-from .tokenizer import END, ByteTokenizer, LibraryTokenizer, byte_level
 
 NAME = "bpe"
 _SAMPLE = 200_000_000  # characters; the trainer holds each distinct word in memory
@@ -27,7 +27,7 @@ def _sample(sources: Sequence[Input]) -> Iterator[str]:
 
 
 def train_bpe(sources: Sequence[Input], vocab_size: int) -> LibraryTokenizer:
-    print(f"Training a BPE of {vocab_size:,} tokens", file=sys.stderr)
+    logging.getLogger(__name__).warning(f"Training a BPE of {vocab_size:,} tokens")
     inner, alphabet = byte_level(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel.alphabet()
     options: dict[str, Any] = {"special_tokens": [END], "initial_alphabet": alphabet, "show_progress": False}
     inner.train_from_iterator(_sample(sources), tokenizers.trainers.BpeTrainer(vocab_size=vocab_size, **options))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .tokenizer import ByteTokenizer, Tokenizer
+from ..tokenizer import ByteTokenizer, Tokenizer
 
 PIECE = 2**14  # characters; the library is slower on longer texts
 _CONTEXT = 128

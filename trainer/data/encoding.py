@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from .. import files
 from ..errors import UserError
+from ..tokenizer import Tokenizer
 from .cutting import Piece, cut
 from .inputs import Input
 from .shards import ShardWriter
-from .tokenizer import Tokenizer
 
 VERSION = 1  # of progress.json, which counts pieces, so that cutting them otherwise needs a new one
 _NOTE_SECONDS = 2

@@ -12,8 +12,8 @@ from pathlib import Path
 from .. import files
 from ..config import Source
 from ..errors import UserError
-from . import tables
-from .documents import documents
+from .readers import tables
+from .readers.documents import documents
 from .sources import HUB
 
 _REMEMBERED_BYTES = 2**26  # a larger file is hashed again only if the file system says that it was touched

@@ -1,5 +1,6 @@
 """Which sequence a global sample index means: a pure function of the seed, with no table in memory."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ def sequence_ids(samples: np.ndarray, sequences: int, seed: int) -> np.ndarray:
     """
     epochs, values = np.divmod(samples.astype(np.uint64), np.uint64(sequences))
     keys = _mix(_mix(np.full_like(epochs, seed) + np.uint64(1)) + epochs)
-    half = np.uint64(max(1, -(-(sequences - 1).bit_length() // 2)))
+    half = np.uint64(max(1, math.ceil((sequences - 1).bit_length() / 2)))
     mask = (np.uint64(1) << half) - np.uint64(1)
     walking = np.arange(len(values))
     while len(walking):

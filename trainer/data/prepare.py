@@ -1,9 +1,9 @@
 """Sources to cached shards, and shards to training and validation splits."""
 
 import hashlib
+import logging
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,12 +13,12 @@ from filelock import FileLock, Timeout
 
 from ..config import DataConfig, Source
 from ..errors import UserError
+from ..tokenizer import LibraryTokenizer, Tokenizer, load_tokenizer
+from ..tracking.corpus import Corpus, Split
 from . import bpe, shards, sources
-from .corpus import Corpus, Split
 from .encoding import encode
 from .inputs import Input
 from .shards import Shards
-from .tokenizer import LibraryTokenizer, Tokenizer, load_tokenizer
 
 MOST_HELD_OUT = 10_000_000
 
@@ -54,7 +54,7 @@ def inputs(data: DataConfig, key: str) -> list[Input]:
         if on_hub and key == "val":
             source = replace(source, max_tokens=min(source.max_tokens or MOST_HELD_OUT, MOST_HELD_OUT))
         if left_out:
-            print(f"Not data, so left out: {', '.join(map(str, left_out[:10]))}", file=sys.stderr)
+            logging.getLogger(__name__).warning(f"Not data, so left out: {', '.join(map(str, left_out[:10]))}")
         found.append(Input(source, paths, _cache(data)))
     return found
 
@@ -88,7 +88,7 @@ def _claimed(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=2)
     except Timeout:
-        print(f"Waiting for another job that is making {folder}", file=sys.stderr)
+        logging.getLogger(__name__).warning(f"Waiting for another job that is making {folder}")
         lock.acquire()
     try:
         yield

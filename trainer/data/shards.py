@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ class ShardWriter:
     def sync(self) -> int:
         """Put all that was added on the disk, and return its count."""
         self._flush()
-        for index in range(self._synced // self._shard_tokens, -(-self.tokens // self._shard_tokens)):
+        for index in range(self._synced // self._shard_tokens, math.ceil(self.tokens / self._shard_tokens)):
             files.sync(self.folder / f"{index:05}.bin")
         self._synced = self.tokens
         return self.tokens

@@ -11,8 +11,8 @@ from pathlib import Path
 from ..config import DataConfig, Source, Sources
 from ..errors import UserError
 from ..hub import looks_like_name
-from .documents import documents
-from .text import kind_of, known_extension
+from .readers.documents import documents
+from .readers.text import kind_of, known_extension
 
 HUB = "hf:"
 # Tests and generated tables are not typical code, and some installs leave them out.
@@ -67,7 +67,7 @@ def listed(data: DataConfig, key: str) -> list[Source]:
         options["split"] = data.split if key == "train" else data.val_split
         options["max_tokens"] = data.max_tokens if one.path.startswith(HUB) else None
         name = re.sub(r"[^\w-]+", "_", one.name or _short_name(one.path)).strip("_") or "source"
-        name += f"-{len(found) + 1}" * any(other.name == name for other in found)
+        name += f"-{len(found) + 1}" if any(other.name == name for other in found) else ""
         unset = {option: value for option, value in options.items() if getattr(one, option) is None}
         found.append(replace(one, weight=weight, name=name, **unset))
     return found
@@ -80,7 +80,7 @@ def _short_name(path: str) -> str:
 
 def user_file(key: str, name: str) -> Path:
     if not Path(name).is_file():
-        raise UserError(f"{key}: there is no file {name}" + f"; several are '{key}=[A,B]'" * ("," in name))
+        raise UserError(f"{key}: there is no file {name}" + (f"; several are '{key}=[A,B]'" if "," in name else ""))
     return Path(name)
 
 

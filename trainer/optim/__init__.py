@@ -1,6 +1,6 @@
-"""AdamW with all-or-nothing steps, global-norm clipping, and rate schedules."""
+"""AdamW with all-or-nothing steps, global-norm clipping and update rules."""
 
-from .adamw import AdamW, Factors, Report
+from .adamw import AdamW, Factors, Report, UpdateRule
 from .errors import (
     ClipUnderflowError,
     DuplicateNameError,
@@ -38,4 +38,5 @@ __all__ = [
     "Report",
     "Survey",
     "Trace",
+    "UpdateRule",
 ]

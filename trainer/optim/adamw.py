@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,20 @@ class Factors(NamedTuple):
     eps: float = 1.0
 
 
+class UpdateRule(Protocol):
+    """How a group of parameters is updated. `AdamW` and the classes of ancestors.py are such rules themselves."""
+
+    @property
+    def fused(self) -> bool:
+        """Whether AdamW's fused kernel computes it."""
+
+    def rule(self, before: Tensor, gradient: Tensor, slot: Slot, hyper: Hyper, step: int) -> Trace:
+        """Every stage of one parameter's step. It writes nothing."""
+
+    def delta(self, slot: Slot, hyper: Hyper, step: int) -> Tensor:
+        """The last step's change without its decay, from the state that it left."""
+
+
 @dataclass(frozen=True)
 class Report:
     """What the last committed step did."""
@@ -41,7 +55,8 @@ class AdamW(torch.optim.Optimizer):
 
     `no_decay` and `decay` are collections of names. One that is left out is the rest; with neither,
     parameters of fewer than two dimensions (gains and biases) are not decayed. Frozen parameters are
-    left alone. Build the optimizer after moving or sharding the model.
+    left alone. `rules` names the parameters that follow another update rule.
+    Build the optimizer after moving or sharding the model.
     """
 
     fused = True  # whether the fused kernel computes `rule`
@@ -58,11 +73,14 @@ class AdamW(torch.optim.Optimizer):
         *,
         decay: Collection[str] | None = None,
         factors: Mapping[str, Factors] | None = None,
+        rules: Mapping[str, UpdateRule] | None = None,
     ) -> None:
         given = checks.by_name(named_parameters)
         undecayed = checks.undecayed(given, decay, no_decay)
         factors = factors or {}
         checks.known(factors.keys(), given, "factors")
+        self._rules = dict(rules or {})
+        checks.known(self._rules.keys(), given, "rules")
         self.parameters = {name: p for name, p in given.items() if p.requires_grad}
         if not self.parameters:
             raise OptimizerError("there is no trainable parameter")
@@ -73,7 +91,8 @@ class AdamW(torch.optim.Optimizer):
         members = defaultdict(list)
         for name, parameter in self.parameters.items():
             own = factors.get(name, Factors())
-            members[own._replace(weight_decay=0.0) if name in undecayed else own].append((name, parameter))
+            own = own._replace(weight_decay=0.0) if name in undecayed else own
+            members[own, self._rules.get(name)].append((name, parameter))
         groups = [
             {
                 "params": pairs,
@@ -82,7 +101,7 @@ class AdamW(torch.optim.Optimizer):
                 "weight_decay": weight_decay * own.weight_decay,
                 "eps": eps * own.eps,
             }
-            for own, pairs in members.items()
+            for (own, _), pairs in members.items()
         ]
         super().__init__(groups, {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay})
         self._hypers(None)
@@ -113,7 +132,9 @@ class AdamW(torch.optim.Optimizer):
             for name, parameter in self.parameters.items()
         ]
         # Moments that only a tame step has written need not be read again.
-        unverified = [name for name in own if self._known_tame.get(name) != self._stamp(name)]
+        unverified = [
+            name for name in own if self._rule_of(name).fused and self._known_tame.get(name) != self._stamp(name)
+        ]
         return take_survey(self._slots(), flags, unverified, self._spread, extra)
 
     def step(
@@ -146,11 +167,13 @@ class AdamW(torch.optim.Optimizer):
             transform = choose_transform(
                 survey, scale, clip, narrowest, lambda: max(gradient_peaks(slots, self._spread))
             )
-            proven = self._provably_finite(survey, transform, hypers)
-            if not proven:
-                self._rehearse(slots, transform, hypers)
-            traces = self._commit(slots, transform, hypers, proven and not trace, trace, keep_gradients)
-        self._known_tame = {name: self._stamp(name) for name in slots} if proven else {}
+            # The proof is for AdamW's own rule. Every other parameter's step is tried first.
+            bounded = self._provably_finite(survey, transform, hypers)
+            proven = {name for name in slots if bounded and self._rule_of(name).fused}
+            if unproven := {name: slot for name, slot in slots.items() if name not in proven}:
+                self._rehearse(unproven, transform, hypers)
+            traces = self._commit(slots, transform, hypers, set() if trace else proven, trace, keep_gradients)
+        self._known_tame = {name: self._stamp(name) for name in proven}
         rates = {name: hyper.lr for name, hyper in hypers.items()}
         self.report = Report(rates, survey.grad_norm * scale, transform.clipped, traces if trace else None)
         return result
@@ -168,10 +191,13 @@ class AdamW(torch.optim.Optimizer):
             raise OptimizerError("there has been no step")
         hypers, squares = self._hypers(None), []
         for name, slot in self._slots().items():
-            delta = self.delta(slot, hypers[name]._replace(lr=self.report.rates[name]), self.steps)
+            delta = self._rule_of(name).delta(slot, hypers[name]._replace(lr=self.report.rates[name]), self.steps)
             squares.append(squared_norms([delta], self._spread.device))
         sums = self._spread.sum(torch.cat(squares) * self._spread.shares)
         return {name: total**0.5 for name, total in zip(self.parameters, sums, strict=True)}
+
+    def _rule_of(self, name: str) -> UpdateRule:
+        return self._rules.get(name, self)
 
     def _hypers(self, lr: float | None) -> dict[str, Hyper]:
         hypers = {}
@@ -199,8 +225,7 @@ class AdamW(torch.optim.Optimizer):
     def _provably_finite(self, survey: Survey, transform: Transform, hypers: dict[str, Hyper]) -> bool:
         """Whether the norms alone rule out a non-finite value. This holds for nearly every real step."""
         return (
-            self.fused
-            and survey.tame_moments
+            survey.tame_moments
             and transform.divisor == 1
             and survey.grad_norm * transform.scale <= TAME
             and sum(survey.weight_norms.values()) <= TAME
@@ -208,14 +233,14 @@ class AdamW(torch.optim.Optimizer):
             and all(hyper.cannot_overflow(self.steps + 1) for hyper in set(hypers.values()))
         )
 
-    def _stages(self, slot: Slot, transform: Transform, hyper: Hyper) -> Trace:
+    def _stages(self, name: str, slot: Slot, transform: Transform, hyper: Hyper) -> Trace:
         gradient = transform.apply(slot.grad.to(slot.first.dtype))
-        return self.rule(slot.before(), gradient, slot, hyper, self.steps + 1)
+        return self._rule_of(name).rule(slot.before(), gradient, slot, hyper, self.steps + 1)
 
     def _rehearse(self, slots: dict[str, Slot], transform: Transform, hypers: dict[str, Hyper]) -> None:
         """Compute the step one parameter at a time, keeping only whether each stage was finite."""
         faults = [
-            self._stages(slot, transform, hypers[name]).faults(slot.value.dtype).to(self._spread.device)
+            self._stages(name, slot, transform, hypers[name]).faults(slot.value.dtype).to(self._spread.device)
             for name, slot in slots.items()
         ]
         for index, fault in enumerate(self._spread.sum(torch.cat(faults).double())):
@@ -228,15 +253,15 @@ class AdamW(torch.optim.Optimizer):
         slots: dict[str, Slot],
         transform: Transform,
         hypers: dict[str, Hyper],
-        fuse: bool,
+        fused: Collection[str],
         trace: bool,
         keep_gradients: bool,
     ) -> dict[str, Trace]:
         traces = {}
         batches = defaultdict(list)
         for name, slot in slots.items():
-            if not (fuse and slot.fusable):
-                stages = self._stages(slot, transform, hypers[name])
+            if not (name in fused and slot.fusable):
+                stages = self._stages(name, slot, transform, hypers[name])
                 slot.write(stages)
                 if trace:
                     traces[name] = stages
@@ -286,7 +311,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep this class's own fields in a `copy.deepcopy`."""
-        own = ("parameters", "steps", "report", "_dtypes", "_arithmetic", "_spread")
+        own = ("parameters", "steps", "report", "_dtypes", "_arithmetic", "_spread", "_rules")
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}, "_known_tame": {}}
 
 

@@ -1,5 +1,6 @@
 """One parameter's update, twice over: stage by stage, and through PyTorch's fused kernel."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
@@ -106,7 +107,7 @@ def _scaled_buckets(slots: list[Slot], scale: float, limit: int) -> Iterator[lis
                 yield bucket
                 bucket, used = [], 0
             bucket.append(Slot(value, torch.mul(grad, scale, out=scratch[used : used + size]), first, second))
-            used += -(-size // _ALIGN) * _ALIGN
+            used += math.ceil(size / _ALIGN) * _ALIGN
     yield bucket
 
 

@@ -1,1 +1,1 @@
-"""The run folder, and the console and W&B views that follow it."""
+"""The run folder and the files in it, and the profiler."""

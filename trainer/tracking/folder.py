@@ -14,13 +14,20 @@ from filelock import FileLock, Timeout
 
 from .. import files
 from ..config import Config, parse
-from ..data.corpus import Corpus
-from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import UserError
-from ..health.recovery import Recovery
+from ..tokenizer import Tokenizer, load_tokenizer
+from .corpus import Corpus
 from .lines import Lines
+from .recovery import Recovery
 
 VERSION = 1  # of config.yaml, data.json, recovery.json and summary.json
+
+
+def read_config(path: Path) -> Config:
+    try:
+        return parse(Config, files.versioned(yaml.load(path.read_bytes(), yaml.CSafeLoader), VERSION, path))
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is not a run's config: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -81,11 +88,7 @@ class RunFolder:
         files.write_text(self.path / "config.yaml", text)
 
     def config(self) -> Config:
-        path = self.path / "config.yaml"
-        try:
-            return parse(Config, files.versioned(yaml.load(path.read_bytes(), yaml.CSafeLoader), VERSION, path))
-        except (ValueError, yaml.YAMLError) as error:
-            raise UserError(f"{path} is not a run's config: {error}") from None
+        return read_config(self.path / "config.yaml")
 
     def write_corpus(self, corpus: Corpus) -> None:
         if corpus.tokenizer and not self._tokenizer.exists():

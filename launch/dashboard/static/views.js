@@ -107,7 +107,7 @@ function runView(main) {
       el("h2", {}, view.verdict.headline), view.verdict.details.map((words) => el("p", {}, words))));
     fill(facts, Object.entries({
       Progress: show.share(run.progress), Step: show.whole(run.step), Tokens: show.short(run.tokens), Loss: show.loss(run.loss),
-      Validation: show.loss(run.val_loss), "Tokens a second": show.short(run.tokens_per_s), MFU: show.share(run.mfu),
+      Validation: show.loss(run.val_loss), "Tokens per second": show.short(run.tokens_per_s), MFU: show.share(run.mfu),
       "Time left": show.time(run.seconds_left), Parameters: show.short(run.parameters),
     }).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
     controls.update(query);

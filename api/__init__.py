@@ -1,0 +1,65 @@
+"""Widthwise from Python: each command as a function, and `load_run` to look at a run.
+
+Importing this loads nothing heavy. A command's code is imported when it is called.
+"""
+
+import sys
+
+from . import _released
+from ._commands import (
+    FailedError,
+    ablate,
+    bench,
+    coord_check,
+    critical_batch,
+    dashboard,
+    eval,
+    export,
+    logs,
+    plan,
+    prepare,
+    report,
+    resume,
+    runs,
+    sample,
+    spikes,
+    stop,
+    sweep,
+    train,
+    transfer,
+    upload,
+    workspace,
+)
+from ._run import Run, load_run
+from .trainer.errors import RunError, UserError
+
+sys.meta_path.insert(0, _released.Finder)
+
+__all__ = [
+    "FailedError",
+    "Run",
+    "RunError",
+    "UserError",
+    "ablate",
+    "bench",
+    "coord_check",
+    "critical_batch",
+    "dashboard",
+    "eval",
+    "export",
+    "load_run",
+    "logs",
+    "plan",
+    "prepare",
+    "report",
+    "resume",
+    "runs",
+    "sample",
+    "spikes",
+    "stop",
+    "sweep",
+    "train",
+    "transfer",
+    "upload",
+    "workspace",
+]

@@ -1,0 +1,76 @@
+"""A stored run, for a notebook."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .model.decoder import Decoder
+    from .trainer.config import Config
+    from .trainer.tokenizer import Tokenizer
+    from .trainer.tracking.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    """Each call reads the folder again, so it can follow a run that is still training."""
+
+    path: Path
+
+    @property
+    def _folder(self) -> "RunFolder":
+        from .trainer.tracking.folder import RunFolder
+
+        return RunFolder(self.path)
+
+    def config(self) -> "Config":
+        return self._folder.config()
+
+    def summary(self) -> dict[str, Any]:
+        return self._folder.summary()
+
+    def events(self) -> list[dict[str, Any]]:
+        return self._folder.events.rows()
+
+    def metrics(self, abandoned: bool = False) -> list[dict[str, Any]]:
+        """One row for each logged step. With `abandoned`, also those that a rewind or a restart went back over."""
+        from .trainer.tracking.recorder import BEGINNINGS
+
+        rows = self._folder.metrics.rows()
+        if abandoned:
+            return rows
+        begun = [(event["attempt"], event["step"]) for event in self.events() if event["kind"] in BEGINNINGS]
+        return [row for row in rows if all(attempt <= row["attempt"] or row["step"] <= step for attempt, step in begun)]
+
+    def checkpoints(self) -> list[int]:
+        """The steps that `model` can load."""
+        from .launch.stored import standing_steps
+
+        return standing_steps(self._folder)
+
+    def tokenizer(self) -> "Tokenizer":
+        return self._folder.tokenizer()
+
+    def model(self, step: int | None = None, device: str = "cpu") -> "Decoder":
+        """In fp32, from the checkpoint of that step or else the newest. It maps tokens [B, T] to logits [B, T, V]."""
+        import torch
+
+        from .launch.stored import whole_checkpoint
+        from .model.decoder import Decoder
+        from .trainer.checkpoint import Checkpoint
+        from .trainer.checkpoint.tensors import weights_of
+
+        config, checkpoint = self.config(), Checkpoint(whole_checkpoint(self._folder, step, "step"))
+        with torch.device(device):
+            model = Decoder(config.model)
+        checkpoint.load(weights_of(model))
+        model.document_end = self.tokenizer().end if config.data.mask_documents else None
+        return model
+
+
+def load_run(name: str | os.PathLike[str]) -> Run:
+    """By its folder, or by its name under runs/."""
+    from .launch.stored import find_run
+
+    return Run(find_run(os.fspath(name)).path)

@@ -1,0 +1,1 @@
+"""Commands that answer a question without training."""

@@ -1,0 +1,204 @@
+"""Hydra's side of the door: groups and overrides in, plain values out."""
+
+import difflib
+import itertools
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from ... import conf
+from ...trainer import files
+from ...trainer.config import Config, Trait, flatten, keys_with, unknown_key
+from ...trainer.errors import UserError
+from ...trainer.parallel._tuning import reopened
+from ...trainer.tracking.folder import read_config
+from .sections import Sections
+
+Values = dict[str, Any]
+
+_CONF = Path(conf.__file__).parent
+_LIST_KEYS = ("data.train", "data.val")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a user asked for on the command line."""
+
+    overrides: tuple[str, ...] = ()
+    config_dir: str | None = None
+    config_name: str | None = None
+
+    def plus(self, *overrides: str) -> "Request":
+        return Request((*self.overrides, *overrides), self.config_dir, self.config_name)
+
+    def beneath(self, *overrides: str) -> "Request":
+        """With these as defaults that the user's own overrides beat."""
+        own = self.keys()
+        kept = [override for override in overrides if override.partition("=")[0] not in own]
+        return Request((*kept, *self.overrides), self.config_dir, self.config_name)
+
+    def keys(self) -> set[str]:
+        return {override.partition("=")[0].lstrip("+~") for override in self.overrides}
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@cache
+def _taken_as_typed() -> tuple[str, ...]:
+    return keys_with(Trait.TEXT) + keys_with(Trait.TEXT, Sections)
+
+
+def _parse(override: str, sweeping: bool = False) -> Override:
+    key, equals, value = override.partition("=")
+    is_text = key in _taken_as_typed() and value != "null" and not value.startswith(("'", '"'))
+    if key in _LIST_KEYS and value.startswith("[") and value.endswith("]"):
+        is_text = Path(value).exists()
+    if equals and is_text and not (sweeping and "," in value and not Path(value).exists()):
+        override = f"{key}={quoted(value)}"
+    elif key == "+experiment":  # the usual Hydra spelling, though this group is declared already
+        override = override[1:]
+    try:
+        parsed = OverridesParser.create().parse_overrides([override])[0]
+    except OverrideParseException:
+        own = (
+            f"; a config file is -cd {Path(override).parent} -cn {Path(override).stem}"
+            if override.endswith(".yaml")
+            else ""
+        )
+        raise UserError(
+            f"cannot read {override!r}: write KEY=VALUE, with text that has spaces in quotes{own}"
+        ) from None
+    if parsed.is_sweep_override() and not sweeping:
+        raise UserError(f"{override} gives several values; add -m to run each, or quote it if it is one")
+    return parsed
+
+
+def override_values(overrides: tuple[str, ...]) -> Values:
+    """Plain KEY=VALUE overrides, by dotted key."""
+    return {parsed.key_or_group: parsed.value() for parsed in map(_parse, overrides)}
+
+
+def expand(request: Request) -> list[Request]:
+    """Hydra's multirun: one request for each combination of the swept values."""
+    choices = []
+    for override in request.overrides:
+        parsed = _parse(override, sweeping=True)
+        if not parsed.is_sweep_override():
+            choices.append([override])
+        elif parsed.is_discrete_sweep():
+            choices.append([f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()])
+        else:
+            raise UserError(f"{override} is not a list of values; -m takes a,b,c or range(...)")
+    return [Request(chosen, request.config_dir, request.config_name) for chosen in itertools.product(*choices)]
+
+
+def _composed(request: Request) -> DictConfig:
+    overrides = [str(_parse(override).input_line) for override in request.overrides]
+    primary = _CONF
+    if request.config_dir is not None or request.config_name is not None:
+        own = Path(request.config_dir or ".").absolute()
+        if not own.is_dir():
+            raise UserError(f"--config-dir: there is no folder {own}")
+        primary, other = (own, _CONF) if request.config_name else (_CONF, own)
+        overrides.append(f"hydra.searchpath=[{quoted(f'file://{other}')}]")
+    with hydra.initialize_config_dir(str(primary), version_base="1.3"):
+        return hydra.compose(request.config_name or "config", overrides)
+
+
+def _typed_groups(request: Request, groups: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
+    """Each override that picks one of those groups, with each key that it sets and no other override does."""
+    folder = request.config_dir or "."
+    for override in request.overrides:
+        group, _, name = override.partition("=")
+        paths = [Path(root, group, f"{name}.yaml") for root in (folder, _CONF)] if group in groups else []
+        if path := next(filter(Path.is_file, paths), None):
+            values, named = _composed(Request((override,), folder))[group], OmegaConf.load(path)
+            for leaf in named:
+                if leaf in values and (key := f"{group}.{leaf!s}") not in request.keys():  # noqa: SIM118
+                    yield override, key, values[leaf]
+
+
+def overruled(request: Request) -> list[str]:
+    """Warnings. In Hydra a config file's own keys beat a group, even one that was typed."""
+    groups = ("model", "schedule", "optim", "data")
+    if not request.config_name or request.keys().isdisjoint(groups):
+        return []
+    values, lost = flatten(compose(request)), defaultdict(list)
+    for override, key, value in _typed_groups(request, groups):
+        if values[key] != value:
+            lost[override].append(f"{key}={value}")
+    return [f"{request.config_name} overrules {name}; to have it, add {' '.join(keys)}" for name, keys in lost.items()]
+
+
+def as_config_file(config: Config) -> str:
+    """A file for --config-name that gives this config."""
+    text = as_yaml({"defaults": ["config", "_self_"], **files.finite(asdict(config))})
+    return text.replace("${", "\\${")  # text must not become an interpolation
+
+
+def _saved_by_a_run(request: Request) -> Config | None:
+    """If the request's config file is a run's config.yaml: that config, without what belonged to that launch."""
+    path = Path(request.config_dir or ".", f"{(request.config_name or '').removesuffix('.yaml')}.yaml")
+    if not (request.config_name and path.is_file() and path.read_bytes().startswith(b"version:")):
+        return None
+    saved = reopened(read_config(path))
+    return replace(
+        saved,
+        run=replace(saved.run, name=None, dir=None),
+        train=replace(saved.train, stop_after=None),
+        launch=replace(saved.launch, detach=False),
+    )
+
+
+def compose(request: Request) -> Values:
+    """Every section's values, with interpolations resolved."""
+    if saved := _saved_by_a_run(request):
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "saved.yaml").write_text(as_config_file(saved), encoding="utf-8")
+            return compose(Request(request.overrides, scratch, "saved"))
+    try:
+        composed = _composed(request)
+        if request.config_name:  # a user's own file need name only what it changes
+            OmegaConf.set_struct(base := _composed(Request()), False)
+            composed = OmegaConf.merge(base, composed)  # type: ignore[assignment]
+            for _, key, value in _typed_groups(request, ("launch",)):  # where it runs is the command's to say
+                OmegaConf.update(composed, key, value)
+        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is required: add {error.full_key}=...") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError, ValueError) as error:
+        raise UserError(_explain(error)) from None
+
+
+def _explain(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        near = "".join(f" did you mean {group}={n}?" for n in difflib.get_close_matches(name, error.options, 1))
+        return f"there is no {group}={name};{near} The choices are {', '.join(error.options)}"
+    if refused := re.match(r"Could not override '([^']+)'", text):
+        defaults = compose(Request())
+        known = [*flatten(defaults), *(path.name for path in _CONF.iterdir() if any(path.glob("*.yaml")))]
+        if refused[1] in known:
+            return f"to override {refused[1]}, start your config file with `defaults: [config, _self_]`"
+        return unknown_key(refused[1], known)
+    return text.split("\nConfig search path")[0].strip() or str(error.__cause__)
+
+
+def as_yaml(values: Values) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

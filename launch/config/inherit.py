@@ -1,0 +1,91 @@
+"""`model.init_from`: the source decides the model's shape and the tokenizer."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ...model.llama import our_keys
+from ...trainer import hub, tokenizer
+from ...trainer.checkpoint import Checkpoint
+from ...trainer.config import Config, flatten
+from ...trainer.errors import UserError
+from ...trainer.tracking.folder import RunFolder
+from ..stored import chosen_step, find_run
+from .compose import Request, Values, compose
+
+_KEY = "model.init_from"
+_CHOICES = "a run, one of its checkpoints, a model's folder or its name on the hub"
+_FREE = ("seq_len", "z_loss", "init_from")
+_PRETRAINED_RATE = 1e-4
+
+
+def _of_run(run: RunFolder, checkpoint: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    saved = run.config()
+    fixed = {f"model.{key}": value for key, value in asdict(saved.model).items() if key not in _FREE}
+    fixed["data.tokenizer"] = run.corpus().tokenizer or saved.data.tokenizer
+    source = checkpoint or run.checkpoint(chosen_step(run, None, _KEY))
+    return fixed, {_KEY: str(source), "optim.lr": saved.optim.lr / 10, "model.seq_len": saved.model.seq_len}
+
+
+def _of_model(name: str, seq_len: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    local = Path(name).expanduser().absolute()
+    folder = local if local.exists() else hub.fetched(_KEY, name, ("config.json", *tokenizer.FILES), _CHOICES)
+    try:
+        keys = our_keys(json.loads((folder / "config.json").read_bytes()), seq_len)
+    except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{_KEY}: {name} has no usable config.json ({error!r}); give {_CHOICES}") from None
+    except ValueError as error:
+        raise UserError(f"{_KEY}: {name} cannot be represented: {error}") from None
+    fixed = {f"model.{key}": value for key, value in keys.items()}
+    if (folder / tokenizer.FILES[0]).exists():
+        fixed["data.tokenizer"] = str(local) if local.exists() else name
+    return fixed, {_KEY: str(local) if local.exists() else name, "optim.lr": _PRETRAINED_RATE}
+
+
+def inherit(values: Values, request: Request) -> None:
+    """Change `values` to the source's. What the user set to something else is refused, or else kept."""
+    name, flat, defaults = str(values["model"]["init_from"]), flatten(values), flatten(compose(Request()))
+    path = Path(name).expanduser().absolute()
+    if Checkpoint(path).exists and RunFolder(path.parent.parent).holds_run:
+        fixed, suggested = _of_run(RunFolder(path.parent.parent), path)
+    elif RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run:
+        fixed, suggested = _of_run(find_run(name), None)
+    else:
+        fixed, suggested = _of_model(name, flat["model.seq_len"])
+    own = {key for key in flat if key in request.keys() or flat[key] != defaults.get(key)} - {_KEY}  # noqa: SIM118
+    if "data.tokenizer" not in fixed and "data.tokenizer" not in own:
+        raise UserError(f"{_KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
+    for key in sorted(own & fixed.keys()):
+        if not _same(key, flat[key], fixed[key]):
+            raise UserError(f"{key} is {fixed[key]} in {name}, and cannot become {flat[key]}; leave it unset")
+    for key, value in (fixed | {key: value for key, value in suggested.items() if key not in own}).items():
+        section, _, leaf = key.partition(".")
+        values[section][leaf] = value
+
+
+def _same(key: str, asked: Any, theirs: Any) -> bool:
+    if key == "data.tokenizer" and asked not in (theirs, "bpe"):
+        return tokenizer.load_tokenizer(asked).fingerprint == tokenizer.load_tokenizer(theirs).fingerprint
+    return bool((tuple(asked) if isinstance(asked, list) else asked) == theirs)
+
+
+def with_weights(config: Config) -> Config:
+    """Download them if they are on the hub, and check them. The ranks get a folder, and need no network."""
+    if (name := config.model.init_from) is None:
+        return config
+    from ...trainer.checkpoint import pretrained  # which imports torch
+
+    patterns = ("config.json", *pretrained.WEIGHT_FILES)
+    folder = Path(name) if Path(name).is_absolute() else hub.fetched(_KEY, name, patterns, _CHOICES)
+    if not Checkpoint(folder).exists:
+        pretrained.located(folder, config.model)
+    return replace(config, model=replace(config.model, init_from=str(folder)))
+
+
+def require_from_scratch(config: Config, command: str) -> Config:
+    if config.model.init_from:
+        raise UserError(
+            f"{command} trains from scratch, so it cannot take {_KEY}; try learning rates with train -m optim.lr=A,B"
+        )
+    return config

@@ -1,0 +1,200 @@
+"""From composed values to a Config in which nothing is left to `auto`, checked against this machine."""
+
+import copy
+import math
+from dataclasses import asdict, fields, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeVar
+
+from ...trainer import files
+from ...trainer.batch.ramp import rate_factor
+from ...trainer.config import Config, DataConfig, LaunchConfig, Trait, flatten, keys_with, parse, unknown_key
+from ...trainer.config.schedule import warmup_steps
+from ...trainer.data import sources
+from ...trainer.errors import UserError
+from ...trainer.parallel import _tuning, hardware, memory
+from ...trainer.parallel.hardware import Card
+from ...trainer.parallel.layout import shard_size
+from ...trainer.tokenizer import load_tokenizer
+from ...trainer.tracking.folder import RunFolder
+from .compose import Request, Values, compose
+from .inherit import inherit
+from .sections import Sections
+
+# Sections that belong to a command, and not to the run.
+TOOL_SECTIONS = tuple(section.name for section in fields(Sections))
+Section = TypeVar("Section")
+_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "time", "grace", "setup", "options")
+
+
+def to_config(values: Values, vocab: int | None = None) -> Config:
+    """Check the values, and fill in those that follow from the others on any machine.
+
+    `vocab` is the tokenizer's size, where it is known already.
+    """
+    values = copy.deepcopy({key: value for key, value in values.items() if key not in TOOL_SECTIONS})
+    for section in ("model", "data"):
+        if not isinstance(values.get(section), dict):
+            raise UserError(f"{section} must be a section of keys")
+    data = parse(DataConfig, values["data"], "data.")
+    stages = values["ramp"].get("schedule") if isinstance(values.get("ramp"), dict) else None
+    if isinstance(stages, list) and not all(isinstance(stage, list | tuple) for stage in stages):
+        raise UserError("ramp.schedule is a list of pairs: [[WHEN,BATCH],...]")
+    if vocab is None:
+        if data.tokenizer not in ("bytes", "bpe") and Path(data.tokenizer).expanduser().exists():
+            run = RunFolder(Path(data.tokenizer).expanduser().absolute())
+            of_bytes = run.holds_run and run.config().data.tokenizer == "bytes"  # which leaves no file
+            data = replace(data, tokenizer="bytes" if of_bytes else str(run.path))
+        vocab = (
+            data.vocab_size if data.tokenizer == "bpe" else load_tokenizer(data.tokenizer, data.end_token).vocab_size
+        )
+    if values["model"].get("vocab_size") is None:
+        values["model"]["vocab_size"] = vocab
+    for key, unset in _tuning.UNSET.items():  # null and auto both leave it to tuning
+        section, _, leaf = key.partition(".")
+        if isinstance(values.get(section), dict) and values[section].get(leaf, 0) in (None, "auto"):
+            values[section][leaf] = unset
+    config = parse(Config, values)
+    if config.parallel.checkpointed_blocks and config.parallel.activation_checkpointing is False:
+        raise UserError("parallel.checkpointed_blocks needs parallel.activation_checkpointing=selective or true")
+    if unknown := set(config.parallel.chosen) - _tuning.UNSET.keys():
+        raise UserError(f"parallel.chosen is filled in by tuning, which never sets {min(unknown)}; leave it empty")
+    if config.model.vocab_size < vocab:
+        raise UserError(f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids")
+    train = config.train
+    if train.tokens is not None:
+        train = replace(train, steps=math.ceil(train.tokens / config.batch_tokens), tokens=None)
+    warmup = warmup_steps(config.schedule, train.steps)
+    data = replace(data, train=sources.settled(data.train), val=sources.settled(data.val), cache=_absolute(data.cache))
+    named = sources.listed(data, "train") + sources.listed(data, "val")
+    if data.max_tokens is None and any(source.path.startswith(sources.HUB) for source in named):
+        # A power of two, so that runs of about one length share their shards.
+        needed = max(2**22, math.ceil(train.steps * config.batch_tokens / (1 - data.val_fraction)))
+        data = replace(data, max_tokens=2 ** needed.bit_length() if needed < 2**30 else needed)
+    train = replace(train, branch_from=_absolute(train.branch_from))
+    return _with_ramp(replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup)))
+
+
+def _with_ramp(config: Config) -> Config:
+    """Its schedule in tokens, which stay put if the run is extended."""
+    ramp, total = config.ramp, config.train.steps * config.batch_tokens
+    if ramp.follow and ramp.schedule:
+        raise UserError("ramp.schedule and ramp.follow both set the batch size; give one")
+    if ramp.follow and not (config.noise.enabled and config.train.batch_size > 1):
+        raise UserError("ramp.follow needs the noise scale: noise.enabled=true, and train.batch_size of 2 or more")
+    if (ramp.max_batch_size or config.train.batch_size) < config.train.batch_size:
+        raise UserError(f"ramp.max_batch_size is under train.batch_size={config.train.batch_size}, where a ramp begins")
+    stages = tuple((float(max(1, round(at * total if at < 1 else at))), size) for at, size in ramp.schedule or ())
+    if any(a[0] >= b[0] for a, b in pairwise([*stages, (total, 0)])):
+        raise UserError(
+            "ramp.schedule is [[WHEN,BATCH],...] with each WHEN later than the last: a share of the run "
+            f"under 1, or tokens under its {total:,}"
+        )
+    try:
+        replace(config.optim, lr=config.optim.lr * rate_factor(config, config.largest_batch))
+    except ValueError as error:
+        raise UserError(f"at the ramp's largest batch, {error}") from None
+    return replace(config, ramp=replace(ramp, schedule=stages or None))
+
+
+def _absolute(name: str | None) -> str | None:
+    return None if name is None else str(Path(name).expanduser().absolute())
+
+
+def requested(request: Request) -> Config:
+    return _requested(request, compose(request))
+
+
+def requested_with(request: Request, name: str, kind: type[Section]) -> tuple[Config, Section]:
+    """The run's config, and the command's own section. A command resolves its request once, here."""
+    values = compose(request)
+    settings = parse(kind, values[name], f"{name}.")
+    return _requested(request, values), settings
+
+
+def resolved_values(request: Request) -> Values:
+    """Every section, with the values that a run would use. Those that depend on the machine are still open."""
+    values = compose(request)
+    return values | files.finite(asdict(_requested(request, values)))
+
+
+def _requested(request: Request, values: Values) -> Config:
+    if {"train.steps", "train.tokens"} <= request.keys() and values["train"]["tokens"] is not None:
+        raise UserError("train.steps and train.tokens both set the run's length; give one")
+    if "train.steps" in request.keys():  # noqa: SIM118
+        values["train"]["tokens"] = None  # the command line beats a config file's token count
+    if isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
+        inherit(values, request)
+    config, typed = to_config(values), request.keys()
+    stray = [key for key in _SLURM_KEYS if f"launch.{key}" in typed and getattr(config.launch, key)]
+    if stray and config.launch.engine != "slurm" and not typed & {"launch", "launch.engine"}:
+        raise UserError(f"launch.{stray[0]} is for Slurm; add launch=slurm, or launch=local to train on this machine")
+    return config
+
+
+def _open_to(changes: Values, saved: Config, before: Values) -> Config:
+    """Without those of tuning's choices that `changes` replace or outdate."""
+    if any(key in changes and changes[key] != before[key] for key in keys_with(Trait.RETUNE)):
+        return _tuning.reopened(saved)
+    keys = set(changes)
+    if _tuning.RECOMPUTE in changes:  # which alone means every block
+        keys.add(_tuning.BLOCKS)
+    if _tuning.BLOCKS in changes and not saved.parallel.activation_checkpointing:
+        keys.add(_tuning.RECOMPUTE)
+    return _tuning.reopened(saved, keys)
+
+
+def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
+    """A run's config with those dotted keys changed. Only keys that begin as one of `may_change` can be."""
+    before, changes = flatten(asdict(saved)), dict(changes)
+    if group := changes.pop("launch", None):  # the place changes, and the rest stays
+        chosen = compose(Request((f"launch={group}",)))["launch"]
+        changes = {f"launch.{key}": chosen[key] for key in ("engine", "device", "nproc", "nodes")} | changes
+    values = asdict(_open_to(changes, saved, before))
+    for key, value in changes.items():
+        if key not in before:
+            raise UserError(unknown_key(key, before))
+        if value != files.finite(before[key]) and not key.startswith(may_change):
+            raise UserError(
+                f"{key} is {before[key]} in this run and cannot become {value} {where}; start a new run for that"
+            )
+        section, _, leaf = key.rpartition(".")
+        (values[section] if section else values)[leaf] = value
+    return to_config(values, saved.model.vocab_size)
+
+
+def _require_fp8(config: Config, card: Card | None) -> None:
+    if not (config.fp8.emulate or (card and card.has_fp8)):
+        have = f"{card.name} has {card.capability[0]}.{card.capability[1]}" if card else "a CPU has none"
+        raise UserError(
+            f"precision=fp8 needs fp8 tensor cores, from compute capability 8.9 on, and {have}; "
+            "use precision=bf16, or fp8.emulate=true for the rounding without the speed"
+        )
+    if any(size % 16 for size in (config.model.width, config.model.qkv_width, config.model.seq_len)):
+        raise UserError("precision=fp8 needs model.width, model.head_dim and model.seq_len in multiples of 16")
+
+
+def _require_whole_shards(config: Config) -> None:
+    if (ranks := config.launch.ranks) % shard_size(config):
+        fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        raise UserError(f"parallel.shard_size must divide the {ranks} ranks; use one of {fits}")
+
+
+def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
+    """The config as it would run with that launch, on that card or else on this machine's CPU."""
+    has_bf16 = card.has_bf16 if card else hardware.has_bf16("cpu")
+    config = replace(
+        config,
+        launch=launch,
+        precision=("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision,
+        compile=card is not None if config.compile == "auto" else config.compile,
+    )
+    _require_whole_shards(config)
+    if config.precision == "fp8":
+        _require_fp8(config, card)
+    if config.parallel.tune:
+        return _tuning.tuned(config, card)
+    if card and config.train.micro_batch_size is None and not memory.fits(config, room := card.memory_gib * 2**30):
+        config = memory.with_micro_batch(config, max(1, memory.largest_micro_batch(config, room)))
+    return config

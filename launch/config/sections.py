@@ -1,0 +1,108 @@
+"""The config sections that belong to a command, and are not saved with a run. conf/config.yaml explains each key."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Le, MinLen
+
+from ...model.shape import Count, Positive, Text
+from ...trainer.config import Share, Whole, strictly
+
+
+@strictly
+@dataclass(frozen=True)
+class PlanConfig:
+    card: Text
+    gpus: Count | None
+    memory_gb: Positive | None
+    tflops: Positive | None
+    mfu: Share | None
+    run: Text
+
+
+@strictly
+@dataclass(frozen=True)
+class BenchConfig:
+    rounds: Count
+    warmup: Count
+    compiled_baseline: bool
+    fp8_steps: Whole
+    optimizer_parameters: Whole
+
+
+Knob = Literal["init_std", "embedding_lr", "input_mult", "output_mult", "weight_decay", "warmup"]
+
+
+@strictly
+@dataclass(frozen=True)
+class SweepConfig:
+    dir: Text
+    width: Count | None
+    depth: Count | None
+    steps: Count | None
+    batch_size: Count | None
+    lrs: Annotated[tuple[Positive, ...], MinLen(1)] | None
+    points: Annotated[int, Ge(3)]
+    factor: Annotated[float, Gt(1.01)]
+    widen: Whole
+    seeds: Count
+    knobs: tuple[Knob, ...]
+    knob_trials: Count
+    nproc: Count
+    parallel: Count | None
+    correct: bool
+    launch: bool
+
+
+@strictly
+@dataclass(frozen=True)
+class CheckConfig:
+    dir: Text
+    widths: Annotated[tuple[Count, ...], MinLen(4)] | None
+    steps: Count
+    seeds: Count
+
+
+@strictly
+@dataclass(frozen=True)
+class TransferConfig:
+    dir: Text
+    widths: Annotated[tuple[Count, ...], MinLen(2)]
+    depths: tuple[Count, ...]
+    seeds: Count
+    parallel: Count | None
+
+
+@strictly
+@dataclass(frozen=True)
+class CriticalConfig:
+    dir: Text
+    step: Count | None
+    batch_sizes: Annotated[tuple[Count, ...], MinLen(2)] | None
+    steps: Annotated[int, Ge(16)] | None
+    lr_exponent: Annotated[float, Ge(0), Le(1)]
+    nproc: Count | None
+    parallel: Count | None
+
+
+Lever = Literal["no-warmup", "no-clipping", "beta2-0.999", "coupled-decay", "sgd", "momentum", "no-depth-init"]
+
+
+@strictly
+@dataclass(frozen=True)
+class AblateConfig:
+    dir: Text
+    levers: tuple[Lever, ...] | None
+    sgd_lr_mult: Positive
+    parallel: Count | None
+
+
+@dataclass(frozen=True)
+class Sections:
+    plan: PlanConfig
+    bench: BenchConfig
+    sweep: SweepConfig
+    coord_check: CheckConfig
+    transfer: TransferConfig
+    critical_batch: CriticalConfig
+    ablate: AblateConfig

@@ -1,0 +1,247 @@
+"""A job: launches a run's ranks, restarts them if they die or hang, and shows and mirrors what they write."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from ...trainer.errors import RunError
+from ...trainer.parallel import hardware
+from ...trainer.tracking.failure import Failure
+from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking.recorder import Recorder
+from ..terminal.console import Console
+from ..terminal.output import say
+from ..wandb.client import FLUSH_SECONDS
+from ..wandb.mirror import Mirror
+from . import gpus as cards
+from . import provenance, slurm
+from .introduction import introduction
+from .nodes import Crew
+from .ranks import Ranks
+from .record import BEAT_SECONDS, JobRecord, beat, write_record
+
+_START_SECONDS = 300  # allowed for imports and the first step, however short the timeout
+_WANDB_PROCESS = "widthwise.launch.dashboard.wandb_figures"
+
+
+@contextmanager
+def stop_on_signal(folder: RunFolder | None = None) -> Iterator[Callable[[], bool]]:
+    """Yields whether a SIGTERM, a SIGUSR1 or Ctrl-C has come. A second Ctrl-C raises KeyboardInterrupt.
+
+    SIGUSR1 is Slurm's warning of the time limit, and asks for a requeue of `folder`.
+    """
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if folder and number == signal.SIGUSR1:
+            folder.requeue_request.touch()
+        received.append(number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if in_main_thread else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class Job:
+    """The caller holds the folder's lock. `gpus` is a CUDA_VISIBLE_DEVICES for the ranks."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        stopping: Callable[[], bool],
+        quiet: bool = False,
+        gpus: str | None = None,
+        record: JobRecord | None = None,
+    ) -> None:
+        self.folder, self.config = folder, folder.config()
+        self._signalled, self._gpus, self._beaten = stopping, gpus, 0.0
+        self._record = record or JobRecord.of_process(os.getpid(), logged=False)
+        self._crew = Crew(folder, self.config.launch)
+        steps = self.config.train.steps
+        ramp_tokens = steps * self.config.batch_tokens if self.config.ramp.on else None
+        self._console = None if quiet else Console(folder, steps, ramp_tokens)
+
+    def run(self) -> dict[str, Any]:
+        """Train until the run ends or stops, and return its summary."""
+        folder, config = self.folder, self.config
+        folder.stop_request.unlink(missing_ok=True)
+        write_record(folder, self._record)
+        _mark_running(folder)
+        if self._console:
+            say(introduction(config, folder))
+        provenance.note_machine(folder, config)
+        this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode, _WANDB_PROCESS)
+        try:
+            with ExitStack() as held:
+                self._take_gpus(held)
+                self._restart_until_done()
+            if speeds := [row["perf/tokens_per_s"] for row in this_launch.new_rows()]:
+                speed, device = statistics.median(speeds), hardware.device_name(config.launch.device)
+                mfu = hardware.mfu(speed, config.model.flops_per_token, device, config.launch.ranks)
+                with suppress(OSError):  # the run's outcome matters more than its speed
+                    folder.update_summary(tokens_per_s=speed, mfu=mfu)
+        except KeyboardInterrupt:
+            self._fail("interrupted before it could save")
+            raise
+        finally:
+            self._crew.dismiss(folder.summary().get("message") or "")
+            folder.stop_request.unlink(missing_ok=True)
+            if self._console:
+                self._console.close()
+            if warning := mirror.close(self._seconds_for_wandb()):
+                say(f"warning: {warning}")
+        return folder.summary()
+
+    def _seconds_for_wandb(self) -> float:
+        config, status = self.config, self.folder.summary()["status"]
+        if status == "finished" and config.wandb.checkpoints != "none":
+            return config.launch.timeout
+        if status == "stopped" and self._record.slurm_id and self.folder.requeue_request.exists():
+            # The requeue must come before the time limit, and the next launch sends what is left.
+            return min(FLUSH_SECONDS, slurm.grace_seconds(config.launch) / 4)
+        return FLUSH_SECONDS
+
+    def _stopping(self) -> bool:
+        """Asked in every wait, so it also gives the sign of life that other machines look for."""
+        if time.monotonic() - self._beaten > BEAT_SECONDS:
+            self._beaten = time.monotonic()
+            beat(self.folder)
+        requests = (self.folder.halt_request, self.folder.requeue_request)
+        return self._signalled() or self._crew.stopping or any(request.exists() for request in requests)
+
+    def _giving_up(self) -> bool:
+        """Before the ranks start. A job that is to be requeued takes a step first, or it might never get on."""
+        return self._stopping() and (self.folder.halt_request.exists() or not self.folder.requeue_request.exists())
+
+    def _waits_for(self, what: str | None) -> None:
+        if what != self._record.waiting:
+            write_record(self.folder, record := replace(self._record, waiting=what))
+            self._record = record
+            if what:
+                say(f"Waiting for {what}")
+
+    def _take_gpus(self, held: ExitStack) -> None:
+        launch = self.config.launch
+        if launch.device != "cuda" or self._record.slurm_id:
+            return
+
+        def keep_waiting() -> bool:
+            self._waits_for(f"{launch.nproc} free GPU{'' if launch.nproc == 1 else 's'}")
+            return not self._giving_up()
+
+        names = self._gpus.split(",") if self._gpus else cards.visible()
+        claim = cards.claimed(names, launch.nproc or 1, keep_waiting if launch.detach else None)
+        if taken := held.enter_context(claim):
+            self._gpus = ",".join(taken)
+        elif not launch.detach and self._console:
+            say("warning: these GPUs are in use. With launch.detach=true, a job waits for free ones.")
+
+    def _restart_until_done(self) -> None:
+        restarts, newest, nodes = 0, self._newest_checkpoint(), self.config.launch.nodes
+        self._waits_for(f"all {nodes} nodes to join" if nodes > 1 else None)
+        absent = self._crew.gather(self._giving_up)
+        self._waits_for(None)
+        if self._giving_up():
+            Recorder(self.folder).event("stopped", newest, "stopped before it began")
+            self.folder.update_summary(status="stopped", step=newest)
+            return
+        while failure := absent or self._launch_once():
+            if newest != (newest := self._newest_checkpoint()):
+                restarts = 0  # a run that gets on between faults deserves to go on
+            restarts += 1
+            if failure.final or restarts > self.config.launch.max_restarts or self._stopping():
+                self._fail(failure.message)
+                return
+            message = f"{failure.message}; restart {restarts} of {self.config.launch.max_restarts}"
+            Recorder(self.folder).event("restart", newest, message, alert=True)
+
+    def _newest_checkpoint(self) -> int:
+        return max(self.folder.checkpoint_steps(), default=0)
+
+    def _launch_once(self) -> Failure | None:
+        folder, timeout = self.folder, self.config.launch.timeout
+        folder.clear_drafts()
+        folder.heartbeat.touch()
+        # The file's time is only compared with itself, because a file server's clock is not ours.
+        beat, deadline = folder.heartbeat.stat().st_mtime_ns, time.monotonic() + max(timeout, _START_SECONDS)
+        ranks, hung = Ranks(folder, self.config.launch, self._gpus, self._crew.next_launch()), False
+        try:
+            while not hung and ranks.running(wait=0.2) and not self._crew.trouble():
+                if self._stopping():
+                    folder.stop_request.touch()
+                if self._console:
+                    self._console.refresh()
+                if beat != (beat := folder.heartbeat.stat().st_mtime_ns):
+                    deadline = time.monotonic() + timeout
+                hung = time.monotonic() > deadline
+        finally:
+            ranks.end()
+        if folder.summary()["status"] != "running":
+            return None
+        if hung:
+            return Failure(f"the ranks hung for {timeout:g} s (launch.timeout)", False)
+        time.sleep(1.0 * (self.config.launch.nodes > 1))  # for the other nodes' word on why
+        causes = [cause for cause in (self._crew.trouble(), ranks.failure()) if cause]
+        return max(causes, key=lambda cause: cause.final)
+
+    def _fail(self, cause: str) -> None:
+        message = f"{cause} (log: {self.folder.logs / 'ranks.log'})"
+        step = max((row["step"] for row in self.folder.metrics.last_rows()[-1:]), default=0)
+        try:
+            self.folder.update_summary(status="failed", step=step, message=message)
+            Recorder(self.folder).event("failed", step, message, alert=True)
+        except OSError:
+            raise RunError(message) from None
+
+
+def _mark_running(folder: RunFolder) -> None:
+    config = folder.config()
+    folder.logs.mkdir(exist_ok=True)
+    facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
+    folder.update_summary(status="running", message=None, **facts)
+
+
+def spawn(folder: RunFolder, log: str, *arguments: str) -> int:
+    """Start a job's process in a session of its own, which no terminal can end. Returns its id."""
+    (folder.path / log).parent.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-P", "-m", "widthwise.launch.jobs.entry", str(folder.path), *arguments]
+    with (folder.path / log).open("ab") as out:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True).pid
+
+
+def announce(folder: RunFolder) -> None:
+    """A new command is in charge of the run."""
+    folder.halt_request.unlink(missing_ok=True)
+    folder.requeue_request.unlink(missing_ok=True)
+    folder.logs.mkdir(exist_ok=True)
+    provenance.note_command(folder)
+
+
+def run_job(folder: RunFolder) -> dict[str, Any]:
+    """Here, or else detached or under Slurm, and then the summary is that of a job just begun."""
+    launch, job = folder.config().launch, None
+    announce(folder)
+    if launch.engine == "slurm":
+        job = slurm.submit(folder, launch)
+    elif launch.detach:
+        write_record(folder, JobRecord.of_process(spawn(folder, slurm.LOG), logged=True))
+    else:
+        with stop_on_signal() as stopping:
+            return Job(folder, stopping).run()
+    _mark_running(folder)
+    return folder.summary() | {"slurm_id": job}

@@ -1,0 +1,109 @@
+"""One launch of a run's ranks on this node, through Accelerate."""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ...trainer.config import LaunchConfig
+from ...trainer.parallel import hardware
+from ...trainer.tracking.failure import Failure, failure_in
+from ...trainer.tracking.folder import RunFolder
+from ..processes import deaf_to
+from .network import Meeting, interface_towards
+
+# Given so that the user's own default Accelerate config is not read.
+_ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
+_OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
+
+
+def rank_command(launch: LaunchConfig, program: list[str], meeting: Meeting | None = None) -> list[str]:
+    """The command that runs `program`, a script or `-m MODULE` and its arguments, on every rank of this node."""
+    if launch.ranks == 1:
+        return [*deaf_to("USR1"), sys.executable, "-P", *program]
+    address, port, node = meeting or ("127.0.0.1", 0, 0)
+    # --multi_gpu is Accelerate's only way to start several ranks; ACCELERATE_USE_CPU makes them gloo's.
+    options = f"--multi_gpu --num_processes {launch.ranks} --num_machines {launch.nodes} --machine_rank {node}"
+    options += f" --main_process_ip {address} --main_process_port {port}"
+    agent = [sys.executable, "-P", "-m", "widthwise.launch.jobs.agent", "--config_file", str(_ACCELERATE_CONFIG)]
+    return [*deaf_to("USR1"), *agent, *options.split(), *program]
+
+
+def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> dict[str, str]:
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(_OUTER_JOB)}
+    environment["OMP_NUM_THREADS"] = str(launch.threads or max(1, hardware.cores() // (launch.nproc or 1)))
+    environment["PYTHONSAFEPATH"] = "1"  # a user's own files must not shadow modules
+    if interface := interface_towards(meeting.address if meeting else "127.0.0.1"):
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+        environment.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    if launch.device == "cpu":
+        environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    return environment
+
+
+class Ranks:
+    """The running processes. Their output goes to logs/ranks.log."""
+
+    def __init__(
+        self, folder: RunFolder, launch: LaunchConfig, gpus: str | None = None, meeting: Meeting | None = None
+    ) -> None:
+        self.log = folder.logs / (f"ranks-{meeting.node}.log" if meeting and meeting.node else "ranks.log")
+        self.failures: list[Failure] = []
+        self._family: set[psutil.Process] = set()
+        self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0
+        program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
+        self._process = subprocess.Popen(
+            rank_command(launch, program, meeting),
+            env=rank_environment(launch, meeting) | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is the job's to handle, not the launcher's
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        for line in self._process.stdout or ():
+            if failure := failure_in(line):
+                self.failures.append(failure)
+            with suppress(OSError), self.log.open("ab") as log:  # a full disk must not block the pipe
+                log.write(line)
+
+    def running(self, wait: float) -> bool:
+        # Noted now, because a killed launcher orphans them.
+        if sum(process.is_running() for process in self._family) < self._expected:
+            self._note_family()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(wait)
+            return False
+        return True
+
+    @property
+    def succeeded(self) -> bool:
+        return self._process.returncode == 0
+
+    def _note_family(self) -> None:
+        """Each rank has a session of its own, so they are found by descent."""
+        if self._process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                self._family.update(psutil.Process(self._process.pid).children(recursive=True))
+
+    def end(self) -> None:
+        """Kill whatever is left."""
+        self._note_family()
+        for process in self._family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.kill()
+        self._process.wait()
+        self._reader.join(5)
+
+    def failure(self) -> Failure:
+        """Why the ranks ended early. One rank's failure makes the others fail too, so the first counts."""
+        default = Failure(f"a rank died (exit code {self._process.returncode})", final=False)
+        return next((f for f in self.failures if f.final), self.failures[0] if self.failures else default)

@@ -1,0 +1,1 @@
+"""Commands that start, continue, prepare or upload a run."""

@@ -1,0 +1,1 @@
+"""The batch size: the gradient noise scale, and the ramp that follows it."""

@@ -1,0 +1,102 @@
+"""Checkpoints: one safetensors file a shard, state.json, and a manifest of sizes and hashes.
+
+A checkpoint is written in a hidden folder that is renamed when whole, so a folder with a step's name is
+either complete or was damaged later. Each file's header gives the first row of each tensor's part, so any
+number of ranks can read what any other number wrote.
+"""
+
+import hashlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import files
+from ..batch.progress import Progress
+
+if TYPE_CHECKING:  # only loading needs torch, and a launcher does without
+    from torch import Tensor
+
+    from ..parallel.world import World
+
+VERSION = 1
+_MANIFEST = "manifest.json"
+_STATE = "state.json"
+
+
+def fingerprint(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One checkpoint's folder. Nothing else knows the names of its files."""
+
+    path: Path
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / _MANIFEST).is_file()
+
+    def manifest(self) -> str:
+        """It tells this checkpoint from any other, even one of the same step."""
+        return (self.path / _MANIFEST).read_text()
+
+    def state(self) -> dict[str, Any]:
+        return files.read_json(self.path / _STATE, VERSION)
+
+    def progress(self) -> Progress:
+        return Progress(**self.state()["progress"])
+
+    def shard(self, rank: int) -> Path:
+        return self.path / f"shard-{rank:05}.safetensors"
+
+    def draft(self) -> "Checkpoint":
+        """Where it is written, before it is published."""
+        return Checkpoint(self.path.with_name(f".{self.path.name}.partial"))
+
+    def publish(self, shards: dict[str, Any], state: dict[str, Any]) -> None:
+        """Complete the draft, given its shards' fingerprints by name, and rename it."""
+        draft = self.draft().path
+        files.write_json(draft / _STATE, VERSION, state)
+        files.write_json(draft / _MANIFEST, VERSION, {"files": {**shards, _STATE: fingerprint(draft / _STATE)}})
+        files.sync(draft)
+        draft.rename(self.path)
+        files.sync(self.path.parent)
+
+    def corruption(self, world: "World | None" = None) -> str | None:
+        """What is wrong with it, if anything. The ranks of `world` share the hashing and agree on the answer."""
+        found, (rank, ranks) = "", (world.rank, world.size) if world else (0, 1)
+        try:
+            for name, expected in list(self._listed().items())[rank::ranks]:
+                if not (self.path / name).is_file():
+                    found = f"{name} is missing"
+                elif (size := (self.path / name).stat().st_size) != expected["bytes"]:
+                    found = f"{name} has {size:,} bytes, not {expected['bytes']:,}"
+                elif fingerprint(self.path / name) != expected:
+                    found = f"{name} does not match its hash"
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            found = f"{_MANIFEST} is missing or unreadable"
+        findings = [text.decode() for text in world.gather_bytes(found.encode())] if world else [found]
+        return "; ".join(sorted(set(findings) - {""})) or None
+
+    def load(self, tensors: "dict[str, Tensor]") -> None:
+        """Fill this rank's rows of each tensor, from whichever files hold them."""
+        from .tensors import _fill
+
+        _fill(tensors, [self.path / name for name in self._listed().keys() - {_STATE}], self.path)
+
+    def copied_to(self, path: Path) -> "Checkpoint":
+        """By hard links where it can. The copy outlives a live run's deleting the original."""
+        copy = Checkpoint(path)
+        if not path.exists():
+            shutil.rmtree(copy.draft().path, ignore_errors=True)
+            linkable = self.path.stat().st_dev == path.parent.stat().st_dev
+            shutil.copytree(self.path, copy.draft().path, copy_function=os.link if linkable else shutil.copy2)
+            copy.draft().path.rename(path)
+        return copy
+
+    def _listed(self) -> dict[str, Any]:
+        return files.read_json(self.path / _MANIFEST, VERSION)["files"]

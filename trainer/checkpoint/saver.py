@@ -1,0 +1,90 @@
+"""Writes checkpoints in the background, with every rank taking part."""
+
+import json
+import shutil
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .. import files
+from ..errors import RunError
+from ..optim.shards import local
+from ..parallel import fsdp
+from ..parallel.world import World
+from ..tracking.folder import RunFolder
+from ._files import Checkpoint, fingerprint
+
+
+class Saver:
+    """Copies the state to host memory, and writes it while training goes on. One save at a time."""
+
+    def __init__(self, folder: RunFolder, keep: int, world: World) -> None:
+        self._folder, self._keep, self._world = folder, keep, world
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def start(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], spare: Collection[int]) -> None:
+        """Begin a save. Once it is whole, old checkpoints are deleted, but for the steps in `spare`."""
+        self.wait()
+        own = {name: t for name, t in tensors.items() if fsdp.is_first_copy(t, self._world)}
+        parts = {name: local(t).detach().to("cpu", copy=True) for name, t in own.items()}
+        first_rows = {name: str(fsdp.held_rows(t).start) for name, t in own.items()}
+        self._pending = self._writer.submit(self._write, step, parts, first_rows, state, spare)
+
+    def wait(self) -> None:
+        """Block until the save in hand is whole, or raise why it failed."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def check(self) -> None:
+        """Raise if the save in hand has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _write(
+        self,
+        step: int,
+        parts: dict[str, Tensor],
+        first_rows: dict[str, str],
+        state: dict[str, Any],
+        spare: Collection[int],
+    ) -> None:
+        final = Checkpoint(self._folder.checkpoint(step))
+        draft = final.draft()
+        receipt: dict[str, Any] = {}
+        try:
+            draft.path.mkdir(parents=True, exist_ok=True)
+            if parts:
+                path = draft.shard(self._world.rank)
+                save_file(parts, path, metadata=first_rows)
+                files.sync(path)
+                receipt[path.name] = fingerprint(path)
+        except (OSError, SafetensorError) as error:
+            receipt = {"error": str(error)}
+        listed: dict[str, Any] = {}
+        for theirs in self._world.gather_bytes(json.dumps(receipt).encode()):
+            listed |= json.loads(theirs)
+        failure = listed.get("error", "")
+        if self._world.is_main:
+            try:
+                if not failure:
+                    final.publish(listed, state)
+                    self._retire(spare)
+            except OSError as error:
+                failure = str(error)
+            shutil.rmtree(draft.path, ignore_errors=True)
+        if failure := self._world.gather_bytes(failure.encode())[0].decode():
+            raise RunError(
+                f"the checkpoint of step {step} could not be written: {failure}. Earlier checkpoints are "
+                f"intact. Free space in {final.path.parent} or lower checkpoint.keep, then resume."
+            )
+
+    def _retire(self, spare: Collection[int]) -> None:
+        for step in self._folder.checkpoint_steps()[: -self._keep]:
+            if step not in spare:
+                self._folder.delete_checkpoint(step)

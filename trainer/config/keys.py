@@ -1,0 +1,274 @@
+"""A run's resolved settings, as frozen dataclasses. conf/config.yaml has the defaults and their meanings.
+
+Each key is declared here once: its type, its bounds, and its traits, such as whether a resume may change it.
+A key added after a release needs a default here that keeps older run folders behaving as they did.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Le, Lt, MinLen
+from pydantic import ConfigDict, with_config
+
+from ...model.shape import Count, Positive, Shape, Text, Trait
+
+NonNegative = Annotated[float, Ge(0)]
+Whole = Annotated[int, Ge(0)]
+Beta = Annotated[float, Ge(0), Lt(1)]
+Share = Annotated[float, Gt(0), Le(1)]
+
+strictly = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    root: Annotated[str, Trait.TEXT]
+    name: Text
+    dir: Text
+
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of data.train or data.val. What it leaves unset comes from the `data` section."""
+
+    path: str
+    weight: Positive | None = None
+    name: str | None = None
+    format: Format | None = None
+    encoding: str | None = None
+    text_column: str | None = None
+    separator: str | None = None
+    quoted: bool | None = None
+    skip_lines: Whole | None = None
+    config: str | None = None
+    split: str | None = None
+    max_tokens: Count | None = None
+
+
+Sources = str | Annotated[tuple[str | Source, ...], MinLen(1)] | None
+
+
+@strictly
+@dataclass(frozen=True)
+class DataConfig:
+    """A resume or a branch may change where the data is, if its tokens stay the same."""
+
+    train: Annotated[Sources, Trait.TEXT | Trait.RESUME | Trait.BRANCH]
+    val: Annotated[Sources, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL]
+    val_fraction: Annotated[float, Gt(0), Lt(1), Trait.RESUME | Trait.BRANCH | Trait.EVAL]
+    tokenizer: Annotated[str, Trait.TEXT]
+    encoding: Annotated[str, Trait.EVAL]
+    text_column: Annotated[str | None, Trait.TEXT | Trait.EVAL]
+    cache: Annotated[str | None, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL | Trait.INCIDENTAL]
+    weights: tuple[Positive, ...] | None = None
+    format: Annotated[Format | None, Trait.EVAL] = None
+    separator: Annotated[str | None, Trait.TEXT | Trait.EVAL] = None
+    quoted: Annotated[bool, Trait.EVAL] = True
+    skip_lines: Annotated[Whole, Trait.EVAL] = 0
+    config: Annotated[str | None, Trait.TEXT | Trait.EVAL] = None
+    split: Annotated[str, Trait.TEXT] = "train"
+    val_split: Annotated[str, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL] = "validation"
+    max_tokens: Annotated[Count | None, Trait.EVAL] = None
+    vocab_size: Annotated[int, Ge(258)] = 8192
+    end_token: Text = None
+    mask_documents: Annotated[bool, Trait.EVAL] = False
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Annotated[Count, Trait.RESUME]
+    tokens: Annotated[Count | None, Trait.RESUME]
+    batch_size: Count
+    micro_batch_size: Annotated[Count | None, Trait.RESUME | Trait.BRANCH | Trait.EVAL]
+    stop_after: Annotated[Count | None, Trait.RESUME]
+    attention: Annotated[Literal["auto", "cudnn", "flash", "efficient", "math"], Trait.RESUME]
+    branch_from: Text = None
+    branch_v_scale: Positive = 1.0
+    until_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class NoiseConfig:
+    enabled: bool = False
+    preconditioned: bool = False
+    every: Count = 8
+    window: Count | None = None
+
+
+@dataclass(frozen=True)
+class RampConfig:
+    schedule: tuple[tuple[Positive, Count], ...] | None = None
+    follow: bool = False
+    multiple: Positive = 1.0
+    max_batch_size: Count | None = None
+    lr_exponent: Annotated[float, Ge(0), Le(1)] = 0.5
+
+    @property
+    def on(self) -> bool:
+        return bool(self.schedule or self.follow)
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    algorithm: Literal["adamw", "adam_l2", "momentum", "sgd"]
+    lr: Annotated[Positive, Trait.RESUME]
+    embedding_lr_mult: Positive
+    beta1: Beta
+    beta2: Annotated[Beta, Trait.RESUME]
+    eps: Positive
+    weight_decay: Annotated[NonNegative, Trait.RESUME]
+    clip: Annotated[NonNegative | None, Trait.RESUME]
+
+    def __post_init__(self) -> None:
+        product = self.lr * max(1.0, self.embedding_lr_mult) * self.weight_decay
+        if product >= 1:
+            raise ValueError(f"optim.lr x optim.weight_decay is {product:g} and must be under 1; lower one")
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    kind: Literal["cosine", "wsd"]
+    warmup: NonNegative | None
+    floor: Share
+    decay_fraction: Share
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    sharding: Annotated[Literal["full", "hybrid", "replicated"], Trait.RETUNE]
+    shard_size: Annotated[Count | None, Trait.RETUNE]
+    reshard_after_forward: bool | Literal["auto"]
+    activation_checkpointing: bool | Literal["selective"] | None
+    checkpointed_blocks: Annotated[Count | None, Trait.INCIDENTAL] = None
+    reshard_after_backward: Annotated[bool | None, Trait.INCIDENTAL] = None
+    reduce_each_micro_batch: Annotated[bool | None, Trait.INCIDENTAL] = None
+    tune: Annotated[bool, Trait.INCIDENTAL | Trait.RETUNE] = False
+    chosen: Annotated[tuple[str, ...], Trait.INCIDENTAL] = ()  # the keys that tuning set, and may set again
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: Whole | None
+    tokens: Annotated[Count, Trait.BRANCH | Trait.EVAL]
+    sample_tokens: Whole
+    prompt: Text
+    sample_every: Whole | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Whole | None
+    minutes: Positive | None
+    keep: Count
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: Count
+    layers_every: Whole | None
+
+
+@dataclass(frozen=True)
+class HealthConfig:
+    enabled: bool
+    patience: Annotated[int, Ge(10)]
+    max_rewinds: Whole
+    skip_batches: Whole
+    forget_after: Whole
+    lr_factor: Share
+    clip_factor: Share
+    lower_beta2: bool
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Annotated[Literal["auto", "online", "offline", "disabled"], Trait.RESUME]
+    project: str
+    entity: str | None
+    group: str | None
+    checkpoints: Annotated[Literal["none", "last", "all"], Trait.RESUME] = "none"
+
+
+@dataclass(frozen=True)
+class Fp8Config:
+    scaling: Literal["dynamic", "delayed"]
+    history: Count
+    emulate: bool
+
+
+@dataclass(frozen=True)
+class ProfileConfig:
+    steps: Whole | tuple[Count, Count] | None
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    device: Annotated[Literal["auto", "cpu", "cuda"], Trait.RETUNE]
+    nproc: Annotated[Count | None, Trait.RETUNE]
+    nodes: Annotated[Count, Trait.RETUNE]
+    threads: Count | None
+    timeout: Positive
+    max_restarts: Whole
+    detach: bool = False
+    address: Text = None
+    port: Annotated[int, Ge(1), Lt(65535)] | None = None
+    node_rank: Whole = 0
+    engine: Literal["local", "slurm"] = "local"
+    partition: Text = None
+    account: Text = None
+    gpus: Annotated[str | None, Trait.RETUNE] = None
+    cpus: Count | None = None
+    time: Text = None
+    grace: Annotated[int, Ge(1), Le(65535)] | None = None
+    setup: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    dry_run: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return (self.nproc or 1) * self.nodes
+
+
+@strictly
+@dataclass(frozen=True)
+class Config:
+    seed: Annotated[int, Ge(0), Lt(2**63)]
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], Trait.EVAL | Trait.SAMPLE | Trait.RETUNE]
+    compile: Annotated[bool | Literal["auto"], Trait.RESUME | Trait.BRANCH | Trait.RETUNE]
+    deterministic: Annotated[bool, Trait.RESUME]
+    run: Annotated[RunConfig, Trait.INCIDENTAL]
+    model: Shape
+    data: DataConfig
+    train: TrainConfig
+    optim: OptimConfig
+    schedule: ScheduleConfig
+    parallel: Annotated[ParallelConfig, Trait.ANY_COMMAND]
+    eval: Annotated[EvalConfig, Trait.RESUME]
+    checkpoint: Annotated[CheckpointConfig, Trait.RESUME | Trait.INCIDENTAL]
+    health: Annotated[HealthConfig, Trait.RESUME]
+    log: Annotated[LogConfig, Trait.RESUME | Trait.INCIDENTAL]
+    wandb: Annotated[WandbConfig, Trait.BRANCH | Trait.INCIDENTAL]
+    launch: Annotated[LaunchConfig, Trait.ANY_COMMAND | Trait.INCIDENTAL]
+    fp8: Fp8Config
+    profile: Annotated[ProfileConfig, Trait.RESUME | Trait.INCIDENTAL]
+    noise: Annotated[NoiseConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=NoiseConfig)
+    ramp: RampConfig = field(default_factory=RampConfig)
+
+    @property
+    def largest_batch(self) -> int:
+        first = self.train.batch_size
+        if self.ramp.follow:
+            return max(first, self.ramp.max_batch_size or 8 * first)
+        return max([first, *(size for _, size in self.ramp.schedule or ())])
+
+    @property
+    def data_ranks(self) -> int:
+        """The ranks that read different sequences, as `World.data_size` counts them."""
+        return self.launch.ranks
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.train.batch_size * self.model.seq_len

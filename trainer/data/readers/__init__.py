@@ -1,0 +1,1 @@
+"""Files in each format to the text of their documents."""

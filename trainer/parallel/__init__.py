@@ -1,0 +1,1 @@
+"""How work is spread over the ranks: FSDP2, micro-batches, memory and the hardware."""

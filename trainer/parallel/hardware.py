@@ -1,0 +1,107 @@
+"""What the cards can do, and what this machine has. Imports torch only to look at a GPU."""
+
+import os
+import platform
+import resource
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    marks: tuple[str, ...]  # words in the name that the driver reports
+    memory_gib: float  # as the driver reports it
+    tflops: float  # dense 16-bit datasheet rate
+    capability: tuple[int, int]
+    link: float = 20e9  # bytes a second that collectives are assumed to reach within a node; by default over PCIe
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+
+# The first match wins, so a variant stands before its plain name.
+CARDS = (
+    Card("b200", ("B200",), 178.4, 2250, (10, 0), 600e9),
+    Card("h200-nvl", ("H200", "NVL"), 139.8, 835, (9, 0)),
+    Card("h200", ("H200",), 139.8, 989, (9, 0), 300e9),
+    Card("h100-nvl", ("H100", "NVL"), 93.1, 835, (9, 0)),
+    Card("h100-pcie", ("H100", "PCIE"), 79.1, 756, (9, 0)),
+    Card("h100", ("H100",), 79.1, 989, (9, 0), 300e9),
+    Card("a100-40gb", ("A100", "40GB"), 39.4, 312, (8, 0), 200e9),
+    Card("a100", ("A100",), 79.1, 312, (8, 0), 200e9),
+    Card("l40s", ("L40S",), 44.4, 362, (8, 9)),
+    Card("l4", ("L4",), 22.0, 121, (8, 9)),
+    Card("rtx4090", ("RTX", "4090"), 23.5, 165, (8, 9)),
+    Card("rtx3090", ("RTX", "3090"), 23.5, 71, (8, 6)),
+    Card("v100", ("V100", "32GB"), 31.7, 125, (7, 0), 100e9),
+    Card("t4", ("T4",), 14.6, 65, (7, 5)),
+)
+
+
+def card_named(device_name: str) -> Card | None:
+    words = set(device_name.upper().replace("-", " ").split())
+    # A MIG slice has an unknown share of its card.
+    return next((card for card in CARDS if words.issuperset(card.marks) and "MIG" not in words), None)
+
+
+def mfu(tokens_per_s: float, flops_per_token: int, device_name: str, devices: int) -> float | None:
+    """Model FLOPs utilisation, or None for a device whose peak rate is not in the table."""
+    card = card_named(device_name)
+    return tokens_per_s * flops_per_token / (card.tflops * 1e12 * devices) if card else None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_name(device_type: str) -> str:
+    if device_type != "cuda":
+        return "cpu"
+    import torch
+
+    return torch.cuda.get_device_name()
+
+
+def installed_card() -> Card:
+    """This machine's first GPU, as its driver describes it. Its rate is 0 if it is not in the table."""
+    import torch
+
+    found = torch.cuda.get_device_properties(0)
+    card = Card(found.name, (), found.total_memory / 2**30, 0, (found.major, found.minor))
+    known = card_named(found.name)
+    return replace(card, tflops=known.tflops, link=known.link) if known else card
+
+
+def processor(threads: int) -> str:
+    import torch
+
+    return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, {threads} threads"
+
+
+def has_bf16(device_type: str) -> bool:
+    """Whether bf16 runs on units made for it. Emulated, it is several times slower than fp32."""
+    if device_type == "cuda":
+        return installed_card().has_bf16
+    return sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def peak_memory(device_type: str) -> int:
+    """Bytes at this process's peak: of tensors on a GPU, of resident memory on a CPU."""
+    import torch
+
+    if device_type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,164 @@
+"""Text to token ids and back: raw bytes, or any tokenizer of the `tokenizers` library."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from .errors import UserError
+from .hub import fetched
+
+END = "<|endoftext|>"
+_USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_KEPT_SETTINGS = ("bos_token", "pad_token", "unk_token", "chat_template")
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+class ByteTokenizer:
+    """Ids 0 to 255 are the bytes of UTF-8. Id 256 ends a document, and no text can spell it."""
+
+    name = fingerprint = "bytes"
+    vocab_size = 257
+    end = 256
+    unknown = None
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), dtype=np.uint8)
+
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self.encode(text) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Text for people to read: the end of a document shows as a blank line."""
+        return b"".join(b"\n\n" if i == self.end else bytes([i]) for i in ids).decode(errors="replace")
+
+    def bytes_in(self, ids: np.ndarray) -> int:
+        return int((ids != self.end).sum())
+
+    def standard(self) -> "LibraryTokenizer":
+        """The same ids, as a byte-level BPE with no merges."""
+        # That alphabet keeps the printable bytes as themselves, and gives the others letters from 256 on.
+        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        borrowed = (letter for letter in letters if ord(letter) > 255)
+        vocab = {chr(byte) if chr(byte) in letters else next(borrowed): byte for byte in range(256)}
+        return LibraryTokenizer(self.name, byte_level(tokenizers.models.BPE(vocab, []), words=False))
+
+
+def byte_level(model: tokenizers.models.Model, words: bool = True) -> tokenizers.Tokenizer:
+    inner = tokenizers.Tokenizer(model)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=words)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return inner
+
+
+def _spelling(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+class LibraryTokenizer:
+    """`settings` is a tokenizer_config.json. A tokenizer with no end token is given one."""
+
+    def __init__(self, name: str, inner: tokenizers.Tokenizer, settings: dict[str, Any] | None = None) -> None:
+        self.name, self._inner, settings = name, inner, settings or {}
+        inner.no_truncation()
+        inner.no_padding()
+        if getattr(inner.model, "dropout", None):
+            inner.model.dropout = None
+        usual = (token for token in _USUAL_ENDS if inner.token_to_id(token) is not None)
+        end = _spelling(settings.get("eos_token")) or next(usual, END)
+        if not any(token.content == end and token.special for token in inner.get_added_tokens_decoder().values()):
+            inner.add_special_tokens([end])
+        inner.encode_special_tokens = True
+        self._settings = {key: _spelling(settings[key]) for key in _KEPT_SETTINGS if settings.get(key)}
+        self._settings |= {"eos_token": end, "tokenizer_class": "PreTrainedTokenizerFast"}
+        self.end: int = inner.get_vocab()[end]
+        self.vocab_size: int = max(inner.get_vocab().values()) + 1
+        model = json.loads(inner.to_str())["model"]
+        self.unknown = inner.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        added = inner.get_added_tokens_decoder()
+        self._controls = {i: token.content for i, token in added.items() if token.special and i != self.unknown}
+        self._is_control = np.isin(np.arange(self.vocab_size), list(self._controls))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self._inner.to_str()}{self._settings}".encode()).hexdigest()
+
+    def encode(self, text: str) -> np.ndarray:
+        """On this thread, so that it does not wait behind a batch."""
+        return self._ids([self._inner.encode(text, add_special_tokens=False)])[0]
+
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """On all cores."""
+        return self._ids(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+
+    def _ids(self, encoded: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
+        each = [np.array(one.ids, dtype=np.uint32) for one in encoded]
+        if each and self._is_control[np.concatenate(each)].any():
+            return [np.array([part for i in ids.tolist() for part in self._as_text(i)], np.uint32) for ids in each]
+        return each
+
+    def _as_text(self, token: int) -> list[int]:
+        """Some vocabularies hold a control token as an ordinary piece too. From text, it is spelled out."""
+        letters = [self._inner.token_to_id(letter) for letter in self._controls.get(token, "")]
+        if None not in letters:
+            return letters or [token]  # type: ignore[return-value]
+        if self.unknown is None:
+            raise UserError(f"the text holds {self._controls[token]}, which {self.name} cannot spell as text")
+        return [self.unknown]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = self._inner.decode([int(i) for i in ids], skip_special_tokens=False)
+        return text.replace(self._settings["eos_token"], "\n\n")
+
+    def bytes_in(self, ids: np.ndarray) -> int:
+        """Of the text that the ids stand for."""
+        text_ids = ids[ids != self.end].tolist()
+        if isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):  # exact, even inside a character
+            return sum(len(self._inner.id_to_token(i) or "") for i in text_ids)
+        return len(self._inner.decode(text_ids, skip_special_tokens=False).encode())
+
+    def standard(self) -> "LibraryTokenizer":
+        return self
+
+    def save(self, folder: Path, as_trained: bool = False) -> None:
+        """For `load_tokenizer` and for transformers. `as_trained`: it adds no start token, and obeys none in text."""
+        inner, settings = self._inner, dict(self._settings)
+        if as_trained:
+            inner = tokenizers.Tokenizer.from_str(json.dumps(json.loads(inner.to_str()) | {"post_processor": None}))
+            settings = {key: value for key, value in settings.items() if key != "chat_template"}
+            settings |= {"split_special_tokens": True, "pad_token": settings.get("pad_token", settings["eos_token"])}
+        folder.mkdir(parents=True, exist_ok=True)
+        inner.save(str(folder / FILES[0]))
+        (folder / FILES[1]).write_text(json.dumps(settings, indent=2))
+
+
+Tokenizer = ByteTokenizer | LibraryTokenizer
+
+
+def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
+    """`name` is bytes, a tokenizer.json, a folder or a run that holds one, or a name on the hub."""
+    if name == ByteTokenizer.name:
+        return ByteTokenizer()
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = fetched("data.tokenizer", name, FILES, "bytes, bpe, a tokenizer.json, a run's folder or a hub name")
+    if path.is_dir():
+        path = (path / "tokenizer" if (path / "tokenizer").is_dir() else path) / FILES[0]
+    if not path.is_file():
+        raise UserError(f"data.tokenizer: {name} has no tokenizer.json")
+    try:
+        inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        beside, template = (path.with_name(file) for file in FILES[1:])
+        settings = json.loads(beside.read_bytes()) if path.name == FILES[0] and beside.exists() else {}
+    except Exception as error:  # tokenizers raises no narrower kind
+        raise UserError(f"data.tokenizer: {path} is not a tokenizer.json: {error}") from None
+    if template.exists():
+        settings["chat_template"] = template.read_text("utf-8")
+    if end_token is not None and inner.token_to_id(end_token) is None:
+        raise UserError(f"data.end_token: {name} has no token {end_token!r}")
+    return LibraryTokenizer(name, inner, settings | ({"eos_token": end_token} if end_token else {}))
