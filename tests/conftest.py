@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-# Test files run side by side, one core each.
+# Test files run side by side, with one thread each.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Read once, at import. Only the `hub` fixture goes online, and it fills the developer's own model cache.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -14,7 +14,7 @@ os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
 # The slowest first, so that no worker is left with a long file at the end.
-SLOW_FILES = ("test_slurm", "test_ranks", "test_survival", "test_studies", "test_wandb", "test_nodes", "test_compile")
+SLOW_FILES = ("test_slurm", "test_ranks", "test_survival", "test_use", "test_wandb", "test_studies", "test_nodes")
 
 
 def pytest_collection_modifyitems(items):

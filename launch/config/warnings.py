@@ -25,8 +25,8 @@ def _padding(config: Config) -> list[str]:
     else:
         advice = f"Use a train.micro_batch_size that divides {each}, or a batch of {stage.passes * stage.rows * ranks}"
     return [
-        f"a batch of {size} on {ranks} rank{'s' if ranks > 1 else ''}, each {stage.passes} x {stage.rows} sequences, is "
-        f"{stage.padding(ranks):.0%} padding, which takes as long as text. {advice}."
+        f"a batch of {size} on {ranks} rank{'s' if ranks > 1 else ''}, each {stage.passes} x {stage.rows} sequences, "
+        f"is {stage.padding(ranks):.0%} padding, which takes as long as text. {advice}."
     ]
 
 

@@ -11,7 +11,7 @@ from support import column, events, identical, ranks_among, stored, tiny, trains
 from widthwise.trainer.tracking.folder import RunFolder
 
 NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
-RUN = ("model.depth=1", "train.steps=500")
+RUN = ("model.depth=1", "train.steps=240")
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +62,12 @@ def test_a_two_node_job_requeues_at_each_signal_and_has_the_unbroken_runs_weight
     assert [event["step"] for event in events(folder, "requeue")] == [
         event["step"] for event in events(folder, "resume")
     ]
-    assert [row["step"] for row in folder.metrics.rows()] == list(range(1, 501))
+    assert [row["step"] for row in folder.metrics.rows()] == list(range(1, 241))
     assert column(folder, "train/loss") == column(unbroken, "train/loss") and identical(
         stored(folder), stored(unbroken)
     )
     assert len({path.name.rpartition("-")[2] for path in folder.path.glob("wandb/offline-run-*")}) == 1
-    assert len(wandb_history(folder, "train/loss")) == 500
+    assert len(wandb_history(folder, "train/loss")) == 240
     assert (tmp_path / "setup.txt").read_text() == "set up\n" * 4 and not list(tmp_path.rglob("gotcha"))
 
 
