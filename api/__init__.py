@@ -13,7 +13,7 @@ from ._commands import (
     coord_check,
     critical_batch,
     dashboard,
-    eval,
+    eval,  # noqa: F401 (left out of __all__, where it would hide Python's own)
     export,
     logs,
     plan,
@@ -45,7 +45,6 @@ __all__ = [
     "coord_check",
     "critical_batch",
     "dashboard",
-    "eval",
     "export",
     "load_run",
     "logs",

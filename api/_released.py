@@ -87,7 +87,9 @@ def _add_moved_names(module: ModuleType, released_path: str) -> None:
                 return getattr(importlib.import_module(f"widthwise.{path}"), new_name or name)
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
-    vars(module)["__getattr__"] = moved
+    own = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+    rows = [names.split() for old, names, _ in _MOVED if f"widthwise.{old}" == released_path and names != "*"]
+    vars(module).update(__getattr__=moved, __all__=[*own, *(name for names in rows for name in names)])
 
 
 class _MovedModule(SourceFileLoader):

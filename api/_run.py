@@ -18,6 +18,10 @@ class Run:
 
     path: Path
 
+    def __str__(self) -> str:
+        """So that the commands take it as they take a run's folder."""
+        return str(self.path)
+
     @property
     def _folder(self) -> "RunFolder":
         from .trainer.tracking.folder import RunFolder

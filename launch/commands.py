@@ -107,7 +107,9 @@ def _look(args: Namespace) -> Outcome:
     from .runs.upload import upload
 
     result = upload(folders)
-    return Outcome(result, "\n".join(f"Uploaded {path}" for path in result["uploaded"]) or "W&B has every run already.")
+    return Outcome(
+        result, "\n".join(f"Uploaded {path}" for path in result["uploaded"]) or "There was nothing to upload."
+    )
 
 
 def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
@@ -149,6 +151,18 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             return Outcome(result, describe_spikes(result))
 
 
+def _shown_config(command: str, request: Request) -> dict[str, Any]:
+    """For `train`, the values that the run would use. The other commands put defaults of their own beneath them."""
+    from .config.resolve import resolved_values
+
+    values = compose(request)
+    try:
+        return resolved_values(request) if command == "train" else values
+    except UserError as error:
+        say(f"warning: these are the values as given, since a run would stop here: {error}")
+        return values
+
+
 def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     if "cfg" not in args:
         return _on_stored(args, overrides)
@@ -156,9 +170,7 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     for warning in () if vars(args).get("multirun") else overruled(request):
         say(f"warning: {warning}")
     if args.cfg:
-        from .config.resolve import resolved_values
-
-        values = resolved_values(request) if args.command == "train" else compose(request)
+        values = _shown_config(args.command, request)
         return Outcome(values, as_yaml(values).rstrip())
     match args.command:
         case "train":

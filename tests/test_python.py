@@ -30,7 +30,7 @@ def test_a_function_returns_what_json_prints(tmp_path, text, capsys):
     with ThreadPoolExecutor() as pool:  # as a notebook's background job would
         summary = pool.submit(widthwise.train, *tiny(f"data.train={text}", f"run.dir={tmp_path / 'run'}")).result()
     assert summary["status"] == "finished" and summary == widthwise.load_run(tmp_path / "run").summary()
-    found = widthwise.sample(tmp_path / "run", prompt="-the", tokens=5, top_k=None)
+    found = widthwise.sample(widthwise.load_run(tmp_path / "run"), prompt="-the", tokens=5, top_k=None)
     assert found == support.widthwise("sample", summary["dir"], "--prompt=-the", "--tokens", 5)[0]
     assert widthwise.plan("model=1b", "plan.gpus=8") == support.widthwise("plan", "model=1b", "plan.gpus=8")[0]
     assert capsys.readouterr().out == ""

@@ -156,6 +156,8 @@ def _saved_by_a_run(request: Request) -> Config | None:
     path = Path(request.config_dir or ".", f"{(request.config_name or '').removesuffix('.yaml')}.yaml")
     if not (request.config_name and path.is_file() and path.read_bytes().startswith(b"version:")):
         return None
+    if "experiment" in request.keys():  # noqa: SIM118
+        raise UserError(f"{path} sets every key, so an experiment would change nothing; give its keys as overrides")
     saved = reopened(read_config(path))
     return replace(
         saved,

@@ -61,7 +61,9 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
     if unknown := set(config.parallel.chosen) - _tuning.UNSET.keys():
         raise UserError(f"parallel.chosen is filled in by tuning, which never sets {min(unknown)}; leave it empty")
     if config.model.vocab_size < vocab:
-        raise UserError(f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids")
+        raise UserError(
+            f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids; set it to null"
+        )
     train = config.train
     if train.tokens is not None:
         train = replace(train, steps=math.ceil(train.tokens / config.batch_tokens), tokens=None)
@@ -146,16 +148,17 @@ def _open_to(changes: Values, saved: Config, before: Values) -> Config:
 
 
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
-    """A run's config with those dotted keys changed. Only keys that begin as one of `may_change` can be."""
+    """A run's config with those dotted keys changed. `may_change` lists the keys that can be, or their beginnings."""
     before, changes = flatten(asdict(saved)), dict(changes)
     if group := changes.pop("launch", None):  # the place changes, and the rest stays
         chosen = compose(Request((f"launch={group}",)))["launch"]
         changes = {f"launch.{key}": chosen[key] for key in ("engine", "device", "nproc", "nodes")} | changes
+    prefixes = tuple(entry for entry in may_change if entry not in before)
     values = asdict(_open_to(changes, saved, before))
     for key, value in changes.items():
         if key not in before:
             raise UserError(unknown_key(key, before))
-        if value != files.finite(before[key]) and not key.startswith(may_change):
+        if value != files.finite(before[key]) and key not in may_change and not key.startswith(prefixes):
             raise UserError(
                 f"{key} is {before[key]} in this run and cannot become {value} {where}; start a new run for that"
             )

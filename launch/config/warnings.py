@@ -37,6 +37,11 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             f"next to no warm-up at optim.lr={optim.lr:g}: Adam's first steps are full-sized and can wreck "
             "the model. Leave schedule.warmup unset."
         )
+    if (config.schedule.warmup or 0) > config.train.steps:
+        found.append(
+            f"the warm-up of {config.schedule.warmup:g} steps is longer than the run, which never reaches optim.lr. "
+            "Use schedule.warmup=null."
+        )
     if optim.algorithm.startswith("adam") and optim.lr > 5 * (usual := usual_rate(config.model)):
         found.append(f"optim.lr={optim.lr:g} is far above this model's usual {usual / 2:.2g}. Try `widthwise sweep`.")
     if optim.algorithm == "adam_l2" and optim.weight_decay:

@@ -39,9 +39,9 @@ def _caught_up(folder: RunFolder) -> bool:
         if standing_now(folder)["alive"]:
             say(f"{folder.path} is still running, so it is left for later")
             return False
-        if wandb_mirror.was_cut_off(folder):
+        if cut_off := wandb_mirror.was_cut_off(folder):
             _set_aside_unsent(folder)
-        if wandb_mirror.is_behind(folder):
+        if cut_off or wandb_mirror.is_behind(folder):
             command = [sys.executable, "-P", "-m", wandb_mirror.__name__, str(folder.path), "--offline"]
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
     except (*DAMAGE, subprocess.CalledProcessError) as error:

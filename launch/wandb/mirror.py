@@ -48,8 +48,7 @@ def is_behind(folder: RunFolder) -> bool:
 
 def was_cut_off(folder: RunFolder) -> bool:
     """Whether the W&B process of any launch was killed."""
-    killed = "open_since" in _bookmark(folder) or (folder.path / CUT_OFF).exists()
-    return killed and folder.config().wandb.mode != "disabled"
+    return "open_since" in _bookmark(folder) or (folder.path / CUT_OFF).exists()
 
 
 def start_over(folder: RunFolder) -> None:

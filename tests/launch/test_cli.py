@@ -143,6 +143,8 @@ def test_the_shown_config_is_the_one_that_would_run_and_a_reader_may_leave(capsy
     assert main(["train", "--cfg", "job", "train.tokens=1024000"]) == 0
     shown = yaml.safe_load(capsys.readouterr().out)
     assert (shown["train"]["steps"], shown["schedule"]["warmup"], shown["model"]["vocab_size"]) == (500, 100, 257)
+    assert main(["train", "--cfg", "job", "data.tokenizer=nowhere.json"]) == 0
+    assert "tokenizer: nowhere.json" in (shown := capsys.readouterr()).out and "values as given" in shown.err
     with subprocess.Popen([*CLI, "train", "--cfg", "job"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b"" and process.wait() == 0
@@ -154,6 +156,7 @@ def test_a_saved_config_is_launched_again_as_a_new_run(tmp_path, text):
     second = RunFolder(tmp_path / "again")
     assert again["step"] == 20 and second.config().eval.prompt == first.config().eval.prompt == "${a} b"
     assert column(first, "train/loss").items() <= column(second, "train/loss").items()
+    assert main(["train", "-cd", str(first.path), "-cn", "config", "experiment=transfer"]) == 2
     released = Path(__file__).parents[1] / "released" / "v1" / "run"
     wider = requested(Request(("model.width=16",), str(released), "config.yaml"))
     assert (wider.model.width, wider.train.steps, wider.run.dir) == (16, 12, None)

@@ -100,6 +100,7 @@ def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
     ("overrides", "said"),
     [
         (["schedule.warmup=0"], "warm-up"),
+        (["schedule.warmup=900"], "longer than the run"),
         (["optim.algorithm=adam_l2"], "coupled"),
         (["optim.clip=null"], "clipping is off"),
         (["optim.lr=0.3"], "far above"),

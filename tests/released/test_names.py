@@ -56,9 +56,12 @@ def test_the_check_itself_sees_a_broken_signature():
 @pytest.mark.parametrize("listed", released())
 def test_each_name_is_at_its_released_path_and_takes_its_released_parameters(listed):
     module = importlib.import_module(f"widthwise.{listed.removesuffix(' -m')}")
+    by_star = {}
+    exec(f"from widthwise.{listed.removesuffix(' -m')} import *", by_star)
     for entry in released()[listed]:
         name, callable_, parameters = entry.removesuffix(")").partition("(")
         found = operator.attrgetter(name)(module)
+        assert name.partition(".")[0] in by_star, entry
         assert not callable_ or accepts(found, parameters.split()), entry
 
 
