@@ -8,7 +8,7 @@ train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 rehearse: $(REHEARSAL)/.installed
 	$(REHEARSAL)/bin/pytest -n 2 tests/rehearsal $(ARGS)
