@@ -66,6 +66,7 @@ SAVED = {
     "lines.json.bz2": (bz2.compress(JSONL.encode()),),
     "array.json": (json.dumps(ROWS, indent=2).encode("utf-8-sig"),),
     "strings.json.zst": (zstd(json.dumps(TEXTS).encode()),),
+    "trailing-comma.json": ((json.dumps(ROWS)[:-1] + ",]").encode(),),
     "wrapped.json": (json.dumps({"version": "1", "data": ROWS}).encode(),),
     "named.json": (json.dumps({"name": "mine", "texts": TEXTS}).encode(), "data.text_column=texts"),
     "a.csv": (as_csv().encode(),),

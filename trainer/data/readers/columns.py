@@ -49,7 +49,7 @@ def unclear(names: Sequence[str], place: str, more: str = "") -> UserError:
     return UserError(f"{place}: name the column of text with data.text_column=, one of {shown}{more}")
 
 
-def cell_text(cell: Any, column: str, place: str, unit: str, number: int | str) -> str:
+def cell_text(cell: Any, column: str, place: str, unit: str, number: int) -> str:
     """A null is an empty document."""
     if cell is None:
         return ""

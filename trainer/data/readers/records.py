@@ -16,7 +16,7 @@ from ...errors import UserError
 from . import text
 from .columns import SAMPLE, USUAL_NAMES, cell_text, named, text_column, unclear
 
-Numbered = Iterator[tuple[Any, Any]]  # each with its line, and in an array its place too
+Numbered = Iterator[tuple[int, Any]]  # each with its line
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _NUMBER = re.compile(r"[\d\s.,:/+%eTZ-]*\d[\d\s.,:/+%eTZ-]*|true|false|", re.I)
 
@@ -47,22 +47,21 @@ def _cause(error: Exception) -> str:
 
 
 def _json_values(path: Path, source: Source) -> Numbered:
-    """The items of one array, or values one after another. The file is held whole."""
+    """The items of one array, or values one after another, each with its line. The file's text is held whole."""
     content, decoder = "".join(text.pieces(path, source.encoding)), json.JSONDecoder(strict=False)
-    at = counted = 0
-    line, is_first = 1, True
-    while (at := _BETWEEN_VALUES.match(content, at).end()) < len(content):  # type: ignore[union-attr]
+    array = re.match(r"\s*\[", content)
+    in_array, at, line, counted = bool(array), array.end() if array else 0, 1, 0
+    while (at := _BETWEEN_VALUES.match(content, at).end()) < len(content) or in_array:  # type: ignore[union-attr]
         line, counted = line + content.count("\n", counted, at), at
+        if in_array and content.startswith("]", at):
+            in_array, at = False, at + 1
+            continue
         try:
             value, at = decoder.raw_decode(content, at)
         except (ValueError, RecursionError) as error:
             where = getattr(error, "lineno", line)
             raise UserError(f"{path}, line {where} is not JSON ({_cause(error)}); repair it") from None
-        if is_first and isinstance(value, list):
-            yield from ((f"{line}, item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield line, value
-        is_first = False
+        yield line, value
 
 
 def json_file(path: Path, source: Source) -> Iterator[str]:
