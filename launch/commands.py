@@ -157,7 +157,7 @@ def _shown_config(command: str, request: Request) -> dict[str, Any]:
 
     values = compose(request)
     try:
-        return resolved_values(request) if command == "train" else values
+        return resolved_values(request, values) if command == "train" else values
     except UserError as error:
         say(f"warning: these are the values as given, since a run would stop here: {error}")
         return values

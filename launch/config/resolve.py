@@ -115,10 +115,9 @@ def requested_with(request: Request, name: str, kind: type[Section]) -> tuple[Co
     return _requested(request, values), settings
 
 
-def resolved_values(request: Request) -> Values:
-    """Every section, with the values that a run would use. Those that depend on the machine are still open."""
-    values = compose(request)
-    return values | files.finite(asdict(_requested(request, values)))
+def resolved_values(request: Request, values: Values) -> Values:
+    """Its composed `values`, as a run would use them. Those that depend on the machine are still open."""
+    return values | files.finite(asdict(_requested(request, copy.deepcopy(values))))
 
 
 def _requested(request: Request, values: Values) -> Config:

@@ -3,13 +3,13 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import optuna
 
 from ...model.parametrization import base_std
 from ...trainer.config import Config
+from ...trainer.parallel._tuning import with_values
 from ..config.sections import SweepConfig
 from .rates import Curve, at_rate, measure_points, rate_ceiling
 from .trials import Study
@@ -27,9 +27,8 @@ KEYS = {
 
 def with_knobs(config: Config, knobs: Mapping[str, float]) -> Config:
     for knob, value in knobs.items():
-        section, key = KEYS[knob]
         chosen = round(value * config.train.steps) if knob == "warmup" else value
-        config = replace(config, **{section: replace(getattr(config, section), **{key: chosen})})
+        config = with_values(config, {".".join(KEYS[knob]): chosen})
     return config
 
 

@@ -45,7 +45,7 @@ _MARGIN = 0.01
 
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:
-    """With those dotted keys of `train` and `parallel` changed."""
+    """With those keys changed, each given as section.key."""
     for key, value in values.items():
         section, leaf = key.split(".")
         config = replace(config, **{section: replace(getattr(config, section), **{leaf: value})})
