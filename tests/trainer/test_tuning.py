@@ -10,16 +10,17 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from support import config_of, model_of, tiny
+from support import config_of, model_of, new_run, tiny
 from widthwise.launch.analysis.plan import describe_plan, plan
 from widthwise.launch.config.compose import Request
 from widthwise.launch.config.resolve import overridden, requested, settled
 from widthwise.launch.config.warnings import hazards
+from widthwise.launch.jobs.introduction import introduction
 from widthwise.launch.studies.trials import open_study
 from widthwise.trainer.errors import UserError
-from widthwise.trainer.parallel import memory
+from widthwise.trainer.parallel import hardware, memory
 from widthwise.trainer.parallel._strategy import Strategy, recomputed_flops, stages, strategy
-from widthwise.trainer.parallel._tuning import step_seconds, with_values
+from widthwise.trainer.parallel._tuning import _stage_tokens, step_seconds, with_values
 from widthwise.trainer.parallel.hardware import CARDS, card_named
 from widthwise.trainer.parallel.layout import micro_batch, rows_at
 from widthwise.trainer.tracking.folder import RunFolder
@@ -220,3 +221,18 @@ def test_a_gpu_that_torch_cannot_use_stops_a_launch(tmp_path, monkeypatch, progr
     else:
         with pytest.raises(UserError, match=f"{said}.*cannot use it.*launch.device=cpu"):
             config_of("launch.device=auto")
+
+
+def test_a_ramps_stages_count_by_their_tokens_even_in_a_proxy_that_ends_early():
+    config = requested(Request(("train.steps=100", "ramp.schedule=[[0.1,32],[0.6,64]]")))
+    step = config.batch_tokens
+    assert _stage_tokens(config) == [10 * step, 50 * step, 40 * step]
+    assert _stage_tokens(with_values(config, {"train.steps": 30})) == [10 * step, 20 * step, 0]
+
+
+def test_train_warns_of_a_run_that_may_not_fit(tmp_path, text, monkeypatch):
+    monkeypatch.setattr(hardware, "installed_card", lambda: H100)
+    folder = new_run(tmp_path / "run", text)
+    for rows, warned in ((8, False), (32, True)):
+        config = tuned(1, "model=1b", "train.batch_size=32", f"train.micro_batch_size={rows}")
+        assert ("may not fit" in introduction(config, folder)) is warned

@@ -68,8 +68,9 @@ def _stage_tokens(config: Config) -> list[float]:
     """The tokens at each of `stages`. A batch that follows the noise scale is taken to spend as many at each."""
     if not config.ramp.schedule:
         return [1.0] * len(stages(config))
-    starts = [(0.0, config.train.batch_size), *config.ramp.schedule, (config.train.steps * config.batch_tokens, 0)]
-    spans = [(size, end - start) for (start, size), (end, _) in itertools.pairwise(starts)]
+    total = config.train.steps * config.batch_tokens  # a sweep's proxy may end before a stage begins
+    starts = [(0.0, config.train.batch_size), *config.ramp.schedule, (total, 0)]
+    spans = [(size, max(0, min(end, total) - start)) for (start, size), (end, _) in itertools.pairwise(starts)]
     return [sum(tokens for size, tokens in spans if size == stage.batch_size) for stage in stages(config)]
 
 
