@@ -80,7 +80,7 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
     command("coord-check", "check that activations keep their size as the model widens")
     command("transfer", "plot loss against learning rate at several widths and depths")
     spikes = command("spikes", "find the loss spikes and divergences in a loss curve", composes=False)
-    spikes.add_argument("file", metavar="FILE", help="a run folder, or a CSV or JSON Lines file")
+    spikes.add_argument("file", metavar="FILE", help="a run, a CSV or JSON Lines file, or a trainer_state.json")
     for option, what in (("--step", "steps"), ("--loss", "training loss"), ("--grad-norm", "gradient norms")):
         spikes.add_argument(option, metavar="COLUMN", help=f"the column of {what}, if it is not obvious")
     spikes.add_argument("--warmup", type=int, metavar="STEP", help="the warm-up's last step; default: about 2%%")

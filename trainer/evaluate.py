@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from ..model.decoder import Decoder
-from .data.batches import Sequences
+from ..model.loss import IGNORE
+from .data.batches import Batch, Sequences
 from .parallel import fsdp
 from .parallel.world import World
 
@@ -31,12 +32,25 @@ def spread_ids(sequences: Sequences, most_tokens: int) -> np.ndarray:
     return np.arange(count) * sequences.count // count
 
 
-def summed_loss(model: Decoder, sequences: Sequences, ids: np.ndarray, rows: int, world: World) -> float:
+def _summed_loss(model: Decoder, batch: Batch, world: World) -> float:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     with _inference(model):
-        for tokens, targets in zip(*sequences.share(ids, rows, world).to(world.device), strict=True):
+        for tokens, targets in zip(*batch, strict=True):
             total += model(tokens, targets).token_loss.sum(dtype=torch.float64)
     return world.sum(total).item()
+
+
+def summed_loss(model: Decoder, sequences: Sequences, ids: np.ndarray, rows: int, world: World) -> float:
+    return _summed_loss(model, sequences.share(ids, rows, world).to(world.device), world)
+
+
+def _batch_loss(model: Decoder, batch: Batch, world: World) -> float:
+    """The mean over the scored tokens, as a step reports it. It may be called between a step's backward and update."""
+    maxima = model.fp8.seen if model.fp8 else None
+    total = _summed_loss(model, batch, world)
+    if model.fp8 and maxima is not None:
+        model.fp8.seen = maxima
+    return total / max(1, world.sum((batch.targets != IGNORE).sum()).item())
 
 
 def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows: int, world: World) -> float:

@@ -27,6 +27,7 @@ class Trainer(TrainingState):
         resumed = self.restore()
         done = self.progress.step
         self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
+        self._note_baseline()
         if not resumed and config.model.init_from and not config.train.branch_from:
             with attention_kernels(config):
                 self.record.summary(initial_val_loss=(loss := self.validate()))
@@ -118,7 +119,7 @@ class Trainer(TrainingState):
         """Go back to before the divergence, with a change. If the tries are used up, stop and return False."""
         self.saver.wait()
         from_step = self.progress.step
-        if advice := self.guard.decide_rewind(verdict, self.progress, self.history):
+        if advice := self.guard.decide_rewind(verdict, self.progress):
             self.conclude("diverged", message=advice, val_loss=None)
             return False
         self.restore()

@@ -51,8 +51,8 @@ class TrainingState:
         self.optimizer = build.build_optimizer(self.model, config)
         self.progress = Progress.at_start(config.precision)
         self.record = Recorder(folder, active=world.is_main)
-        self.guard = Guard(config, self.loader, self.tokenizer, self.record, world)
         self.history = History(folder, self.record, world)
+        self.guard = Guard(config, self.model, self.loader, self.tokenizer, self.history, self.record, world)
         self.batching = Batching(config, Gauge(self.model, self.optimizer, world), self.record, world.data_size)
         self.batch_size = config.train.batch_size  # of the step in hand
         self.saver = Saver(folder, config.checkpoint.keep, world)
@@ -76,11 +76,7 @@ class TrainingState:
     def save(self) -> None:
         self.saver.wait()
         spare = self.guard.checkpoints_to_keep(self.progress, self.folder.checkpoint_steps())
-        state = {
-            "progress": asdict(self.progress),
-            "detector": asdict(self.detector),
-            "noise": asdict(self.batching.noise),
-        }
+        state = {"progress": asdict(self.progress), "noise": asdict(self.batching.noise), **self.guard.state()}
         self.saver.start(self.progress.step, tensors_of(self.model, self.optimizer), state, spare)
         self.saved_at = time.perf_counter()
 
@@ -89,15 +85,22 @@ class TrainingState:
         step, tensors = self.history.newest_whole(), tensors_of(self.model, self.optimizer)
         if step is None:
             self.progress = origin.begin(self.model, self.optimizer, self.config, self.world)
-            self.detector, self.batching.noise = Detector(), Noise()
+            self.guard.restore({}, 0)
+            self.batching.noise = Noise()
             return False
         checkpoint = Checkpoint(self.folder.checkpoint(step))
         checkpoint.load(tensors)
         state = checkpoint.state()
-        self.progress, self.detector = Progress(**state["progress"]), Detector(**state["detector"])
+        self.progress = Progress(**state["progress"])
+        self.guard.restore(state, step)
         self.batching.restore(state.get("noise"))
         self.optimizer.steps = self.progress.updates
         return True
+
+    def _note_baseline(self) -> None:
+        """The loss of guessing tokens by their frequency, which any model that learns soon beats."""
+        if self.world.is_main and "unigram_loss" not in self.folder.summary():
+            self.record.summary(unigram_loss=diagnostics._unigram_loss(self.loader))
 
     def validate(self) -> float:
         return self.validation_row()["val/loss"]

@@ -1,10 +1,11 @@
-"""Reads a loss curve from a CSV or JSON Lines file, whoever wrote it."""
+"""Reads a loss curve from a CSV, JSON or JSON Lines file, whoever wrote it."""
 
 import csv
 import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,9 @@ _NAMES = {
 }
 _HINTS = {"step": "step", "loss": "loss", "grad-norm": "grad.*norm"}
 _OTHER = re.compile(r"(?<![a-z])(val|valid|validation|eval|test|scale|z)(?![a-z])|__m(in|ax)$")
+_TENSORBOARD = ("Wall time", "Step", "Value")
+_NEARLY_EMPTY = 0.1
+_ROUNDS_TO_ZERO = 0.01  # a loss under this may truly be logged as 0.0 next
 _ABSENT = ("", "na", "n/a", "#n/a", "null", "none")
 
 
@@ -37,11 +41,45 @@ class Sample(NamedTuple):
     grad_norm: float | None
 
 
-def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+class _Curve(NamedTuple):
+    samples: list[Sample]
+    columns: dict[str, str | None]  # the file's name for the step, the loss and the gradient norm
+    notes: list[str]
+
+
+_Records = list[tuple[str, dict[str, Any]]]  # each row, with its place in the file
+
+
+def _records(path: Path, encoding: str) -> _Records:
     try:
-        lines = path.read_text(encoding=encoding).split("\n")
+        text = path.read_text(encoding=encoding)
     except (UnicodeError, LookupError) as error:
         raise UserError(f"{path} is not {encoding} text ({error}); name its encoding with --encoding") from None
+    if re.match(r'\s*(\[\s*[\[\]{]|\{[ \t]*\n|\{.*"log_history")', text):
+        return _json_records(path, text)
+    return [(f"line {number}", row) for number, row in _line_records(path, text.split("\n"))]
+
+
+def _json_records(path: Path, text: str) -> _Records:
+    """An array of rows, TensorBoard's array of triples, or the trainer_state.json of transformers."""
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{path} is not complete JSON: {error}") from None
+    rows = content.get("log_history") if isinstance(content, dict) else content
+    if not isinstance(rows, list):
+        raise UserError(f"{path} is a JSON object with no log_history list; a curve has one object for each step")
+    records = []
+    for number, row in enumerate(rows, 1):
+        if isinstance(row, list) and len(row) == len(_TENSORBOARD):
+            row = dict(zip(_TENSORBOARD, row, strict=True))
+        if not isinstance(row, dict):
+            raise UserError(f"{path}, entry {number} is not a JSON object")
+        records.append((f"entry {number}", row))
+    return records
+
+
+def _line_records(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     first = next((line for line in lines if line.strip(" \t,;")), "")
     if not first.lstrip().startswith("{"):
         skipped = lines.index(first) if first else 0
@@ -73,47 +111,90 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
         yield number, record
 
 
-def _column(role: str, asked: str | None, columns: list[str], path: Path) -> str | None:
-    if asked is not None:
-        found = [name for name in columns if name.strip() == asked.strip()]
-    else:
-        # A W&B chart export calls a column "run name - metric".
-        metric = {name: name.rpartition(" - ")[2].strip().lower() for name in columns}
-        usable = {name: text for name, text in metric.items() if not _OTHER.search(text)}
-        # W&B's own `_step` counts calls to log, so any other step column is better.
-        usable = {name: "wandb step" if text == "_step" else text for name, text in usable.items()}
-        exact = ([n for n, text in usable.items() if re.sub(r"[^a-z]", "", text) == known] for known in _NAMES[role])
-        found = next(filter(None, exact), [n for n, text in usable.items() if re.search(_HINTS[role], text)])
-        if not found and role != "loss":
-            return None
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z]", "", name.lower())
+
+
+def _cell(row: dict[str, Any], name: str | None) -> str | None:
+    cell = str(row.get(name or "\0")).strip()
+    return None if cell.lower() in _ABSENT else cell
+
+
+def _candidates(role: str, columns: list[str]) -> list[list[str]]:
+    """The columns that may have that role, in groups of equally good names, best first."""
+    if role == "loss" and sorted(map(_letters, columns)) == sorted(map(_letters, _TENSORBOARD)):
+        return [[name for name in columns if _letters(name) == "value"]]
+    # A W&B chart export calls a column "run name - metric".
+    metric = {name: name.rpartition(" - ")[2].strip().lower() for name in columns}
+    # W&B's own `_step` counts calls to log, so any other step column is better.
+    usable = {n: "wandb step" if text == "_step" else text for n, text in metric.items() if not _OTHER.search(text)}
+    exact = [[name for name, text in usable.items() if _letters(text) == known] for known in _NAMES[role]]
+    return [*exact, [name for name, text in usable.items() if re.search(_HINTS[role], text)]]
+
+
+def _column(role: str, asked: str | None, columns: list[str], records: _Records, path: Path) -> tuple[str | None, str]:
+    """The column, and a note or an empty string. One that is nearly empty gives way to a full one."""
+    groups = [[n for n in columns if n.strip() == asked.strip()]] if asked is not None else _candidates(role, columns)
+    filled = {name: sum(_cell(row, name) is not None for _, row in records) for group in groups for name in group}
+    if not filled and asked is None and role != "loss":
+        return None, ""
+    enough = _NEARLY_EMPTY * max(filled.values(), default=0)
+    found = next(filter(None, ([name for name in group if filled[name] >= enough] for group in groups)), [])
     if len(found) != 1:
-        raise UserError(f"{path}: name the column with --{role}; its first line has {columns[:30]}")
-    return found[0]
+        raise UserError(f"{path}: name the column with --{role}; it has {columns[:30]}")
+    name, first = found[0], next(iter(filled))
+    if filled[name] < _NEARLY_EMPTY * len(records):
+        return name, f"Column {name!r} is nearly empty: {filled[name]:,} of {len(records):,} rows. See --{role}."
+    if name != first:
+        return name, f"Column {first!r} was passed over, since it has a value in only {filled[first]:,} of the rows."
+    return name, ""
+
+
+def _zeros_as_nan(samples: list[Sample]) -> tuple[list[Sample], str]:
+    """Some trainers log a loss that is not finite as 0.0. A real loss gets there only by way of tiny ones."""
+    last, steps, read = math.inf, [], []
+    for sample in samples:
+        if sample.loss == 0 and not abs(last) < _ROUNDS_TO_ZERO:
+            steps.append(sample.step)
+            read.append(sample._replace(loss=math.nan))
+        else:
+            last = sample.loss
+            read.append(sample)
+    if not steps:
+        return read, ""
+    where = f"in {len(steps):,} of the rows, first at step {steps[0]:,}"
+    return read, f"The loss is exactly 0.0 {where}. That is how some trainers log NaN, so it is read as NaN."
+
+
+def _read(path: Path, step: str | None, loss: str | None, grad_norm: str | None, encoding: str) -> _Curve:
+    records = _records(path, encoding)
+    columns = list(dict.fromkeys(name for _, row in records for name in row))
+    if not columns:
+        raise UserError(f"{path} has no rows")
+    loss, loss_note = _column("loss", loss, columns, records, path)
+    if not (records := [(place, row) for place, row in records if _cell(row, loss) is not None]):
+        raise UserError(f"{path}: column {loss} has no values")
+    step, step_note = _column("step", step, columns, records, path)
+    grad_norm, norm_note = _column("grad-norm", grad_norm, columns, records, path)
+
+    def number(place: str, row: dict[str, Any], name: str | None) -> float | None:
+        try:
+            return None if (cell := _cell(row, name)) is None else float(cell)
+        except ValueError:
+            raise UserError(f"{path}, {place}: {name} is {str(cell)[:40]!r}; write numbers as 1234.5") from None
+
+    samples: list[Sample] = []
+    for place, row in records:
+        at, value, norm = (number(place, row, name) for name in (step, loss, grad_norm))
+        if step and (at is None or not math.isfinite(at) or at % 1):
+            raise UserError(f"{path}, {place}: a loss without a whole number in {step}")
+        samples.append(Sample(len(samples) + 1 if at is None else int(at), value or 0.0, norm))
+    newest_first = samples[0].step > samples[-1].step and all(a.step >= b.step for a, b in pairwise(samples))
+    samples, zero_note = _zeros_as_nan(samples[::-1] if newest_first else samples)
+    notes = [note for note in (step_note, loss_note, norm_note, zero_note) if note]
+    return _Curve(samples, {"step": step, "loss": loss, "grad_norm": grad_norm}, notes)
 
 
 def read_curve(path: Path, step: str | None, loss: str | None, grad_norm: str | None, encoding: str) -> list[Sample]:
     """The rows that have a loss, in the file's order. With no step column, they count from 1."""
-    records = list(_records(path, encoding))
-    columns = list(dict.fromkeys(name for _, row in records for name in row))
-    if not columns:
-        raise UserError(f"{path} has no rows")
-    roles = (("step", step), ("loss", loss), ("grad-norm", grad_norm))
-    names = [_column(role, asked, columns, path) for role, asked in roles]
-    samples: list[Sample] = []
-    for number, row in records:
-        values: list[float | None] = []
-        for name in names:
-            cell = str(row.get(name or "\0")).strip()
-            try:
-                values.append(None if cell.lower() in _ABSENT else float(cell))
-            except ValueError:
-                raise UserError(f"{path}, line {number}: {name} is {cell[:40]!r}; write numbers as 1234.5") from None
-        at, value, norm = values
-        if value is None:
-            continue
-        if names[0] and (at is None or not math.isfinite(at) or at % 1):
-            raise UserError(f"{path}, line {number}: a loss without a whole number in {names[0]}")
-        samples.append(Sample(len(samples) + 1 if at is None else int(at), value, norm))
-    if not samples:
-        raise UserError(f"{path}: column {names[1]} has no values")
-    return samples[::-1] if samples == sorted(samples, reverse=True) else samples
+    return _read(path, step, loss, grad_norm, encoding).samples

@@ -1,47 +1,62 @@
 """`widthwise spikes`: the trainer's own detector, over a finished curve."""
 
 import math
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ...trainer.config.batch_sizes import planned
 from ...trainer.config.schedule import default_warmup, last_warmup_step
 from ...trainer.errors import UserError
-from ...trainer.health.detector import Detector, Verdict
+from ...trainer.health.detector import LEVEL, Detector, Verdict
 from ...trainer.tracking.folder import RunFolder
+from ..stored import find_run
+from ..terminal.output import printable
 from ..terminal.table import table
-from .curves import Sample, read_curve
+from .curves import Sample, _read
 
-_PATIENCE = 50
+_PATIENCE = 50  # steps
+_LEAST_PATIENCE = 10  # rows, in a curve that is logged sparsely
+_RUN_COLUMNS = {"step": "step", "loss": "train/loss", "grad_norm": "train/grad_norm"}
+_CANNOT_TELL = "A curve cannot tell whether a rise comes from harder data or from a worse model. A validation loss can."
 Event = dict[str, Any]
 
 
 def _stretch(detector: Detector, samples: list[Sample], warmup: int, patience: int) -> list[Event]:
-    """One event for each stretch of trouble. One that comes back after all was a spike, however long."""
+    """One event for each spike or rise. One that comes back after all was a spike, however long."""
     events: dict[int, Event] = {}
+    lasting: Event | None = None  # a slow climb stays one event, whatever else happens on the way up
+    growth: Event | None = None
 
-    def note(verdict: Verdict, sample: Sample) -> None:
-        # A slow climb stays one event, whatever else happens on the way up.
-        climb = next((e for e in events.values() if e["kind"] == "divergence"), None)
-        fresh = {"step": verdict.onset, "kind": "spike", "peak_loss": 0.0, "steps": 0, "skipped": 0}
-        event = climb or events.setdefault(verdict.onset, {**fresh, "reason": verdict.reason})
-        if verdict.kind == "divergence" and not climb:
-            event |= {"kind": "divergence", "reason": verdict.reason, "found_at": sample.step}
+    def new(verdict: Verdict) -> Event:
+        counts = {"peak_loss": 0.0, "steps": 0, "skipped": 0}
+        return {"step": verdict.onset, "kind": verdict.kind, "reason": verdict.reason, **counts}
+
+    for sample in samples:
+        verdict = detector.judge(*sample, warmup, patience)
+        if verdict.kind == "gradient_growth":
+            event = growth = growth or new(verdict)
+            event["reason"] = f"{event['reason'].rpartition(' to ')[0]} to {verdict.reason.rpartition(' to ')[2]}"
+        elif verdict.kind in ("spike", "rise", "divergence"):
+            diverged = lasting is not None and lasting["kind"] == "divergence"
+            joins = lasting if diverged or (verdict.kind == "divergence" and detector.onset is None) else None
+            event = joins or events.setdefault(verdict.onset, new(verdict))
+            if verdict.kind != "spike" and not diverged:
+                event |= {"kind": verdict.kind, "reason": verdict.reason, "found_at": sample.step}
+                lasting = event if detector.onset or detector.rising or detector.climbing else None
+        else:
+            back = detector.onset is None and not (detector.rising or detector.climbing)
+            if lasting and back and detector.near_best == detector.steps[0]:
+                lasting["kind"], lasting = "spike", None
+            continue
         event["last_step"] = sample.step
         event["peak_loss"] = max(event["peak_loss"], sample.loss if math.isfinite(sample.loss) else math.inf)
         event["steps"] += 1
         event["skipped"] += verdict.skip
-
-    for sample in samples:
-        verdict = detector.judge(*sample, warmup, patience)
-        if verdict.kind in ("spike", "divergence"):
-            note(verdict, sample)
-        elif verdict.kind == "ok" and detector.onset is None and detector.near_best == detector.steps[0]:
-            for event in events.values():
-                event["kind"] = "spike"
     if (last := detector.at_end()) and last.onset in events:
         events[last.onset] |= {"kind": "divergence", "reason": last.reason}
-    return list(events.values())
+    return [*events.values(), *([growth] if growth else [])]
 
 
 def judge(samples: list[Sample], warmup: int, patience: int = _PATIENCE) -> list[Event]:
@@ -79,23 +94,48 @@ def judge_run(folder: RunFolder) -> list[Event]:
     return judge(samples, warmup, config.health.patience) if samples else []
 
 
+def _what_the_run_knew(folder: RunFolder, events: list[Event]) -> list[str]:
+    """A run could ask its model, so its word stands over the curve's. Returns its notes."""
+    known = [event for event in folder.events.rows() if event["kind"] in ("shift", "hard_data")]
+    skipped = {event["step"] for event in folder.events.rows() if event["kind"] == "skip"}
+    for event in events:
+        steps = range(event["step"], event["last_step"] + 1)
+        if event["kind"] in ("rise", "divergence") and any(k["kind"] == "shift" and k["step"] in steps for k in known):
+            event["kind"] = "shift"
+        if known:
+            event["skipped"] = sum(step in skipped for step in steps)
+    return [f"At step {event['step']:,}, {event['message']}." for event in known]
+
+
 def spikes(
     name: str, step: str | None, loss: str | None, grad_norm: str | None, warmup: int | None, encoding: str
 ) -> dict[str, Any]:
-    path = Path(name)
-    if (folder := RunFolder(path)).holds_run:
-        samples, events = _run_samples(folder), judge_run(folder)
-    elif path.is_file():
-        samples = read_curve(path, step, loss, grad_norm, encoding)
-        last = max(sample.step for sample in samples)
-        events = judge(samples, default_warmup(last) if warmup is None else warmup)
+    path = Path(name).expanduser()
+    path = state if (state := path / "trainer_state.json").is_file() else path
+    if path.is_file():
+        samples, columns, notes = _read(path, step, loss, grad_norm, encoding)
+        spacing = median([abs(b.step - a.step) for a, b in pairwise(samples)] or [1]) or 1
+        warmup = default_warmup(max(sample.step for sample in samples)) if warmup is None else warmup
+        events = judge(samples, warmup, max(_LEAST_PATIENCE, round(_PATIENCE / spacing)))
     else:
-        raise UserError(f"{name} is neither a file nor a run folder")
+        try:
+            folder = find_run(name)
+        except UserError as error:
+            raise UserError(f"{name} is neither a file nor a run folder ({error})") from None
+        samples, events, columns = _run_samples(folder), judge_run(folder), dict(_RUN_COLUMNS)
+        notes = _what_the_run_knew(folder, events)
+    if len(samples) < 2 * LEVEL:
+        notes.append(f"The first {LEVEL} rows only set the baseline, so a curve this short says little.")
+    if any(event["kind"] == "rise" for event in events):
+        notes.append(_CANNOT_TELL)
+    troubled = sum(event["steps"] for event in events if event["kind"] in ("spike", "divergence"))
     return {
         "rows": len(samples),
+        "columns": columns,
         "events": events,
-        "spike_share": sum(event["steps"] for event in events) / max(1, len(samples)),
+        "spike_share": troubled / max(1, len(samples)),
         "skipped_steps": sum(event["skipped"] for event in events),
+        "notes": notes,
     }
 
 
@@ -108,4 +148,9 @@ def describe_spikes(result: dict[str, Any]) -> str:
         table(["", "from step", "to step", "peak loss", "skipped", "why"], rows) if rows else "No spike or divergence."
     )
     share = f"{result['spike_share']:.3%} in spikes or divergences"
-    return f"{listing}\n{result['rows']:,} steps read: {share}; {result['skipped_steps']} would be skipped."
+    lines = [listing, f"{result['rows']:,} steps read: {share}; {result['skipped_steps']} would be skipped."]
+    if columns := result.get("columns"):
+        absent = {"step": "none, so rows count from 1", "grad_norm": "none"}
+        taken = (f"{role.replace('_', ' ')}: {repr(name) if name else absent[role]}" for role, name in columns.items())
+        lines.append(f"Columns taken for {'; '.join(taken)}")
+    return printable("\n".join([*lines, *result.get("notes", ())]))

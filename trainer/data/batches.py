@@ -53,6 +53,9 @@ class Sequences:
         which, start = self._place(index)
         return self._shards[which].read(start, min(start + self.seq_len + 1, self.splits[which].stop))
 
+    def _split_of(self, index: int) -> Split:
+        return self.splits[self._place(index)[0]]
+
     def source(self, index: int) -> str:
         which, start = self._place(index)
         file = self._shards[which].source_at(start + self.seq_len // 2)

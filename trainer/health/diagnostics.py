@@ -1,4 +1,4 @@
-"""Why a step spiked, and how each layer is moving. Every rank must call these together."""
+"""Why a step spiked, and how each layer is moving. Every rank must call those with tensors together."""
 
 import math
 from collections import defaultdict
@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import Sequences
+from ..data.batches import Loader, Sequences
 from ..optim import AdamW
 from ..parallel.world import World
 from ..tokenizer import Tokenizer
 
 _SHOWN = 3
 _EXCERPT = 200  # tokens
-_MEMORY = 0.95
+_MEMORY = 0.7
+_COUNTED_TOKENS, _COUNTED_SEQUENCES = 2**20, 1024
 
 
 def by_layer(norms: dict[str, float]) -> dict[str, float]:
@@ -27,7 +28,7 @@ def by_layer(norms: dict[str, float]) -> dict[str, float]:
 
 
 def follow_layers(usual: dict[str, float], now: dict[str, float]) -> dict[str, float]:
-    """The running mean of each layer's gradient norm, after one more ordinary step."""
+    """The running mean of each layer's gradient norm, after one more reading."""
     return {layer: _MEMORY * usual.get(layer, norm) + (1 - _MEMORY) * norm for layer, norm in now.items()}
 
 
@@ -57,6 +58,15 @@ def worst_sequences(
         }
         for loss, row in zip(worst.values.tolist(), worst.indices.tolist(), strict=True)
     ]
+
+
+def _unigram_loss(loader: Loader) -> float:
+    """The entropy of the tokens' frequencies, in the first sequences that the run trains on."""
+    sequences = loader.sequences
+    count = min(_COUNTED_SEQUENCES, sequences.count, math.ceil(_COUNTED_TOKENS / sequences.seq_len))
+    counts = np.bincount(np.concatenate([sequences.read(int(index)) for index in loader.ids(0, count)]))
+    shares = counts[counts > 0] / counts.sum()
+    return float(-(shares * np.log(shares)).sum())
 
 
 @torch.no_grad()

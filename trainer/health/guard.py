@@ -1,24 +1,35 @@
 """Judges each step, and decides what to do about a divergence. It sees only reduced numbers, so all ranks agree."""
 
 import math
-from dataclasses import replace
-from typing import Protocol
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, Protocol
 
+from ...model.decoder import Decoder
 from ..batch.progress import Progress
 from ..config import Config
-from ..config.schedule import last_warmup_step
+from ..config.schedule import last_warmup_step, warmup_steps
 from ..data.batches import Loader
 from ..parallel.world import World
 from ..step import Losses, Measurement
 from ..tokenizer import Tokenizer
 from ..tracking.recorder import Recorder
 from ..tracking.recovery import MARGIN, Recovery
-from . import diagnostics
+from . import _reference, diagnostics
+from ._hard_data import HardData
 from .detector import Detector, Verdict
+
+_LAYERS_EVERY = 8  # steps between two readings of each layer's usual gradient norm
+_AS_WELL = 0.05  # nats, or that share of the loss, by which a well model may be worse on batches that it has seen
+_NOTES = {
+    "shift": "but the model is no worse on batches that it has seen, so the data is the cause; training goes on",
+    "rise": "and the model is worse on batches that it has seen. A lower optim.lr usually cures that",
+    "gradient_growth": "which often comes before a divergence. A lower optim.lr or more optim.weight_decay may help",
+}
 
 
 class _Checkpoints(Protocol):
-    """What a rewind needs of `checkpoint.history.History`."""
+    """What the guard needs of `checkpoint.history.History`."""
 
     recovery: Recovery
 
@@ -28,19 +39,36 @@ class _Checkpoints(Protocol):
 
 
 class Guard:
-    def __init__(self, config: Config, loader: Loader, tokenizer: Tokenizer, record: Recorder, world: World) -> None:
-        self._config, self._loader, self._tokenizer, self._record, self._world = (
-            config,
-            loader,
-            tokenizer,
-            record,
-            world,
-        )
-        self.detector = Detector()
+    def __init__(
+        self,
+        config: Config,
+        model: Decoder,
+        loader: Loader,
+        tokenizer: Tokenizer,
+        checkpoints: _Checkpoints,
+        record: Recorder,
+        world: World,
+    ) -> None:
+        self.config, self.model, self.loader, self.tokenizer = config, model, loader, tokenizer
+        self.checkpoints, self.record, self.world = checkpoints, record, world
+        self._longest_warmup = warmup_steps(config.schedule, config.train.steps)  # a ramp ends it sooner
+        self.detector, self.hard_data = Detector(), HardData()
+
+    def state(self) -> dict[str, Any]:
+        """Its part of a checkpoint."""
+        return {"detector": asdict(self.detector), "hard_data": asdict(self.hard_data), "lr": self.config.optim.lr}
+
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        """From a checkpoint's state, or from none at the run's origin."""
+        config = self.config
+        self.detector, self.hard_data = Detector(**state.get("detector", {})), HardData(**state.get("hard_data", {}))
+        trained_before = not state and bool(config.model.init_from or config.train.branch_from)
+        if trained_before or config.optim.lr > state.get("lr", math.inf):
+            self.detector.rewarming_until = max(step, self._longest_warmup) + 2 * config.health.patience
 
     def judge(self, progress: Progress, batch_size: int, found: Measurement, losses: Losses) -> Verdict:
         """Of the step `progress.step`, whose batch begins at `progress.cursor`."""
-        config, step, loss_scale = self._config, progress.step, progress.loss_scale
+        config, step, loss_scale = self.config, progress.step, progress.loss_scale
         if config.precision == "fp16":
             overflowed = math.isfinite(found.loss) and not math.isfinite(found.grad_norm)
             progress.adjust_loss_scale(overflowed)
@@ -48,46 +76,103 @@ class Guard:
                 return Verdict("ok", skip=True, reason="fp16 overflowed, so the loss scale is halved")
         if not config.health.enabled:
             return Verdict("ok")
-        warmup = last_warmup_step(config, progress.sizes(config))
-        verdict = self.detector.judge(step, found.loss, found.grad_norm, warmup, config.health.patience)
-        layers = diagnostics.by_layer({name: norm / loss_scale for name, norm in found.survey.grad_norms.items()})
-        if verdict.kind == "ok":
-            progress.usual_grad_norms = diagnostics.follow_layers(progress.usual_grad_norms, layers)
+        warmup = last_warmup_step(config, progress.sizes(config)) if step <= self._longest_warmup else 0
+        inquiry = _Inquiry(self, progress, batch_size, losses)
+        verdict = self.detector.judge(step, found.loss, found.grad_norm, warmup, config.health.patience, inquiry)
+        if verdict.kind == "ok" and step % _LAYERS_EVERY == 0:
+            progress.usual_grad_norms = diagnostics.follow_layers(progress.usual_grad_norms, _layers(found, loss_scale))
         elif verdict.kind == "spike" and verdict.onset == step:
             progress.spikes += 1
-            ids, sequences = self._loader.ids(progress.cursor, batch_size), self._loader.sequences
-            worst = diagnostics.worst_sequences(losses.rows, ids, sequences, self._tokenizer, self._world)
-            grown = diagnostics.grown_layers(progress.usual_grad_norms, layers)
-            message = f"spike: {verdict.reason}; worst text in {worst[0]['source']}, most growth in {grown[0]['layer']}"
-            self._record.event("spike", step, message, sequences=worst, layers=grown)
-        if step == progress.last_step(config):
-            return self.detector.at_end() or verdict
+            grown = diagnostics.grown_layers(progress.usual_grad_norms, _layers(found, loss_scale))
+            where = f"worst text in {inquiry.worst[0]['source']}, most growth in {grown[0]['layer']}"
+            self.record.event("spike", step, f"spike: {verdict.reason}; {where}", sequences=inquiry.worst, layers=grown)
+        elif verdict.kind in _NOTES:
+            message, alert = f"{verdict.reason}, {_NOTES[verdict.kind]}", verdict.kind != "shift"
+            self.record.event(verdict.kind, step, message, onset=verdict.onset, alert=alert)
+        if self.detector.onset is not None and step == progress.last_step(config):
+            return self.detector.at_end(inquiry) or verdict
         return verdict
 
-    def decide_rewind(self, verdict: Verdict, progress: Progress, checkpoints: _Checkpoints) -> str | None:
+    def decide_rewind(self, verdict: Verdict, progress: Progress) -> str | None:
         """Store where the run goes back to, and with what changed. If its tries are used up, return advice instead."""
-        config, step, before = self._config, progress.step, checkpoints.recovery
+        config, checkpoints = self.config, self.checkpoints
+        step, before = progress.step, checkpoints.recovery
         back_to = last_good(checkpoints.steps(), verdict.onset)
         plan = before.after_divergence(verdict.onset, step, back_to, config, progress.sizes(config))
         checkpoints.decide(plan or replace(before, back_to=back_to))
         message = f"diverged since step {verdict.onset}: {verdict.reason}"
-        self._record.event("divergence", step, message, onset=verdict.onset)
+        self.record.event("divergence", step, message, onset=verdict.onset)
         if plan:
             return None
         checkpoints.drop_abandoned()
         advice = before.advice(config, back_to)
-        self._record.event("diverged", step, advice, alert=True)
+        self.record.event("diverged", step, advice, alert=True)
         return advice
 
     def note_rewind(self, from_step: int, to_step: int, plan: Recovery) -> None:
-        message, facts = plan.describe(self._config, from_step), plan.facts(self._config)
-        self._record.begin_attempt("rewind", to_step, message, alert=True, from_step=from_step, **facts)
+        message, facts = plan.describe(self.config, from_step), plan.facts(self.config)
+        self.record.begin_attempt("rewind", to_step, message, alert=True, from_step=from_step, **facts)
 
     def checkpoints_to_keep(self, progress: Progress, steps: list[int]) -> list[int]:
         """Those that a later rewind may need."""
-        health = self._config.health
-        may_rewind = health.enabled and health.max_rewinds and progress.step < progress.last_step(self._config)
+        health = self.config.health
+        may_rewind = health.enabled and health.max_rewinds and progress.step < progress.last_step(self.config)
         return worth_keeping(steps, self.detector.sound_until) if may_rewind else []
+
+
+class _Inquiry:
+    """What the detector may ask about the step in hand. Nothing is computed until it asks."""
+
+    def __init__(self, guard: Guard, progress: Progress, batch_size: int, losses: Losses) -> None:
+        self._guard, self._progress, self._batch_size, self._losses = guard, progress, batch_size, losses
+
+    @cached_property
+    def worst(self) -> list[dict[str, Any]]:
+        guard = self._guard
+        ids = guard.loader.ids(self._progress.cursor, self._batch_size)
+        return diagnostics.worst_sequences(self._losses.rows, ids, guard.loader.sequences, guard.tokenizer, guard.world)
+
+    def worsening(self, scored: list[list[float]]) -> float:
+        guard, sizes = self._guard, self._progress.sizes(self._guard.config)
+        return _reference.worsening(guard.model, guard.loader, scored, sizes, guard.checkpoints.recovery, guard.world)
+
+    def has_hard_data(self) -> bool:
+        guard, step = self._guard, self._progress.step
+        known = guard.hard_data
+        if (streak := known.streak_with(step)) > 1:
+            hard = known.last_learned == step - 1 and known.by_chance(streak)
+        else:
+            hard = self._keeps_coming_back()
+        if hard:
+            known.last_learned = step
+        return hard
+
+    def _keeps_coming_back(self) -> bool:
+        guard, step, worst = self._guard, self._progress.step, self.worst[0]
+        known, split = guard.hard_data, guard.loader.sequences._split_of(worst["sequence"])
+        again = known.seen_within(split.name, step, guard.config.health.forget_after)
+        if not (again and split.name in known.named) and not self._model_is_well():
+            return False
+        known.last_seen[split.name] = step
+        # A source that is too rare to be in every batch is sure to come back, since the mixture says so.
+        if not again and (split.share >= 0.5 or split.share * self._batch_size >= 1):
+            return False
+        if split.name not in known.named:
+            known.named.append(split.name)
+            message = (
+                f"text in {worst['source']} is much harder than the rest (loss {worst['loss']:.3g} against a usual "
+                f"{guard.detector.level:.3g}) and keeps coming back, so it is trained on, and not counted as spikes"
+            )
+            guard.record.event("hard_data", step, message, source=worst["source"], sequences=self.worst)
+        return True
+
+    def _model_is_well(self) -> bool:
+        detector = self._guard.detector
+        return bool(detector.scored) and self.worsening(detector.scored) <= _AS_WELL * max(1, detector.level or 0)
+
+
+def _layers(found: Measurement, loss_scale: float) -> dict[str, float]:
+    return diagnostics.by_layer({name: norm / loss_scale for name, norm in found.survey.grad_norms.items()})
 
 
 def last_good(checkpoints: list[int], sound_until: int) -> int:
