@@ -39,13 +39,10 @@ class Run:
 
     def metrics(self, abandoned: bool = False) -> list[dict[str, Any]]:
         """One row for each logged step. With `abandoned`, also those that a rewind or a restart went back over."""
-        from .trainer.tracking.recorder import BEGINNINGS
+        from .trainer.tracking._standing import standing
 
         rows = self._folder.metrics.rows()
-        if abandoned:
-            return rows
-        begun = [(event["attempt"], event["step"]) for event in self.events() if event["kind"] in BEGINNINGS]
-        return [row for row in rows if all(attempt <= row["attempt"] or row["step"] <= step for attempt, step in begun)]
+        return rows if abandoned else standing(rows, self.events())
 
     def checkpoints(self) -> list[int]:
         """The steps that `model` can load."""

@@ -32,8 +32,8 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
 
     train = command("train", "train a model")
     train.add_argument("--multirun", "-m", action="store_true", help="one run for each value of KEY=A,B,C")
-    resume = command("resume", "continue a run from its last complete checkpoint", composes=False)
-    resume.add_argument("run", metavar="RUN", help="a run folder; overrides such as launch.nproc=4 may follow")
+    resume = command("resume", "continue a run from its last complete checkpoint, or a study", composes=False)
+    resume.add_argument("run", metavar="RUN", help="a run or a study; overrides such as launch.nproc=4 may follow")
     resume.add_argument("--from-step", type=int, metavar="N", help="go back to the checkpoint of that step")
     resume.add_argument("--skip", metavar="A:B", help="skip the batches that steps A to B would train on")
     runs = command("runs", "list the runs and their jobs", composes=False)
@@ -44,7 +44,7 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
     stop = command("stop", "save and stop a job, or take it out of its queue", composes=False)
     stop.add_argument("--no-wait", action="store_true", help="return without waiting for the save")
     for sub in (logs, stop):
-        sub.add_argument("run", metavar="RUN", help="a run's folder or name")
+        sub.add_argument("run", metavar="RUN", help="the folder or name of a run or a study")
     dashboard = command("dashboard", "serve a live page of the runs, on this machine only", composes=False)
     dashboard.add_argument("folder", metavar="FOLDER", nargs="?", default="runs", help="default: runs")
     dashboard.add_argument("--port", type=int, default=8470, metavar="N", help="default: 8470; 0 takes a free one")

@@ -53,13 +53,47 @@ def _train(args: Namespace, request: Request) -> Outcome:
     return Outcome({"runs": [run.data for run in runs]}, text, all(run.succeeded for run in runs))
 
 
-def _sweep(request: Request) -> Outcome:
-    from .studies.sweep import describe_sweep, sweep
+def _of_study(kind: str, result: dict[str, Any]) -> Outcome:
+    """A study with no answer has not succeeded."""
+    if result.get("status") == "running":
+        return _of_run(result | {"slurm_id": None})._replace(data=result)
+    match kind:
+        case "sweep" if "run" in result:
+            return _of_run(result["run"])._replace(data=result)
+        case "sweep":
+            from .studies.sweep import describe_sweep
 
-    result = sweep(request)
-    if "run" in result:
-        return _of_run(result["run"])._replace(data=result)
-    return Outcome(result, describe_sweep(result), result["best_lr"] is not None)
+            return Outcome(result, describe_sweep(result), result["best_lr"] is not None)
+        case "critical-batch":
+            from .studies.critical import describe_critical
+
+            return Outcome(result, describe_critical(result), result["bound"] != "none")
+        case "transfer":
+            from .studies.transfer import describe_transfer
+
+            return Outcome(result, describe_transfer(result))
+        case "coord-check":
+            from .studies.coordinates import describe_check
+
+            return Outcome(result, describe_check(result))
+        case _:
+            from .studies.ablate import describe_ablation
+
+            return Outcome(result, describe_ablation(result), not result.get("message"))
+
+
+def _resume(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
+    from .stored import _find_study
+
+    if study := _find_study(args.run):
+        from .studies import _resume
+
+        if args.from_step is not None or args.skip:
+            raise UserError(f"--from-step and --skip are for a run, and {study} is a study")
+        return _of_study(*_resume.resume(study, overrides))
+    from .runs.resume import resume
+
+    return _of_run(resume(args.run, overrides, args.from_step, args.skip))
 
 
 def _eval(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
@@ -74,11 +108,16 @@ def _eval(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
 
 
 def _job(args: Namespace) -> Outcome:
-    from .jobs import control, overview
-    from .stored import find_run
+    from .jobs import _studies, control, overview
+    from .stored import _find_study, find_run
 
     if args.command == "runs":
         return Outcome(result := overview.runs(args.folder), overview.describe_runs(result))
+    if study := _find_study(args.run):
+        if args.command == "stop":
+            return Outcome(found := _studies.stop(study, not args.no_wait), _studies.describe(found))
+        found = _studies.logs(study, not args.no_follow, sys.stderr if args.json else None)
+        return Outcome(found, _studies.describe(found))
     if args.command == "stop":
         found = control.stop(find_run(args.run), not args.no_wait)
     else:
@@ -121,13 +160,11 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         raise UserError(f"cannot read {bare!r} as KEY=VALUE; did you mean {option}{shlex.quote(bare)}?")
     match args.command:
         case "resume":
-            from .runs.resume import resume
-
-            return _of_run(resume(args.run, overrides, args.from_step, args.skip))
+            return _resume(args, overrides)
         case "critical-batch":
-            from .studies.critical import critical_batch, describe_critical
+            from .studies.critical import critical_batch
 
-            return Outcome(result := critical_batch(args.run, overrides), describe_critical(result))
+            return _of_study(args.command, critical_batch(args.run, overrides))
         case "runs" | "logs" | "stop":
             return _job(args)
         case "dashboard" | "report" | "upload":
@@ -176,7 +213,9 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         case "train":
             return _train(args, request)
         case "sweep":
-            return _sweep(request)
+            from .studies.sweep import sweep
+
+            return _of_study(args.command, sweep(request))
         case "prepare":
             from .runs.prepare import describe_corpus, prepare_ahead
 
@@ -196,14 +235,14 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
 
             return Outcome(result := bench(request), describe_bench(result))
         case "coord-check":
-            from .studies.coordinates import coordinate_check, describe_check
+            from .studies.coordinates import coordinate_check
 
-            return Outcome(result := coordinate_check(request), describe_check(result))
+            return _of_study(args.command, coordinate_check(request))
         case "transfer":
-            from .studies.transfer import describe_transfer, transfer
+            from .studies.transfer import transfer
 
-            return Outcome(result := transfer(request), describe_transfer(result))
+            return _of_study(args.command, transfer(request))
         case _:
-            from .studies.ablate import ablate, describe_ablation
+            from .studies.ablate import ablate
 
-            return Outcome(result := ablate(request), describe_ablation(result))
+            return _of_study(args.command, ablate(request))

@@ -36,6 +36,13 @@ def find_run(name: str, root: str = "runs") -> RunFolder:
     return RunFolder(found[0].absolute())
 
 
+def _find_study(name: str) -> Path | None:
+    """By its path, or by its name under runs/."""
+    paths = (Path(name).expanduser(), Path("runs") / name)
+    found = next((path for path in paths if (path / "study.json").is_file() or RunFolder(path).holds_run), None)
+    return found.absolute() if found and (found / "study.json").is_file() else None
+
+
 def find_folder(name: str) -> Path:
     """A run, a study, or a folder that holds some."""
     holding = (path for path in (Path(name).expanduser(), Path("runs") / name) if any(walk(path)))

@@ -98,9 +98,9 @@ class TrainingState:
         return True
 
     def _note_baseline(self) -> None:
-        """The loss of guessing tokens by their frequency, which any model that learns soon beats."""
+        """For the run's verdict."""
         if self.world.is_main and "unigram_loss" not in self.folder.summary():
-            self.record.summary(unigram_loss=diagnostics._unigram_loss(self.loader))
+            self.record.summary(unigram_loss=self.guard.unigram_loss)
 
     def validate(self) -> float:
         return self.validation_row()["val/loss"]

@@ -5,6 +5,7 @@ import math
 from ...model.parametrization import usual_rate
 from ...trainer.batch.noise import largest_useful_batch
 from ...trainer.config import Config
+from ...trainer.health._plateau import far_above_usual
 from ...trainer.parallel._strategy import stages
 
 _MUCH_PADDING = 0.1
@@ -42,8 +43,9 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             f"the warm-up of {config.schedule.warmup:g} steps is longer than the run, which never reaches optim.lr. "
             "Use schedule.warmup=null."
         )
-    if optim.algorithm.startswith("adam") and optim.lr > 5 * (usual := usual_rate(config.model)):
-        found.append(f"optim.lr={optim.lr:g} is far above this model's usual {usual / 2:.2g}. Try `widthwise sweep`.")
+    if far_above_usual(config, optim.lr):
+        usual = usual_rate(config.model) / 2
+        found.append(f"optim.lr={optim.lr:g} is far above this model's usual {usual:.2g}. Try `widthwise sweep`.")
     if optim.algorithm == "adam_l2" and optim.weight_decay:
         found.append("coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw.")
     if not optim.clip:

@@ -1,7 +1,80 @@
 """A study's answer in words. The first sentence can stand alone."""
 
-import math
 from typing import Any
+
+Result = dict[str, Any]
+_KINDS = {"initial": "size at the start", "size": "size after training", "change": "change"}
+
+
+def _sweep(result: Result) -> list[str]:
+    if not result["best_lr"]:
+        return ["There is no winner.", result.get("message") or "No trial finished."]
+    proxy, target = result["proxy"]["width"], result["target"]["width"]
+    edge = [] if result["bracketed"] else ["The best learning rate is at the edge of those tried."]
+    applied = "applied" if result["corrected"] else "not applied"
+    corrections = [
+        f"Correction x{one['factor']:.3g} ({applied}): {one['what']}; {one['rule']}." for one in result["corrections"]
+    ]
+    knobs = ", ".join(f"{key}={value:g}" for key, value in result["knobs"].items())
+    return [
+        f"The winner at width {proxy} is a learning rate of {result['best_lr']:.3g}.",
+        *result.get("cautions", edge),
+        *(corrections or ["No correction is needed."]),
+        f"The sweep cost {result['cost_share']:.1%} of the target run.",
+        f"Train width {target} at {result['target_lr']:.3g}{f', with {knobs}' if knobs else ''}:",
+    ]
+
+
+def _transfer(result: Result) -> list[str]:
+    lines = []
+    for name, curves in result["families"].items():
+        rates = [curve["best_lr"] for curve in curves.values()]
+        line = f"{name}: the best learning rate moves by a factor of {max(rates) / min(rates):.2f}."
+        if edges := [label for label, curve in curves.items() if not curve["bracketed"]]:
+            line += f" At {', '.join(edges)} it is at the edge of those tried; run this again with optim.lr near it."
+        lines.append(line)
+    return lines
+
+
+def _slope(found: Result) -> str:
+    return "not finite" if found["slope"] is None else f"{found['slope']:+.2f}"
+
+
+def _coordinate_check(result: Result) -> list[str]:
+    verdict = "passes: activations keep their size" if result["passed"] else "fails: a learning rate will not transfer"
+    failing = [
+        f"{name} ({_KINDS[kind]} {_slope(found)})"
+        for name, layer in result["layers"].items()
+        for kind, found in layer.items()
+        if not found["passed"]
+    ]
+    return [
+        f"{result['parametrization']} {verdict} from width {result['widths'][0]} to {result['widths'][-1]}.",
+        *([f"The layers that fail, with their slopes: {', '.join(failing)}."] if failing else []),
+        *filter(None, [result.get("next_step")]),
+    ]
+
+
+def _critical_batch(result: Result) -> list[str]:
+    first, *rest = (f"{sentence.removesuffix('.')}." for sentence in result["finding"].split(". "))
+    return [first, f"The branches began at step {result['step']:,} of {result['run']}.", *rest]
+
+
+def _ablation(result: Result) -> list[str]:
+    full, *others = result["variants"]
+    compared = full["val_loss"] is not None and not result.get("message")
+
+    def outcome(one: Result) -> str:
+        if one["val_loss"] is None:
+            return "diverged" if one["status"] == "finished" else one["status"]
+        return f"{one['val_loss'] - full['val_loss']:+.3f}" if compared else f"ends at {one['val_loss']:.3f}"
+
+    others.sort(key=lambda one: (one["val_loss"] is not None, -(one["val_loss"] or 0)))
+    words = ", ".join(f"{one['name']} {outcome(one)}" for one in others) or "none"
+    if compared:
+        return [f"The full recipe ends at {full['val_loss']:.3f}.", f"Against it: {words}."]
+    why = result.get("message") or f"The full recipe {outcome(full)}, so there is nothing to compare with."
+    return [why, f"The variants: {words}."]
 
 
 def finding(saved: dict[str, Any]) -> list[str]:
@@ -9,43 +82,23 @@ def finding(saved: dict[str, Any]) -> list[str]:
     if not (result := saved.get("result")):
         return ["Not finished."]
     match saved["kind"]:
-        case "sweep" if result["best_lr"]:
-            proxy, target = result["proxy"]["width"], result["target"]["width"]
-            edge = [] if result["bracketed"] else ["The best learning rate is at the edge of those tried."]
-            return [
-                f"The winner at width {proxy} is a learning rate of {result['best_lr']:.3g}.",
-                f"Train width {target} at {result['target_lr']:.3g}.",
-                f"The sweep cost {result['cost_share']:.1%} of that run.",
-                *edge,
-            ]
         case "sweep":
-            return ["No trial finished, so there is no winner."]
+            return _sweep(result)
         case "transfer":
-            rates = {
-                name: [curve["best_lr"] for curve in curves.values()] for name, curves in result["families"].items()
-            }
-            return [
-                f"{name}: the best learning rate moves by a factor of {max(lrs) / min(lrs):.2f}."
-                for name, lrs in rates.items()
-            ]
+            return _transfer(result)
         case "coord-check":
-            verdict = (
-                "passes: activations keep their size"
-                if result["passed"]
-                else "fails: a learning rate will not transfer"
-            )
-            return [
-                f"{result['parametrization']} {verdict} from width {result['widths'][0]} to {result['widths'][-1]}."
-            ]
+            return _coordinate_check(result)
         case "critical-batch":
-            return [f"{sentence.removesuffix('.')}." for sentence in result["finding"].split(". ")]
+            return _critical_batch(result)
         case "ablate":
-            full, *others = ({**one, "val_loss": one["val_loss"] or math.inf} for one in result["variants"])
-            costs = {
-                one["name"]: one["val_loss"] - full["val_loss"] for one in sorted(others, key=lambda o: -o["val_loss"])
-            }
-            words = [
-                f"{name} {f'{cost:+.3f}' if math.isfinite(cost) else 'did not finish'}" for name, cost in costs.items()
-            ]
-            return [f"The full recipe ends at {full['val_loss']:.3f}.", f"Against it: {', '.join(words)}."]
+            return _ablation(result)
     return ["Finished."]
+
+
+def _slopes(result: Result) -> list[list[str]]:
+    """A coordinate check's table, with its header."""
+    rows = [
+        [name, *(_slope(layer[kind]) + ("" if layer[kind]["passed"] else " (fails)") for kind in _KINDS)]
+        for name, layer in result["layers"].items()
+    ]
+    return [["Slope against width", *_KINDS.values()], *rows]

@@ -11,10 +11,12 @@ from ...trainer import files
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
+from .._health.history import History
+from ..jobs import _studies
 from ..jobs.overview import overviews
 from ..stored import DAMAGE, STUDY_VERSION, walk
 from . import charts, figures
-from .findings import finding
+from .findings import _slopes, finding
 from .series import Series
 from .verdict import responses, verdict
 
@@ -45,10 +47,13 @@ class Library:
         self.root, self._chosen = root, chosen or [root]
         self._listed: dict[Path, tuple[Any, View]] = {}
         self._configs: dict[Path, tuple[Any, Config]] = {}
+        self._studies: list[Path] = []
         self._series: OrderedDict[Path, Series] = OrderedDict()
 
     def _found(self, runs: bool) -> dict[str, Path]:
-        paths = (path for top in self._chosen for path, is_run in walk(top) if is_run == runs)
+        walked = [found for top in self._chosen for found in walk(top)]
+        self._studies = [path for path, is_run in walked if not is_run]
+        paths = (path for path, is_run in walked if is_run == runs)
         return {path.name if path == self.root else str(path.relative_to(self.root)): path for path in paths}
 
     def _path(self, found: dict[str, Path], name: str) -> Path:
@@ -72,41 +77,52 @@ class Library:
 
     def _overviews(self, found: dict[str, Path]) -> list[View]:
         """A run with no job is read again only when its files change."""
-        stale = {}
+        stale, studies = {}, [*map(_stamps, self._studies)]  # a study's measurement enters a run's verdict
         for name, path in found.items():
             stamps, (known, run) = _stamps(path), self._listed.get(path, (None, {}))
             if any(stamp[-1] for stamp in stamps):
                 self._listed[path] = (
                     None,
-                    {"name": name, "state": "damaged", "last_event": "it holds links", "updated": 0},
+                    {
+                        "name": name,
+                        "state": "damaged",
+                        "health": "unknown",
+                        "last_event": "it holds links",
+                        "updated": 0,
+                    },
                 )
-            elif known != stamps or run.get("alive"):
+            elif known != [stamps, studies] or run.get("alive"):
                 stale[str(path)] = stamps
         for run in overviews(self.root, [Path(path) for path in stale], self._config):
-            self._listed[Path(run["dir"])] = stale[run["dir"]], run
+            self._listed[Path(run["dir"])] = [stale[run["dir"]], studies], run
         return sorted((self._listed[path][1] for path in found.values()), key=lambda run: -run["updated"])
 
     def index(self) -> View:
         studies = []
         for name in (found := self._found(runs=False)):
             try:
-                saved = files.read_json(self._path(found, name) / "study.json", STUDY_VERSION)
-                studies.append({"name": name, "kind": str(saved["kind"]), "finding": finding(saved)[0]})
+                path = self._path(found, name)
+                study = self._study_heading(path, files.read_json(path / "study.json", STUDY_VERSION))
+                studies.append({"name": name, **study, "finding": study["finding"][0]})
             except DAMAGE as error:
-                studies.append({"name": name, "kind": "damaged", "finding": str(error)})
+                studies.append({"name": name, "kind": "damaged", "state": "damaged", "finding": str(error)})
         return {"root": str(self.root), "runs": self._overviews(self._found(runs=True)), "studies": studies}
 
     def version(self, names: list[str]) -> str:
         """It changes whenever a view of those runs would."""
         found = self._found(runs=True)
         chosen = {name: found[name] for name in names if name in found}
-        return json.dumps([[run["state"] for run in self._overviews(chosen)], [*map(_stamps, chosen.values())]])
+        states = [
+            [run["state"], run.get("verdict"), run.get("seconds_left") is None] for run in self._overviews(chosen)
+        ]
+        return json.dumps([states, [*map(_stamps, (*chosen.values(), *self._studies))]])
 
     def run(self, name: str, axis: charts.Axis = "step", span: charts.Span = None) -> View:
         path = self._path(self._found(runs=True), name)
         (run,), config, series = self._overviews({name: path}), self._config(RunFolder(path)), self._metrics(path)
         summary = RunFolder(path).summary()
         shown = [index for index, event in enumerate(series.events) if event["kind"] != "skip"]
+        killed = History(RunFolder(path)).kill() if run["state"] == "failed" else None
         events = [
             {
                 **series.events[i],
@@ -119,9 +135,9 @@ class Library:
             "run": run
             | {key: summary.get(key) for key in ("prompt", "sample")}
             | {"mfu": series.last("perf/mfu"), "parameters": config.model.parameters},
-            "verdict": verdict(run, series, config),
+            "verdict": verdict(run, series, config, self._studies),
             "charts": charts.of_run(series, config, axis, span),
-            "events": events,
+            "events": [*events, *([{**killed, "index": len(series.events), "done": []}] if killed else [])],
             "earlier_events": len(shown) - len(events),
             "config": flatten(asdict(config)),
         }
@@ -136,15 +152,32 @@ class Library:
                 series[name], configs[name] = self._metrics(path), flatten(asdict(config))
             except (*DAMAGE, NotFoundError) as error:
                 damaged[name] = str(error)
-        return {"charts": charts.overlaid(series, axis, span) if series else [], "configs": configs, "damaged": damaged}
+        drawn = charts.overlaid(series, axis, span) if series else []
+        runs = self._overviews({name: found[name] for name in series})
+        return {"charts": drawn, "configs": configs, "damaged": damaged, "runs": runs}
+
+    def _study_heading(self, path: Path, saved: dict[str, Any]) -> View:
+        """Its state, its answer or else how far it has come, and the command to type next."""
+        study = _studies.standing(path)
+        if study["state"] != "finished":
+            return study | {"finding": _studies.in_words(study), "answered": False}
+        result = saved.get("result") or {}
+        answered = not result.get("message") and result.get("passed", True) and result.get("best_lr", True)
+        return study | {"finding": finding(saved), "command": result.get("command"), "answered": bool(answered)}
 
     def study(self, name: str, narrow: bool = False) -> View:
         path, runs = self._path(self._found(runs=False), name), self._found(runs=True)
         saved, figure = files.read_json(path / "study.json", STUDY_VERSION), None
         trials = {trial: folder for trial, folder in runs.items() if folder.parent == path}
-        if result := saved.get("result"):
+        result = saved.get("result") if saved.get("status", "finished") == "finished" else None
+        if result:
             for variant in result.get("variants", ()):  # whose metrics the figure reads
                 self._path({folder.name: folder for folder in trials.values()}, variant["name"])
             figure = figures.of_study(path, saved["kind"], result, narrow)
-        drawn = json.loads(figure.update_layout(template=None).to_json()) if figure else None
-        return {"kind": saved["kind"], "finding": finding(saved), "figure": drawn, "runs": self._overviews(trials)}
+        parent = result and result.get("run")
+        return self._study_heading(path, saved) | {
+            "figure": json.loads(figure.update_layout(template=None).to_json()) if figure else None,
+            "table": _slopes(result) if result and saved["kind"] == "coord-check" else None,
+            "parent": next((run for run, folder in runs.items() if str(folder) == parent), None),
+            "runs": self._overviews(trials),
+        }

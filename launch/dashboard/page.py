@@ -28,6 +28,14 @@ def _or_error(view: Callable[[], View]) -> View:
         return {"error": f"This cannot be read: {error}"}
 
 
+def _home(index: View) -> list[str] | None:
+    """The page and name that a report opens on, if it is of nothing but studies."""
+    studies = [study["name"] for study in index["studies"]]
+    if not studies or any(str(Path(run["name"]).parent) not in studies for run in index["runs"]):
+        return None
+    return ["study", studies[0]] if len(studies) == 1 else ["studies", ""]
+
+
 def _views(library: Library) -> dict[str, Any]:
     """All that the page could ask a server for, but for the finer curves of a zoom."""
     index = library.index()
@@ -36,6 +44,7 @@ def _views(library: Library) -> dict[str, Any]:
     return {
         "made": time.time(),
         "index": index,
+        "home": _home(index),
         "run": [[name, {x: _or_error(partial(library.run, name, x)) for x in axes}] for name in runs],
         "compare": {x: [library.comparison(group, x) for group in groups] for x in axes},
         "study": [

@@ -17,6 +17,8 @@ from ...trainer.parallel import hardware
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.recorder import Recorder
+from .._health import verdict
+from .._health.history import note_kill
 from ..terminal.console import Console
 from ..terminal.output import say
 from ..wandb.client import FLUSH_SECONDS
@@ -74,13 +76,15 @@ class Job:
         self._crew = Crew(folder, self.config.launch)
         steps = self.config.train.steps
         ramp_tokens = steps * self.config.batch_tokens if self.config.ramp.on else None
-        self._console = None if quiet else Console(folder, steps, ramp_tokens)
+        self._console = None if quiet else Console(folder, steps, ramp_tokens, stop_after=self.config.train.stop_after)
+        self._watch = verdict.Watch(folder)
 
     def run(self) -> dict[str, Any]:
         """Train until the run ends or stops, and return its summary."""
         folder, config = self.folder, self.config
         folder.stop_request.unlink(missing_ok=True)
         write_record(folder, self._record)
+        note_kill(folder)
         _mark_running(folder)
         if self._console:
             say(introduction(config, folder))
@@ -101,6 +105,9 @@ class Job:
         finally:
             self._crew.dismiss(folder.summary().get("message") or "")
             folder.stop_request.unlink(missing_ok=True)
+            if found := self._watch.look(now=True):
+                with suppress(OSError):
+                    folder.update_summary(health=found["health"], verdict=found)
             if self._console:
                 self._console.close()
             if warning := mirror.close(self._seconds_for_wandb()):
@@ -186,6 +193,8 @@ class Job:
                     folder.stop_request.touch()
                 if self._console:
                     self._console.refresh()
+                    if (found := self._watch.look()) and self._watch.is_news(found):
+                        self._console.warn(verdict.in_words(found))
                 if beat != (beat := folder.heartbeat.stat().st_mtime_ns):
                     deadline = time.monotonic() + timeout
                 hung = time.monotonic() > deadline
@@ -213,7 +222,7 @@ def _mark_running(folder: RunFolder) -> None:
     config = folder.config()
     folder.logs.mkdir(exist_ok=True)
     facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
-    folder.update_summary(status="running", message=None, **facts)
+    folder.update_summary(status="running", message=None, health=None, verdict=None, **facts)
 
 
 def spawn(folder: RunFolder, log: str, *arguments: str) -> int:

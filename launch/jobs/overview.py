@@ -7,15 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer.config import Config
+from ...trainer.config.batch_sizes import planned
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking.lines import Row
+from ...trainer.tracking.recorder import BEGINNINGS
+from .._health.history import History
+from .._health.verdict import in_words, judge, peak_learning_rate
 from ..stored import DAMAGE, walk
-from ..terminal.output import printable
+from ..terminal.output import _duration, printable
 from ..terminal.table import table
-from . import slurm
-from .record import JobRecord, process_lives, read_record
+from . import _studies, slurm
+from .record import JobRecord, _is_suspended, process_lives, read_record
 
+_DAMAGED = {"state": "damaged", "health": "unknown", "updated": 0}
 ACTIVE = ("queued", "running")
+_QUIET_SECONDS = 2  # after which it is worth looking at a job's processes
 Queue = dict[str, slurm.Queued] | None
 
 
@@ -58,27 +65,51 @@ def standing_now(folder: RunFolder) -> dict[str, Any]:
     return standing(folder, slurm_queue([folder]))
 
 
+def _speed(history: History) -> float | None:
+    """Tokens per second by the clock, with validation and saves."""
+    last = history.last_rows[-1]
+    first = next(row for row in history.last_rows if row["attempt"] == last["attempt"])
+    if last["time"] > first["time"]:
+        return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+    return last.get("perf/tokens_per_s")
+
+
+def _tokens_at_stop(config: Config, last: Row) -> float:
+    """Where this launch ends. A batch that follows the noise scale is taken to stay as it is."""
+    total, stop = config.train.steps * config.batch_tokens, config.train.stop_after
+    if stop and config.ramp.follow and last:
+        return min(total, last["tokens"] + (stop - last["step"]) * last["noise/batch_tokens"])
+    return min(total, planned(config).before(stop + 1) * config.model.seq_len) if stop else total
+
+
 def _overview(folder: RunFolder, queue: Queue, config: Config) -> dict[str, Any]:
-    found, rows, events = standing(folder, queue), folder.metrics.last_rows(), folder.events.last_rows()
-    last, total = rows[-1] if rows else {}, config.train.steps * config.batch_tokens
-    tokens = last.get("tokens", 0)
-    recent = [row for row in rows if row["attempt"] == last["attempt"]]
-    speed = last.get("perf/tokens_per_s")
-    if len(recent) > 1 and last["time"] > recent[0]["time"]:  # by the clock, with validation and saves
-        speed = (tokens - recent[0]["tokens"]) / (last["time"] - recent[0]["time"])
-    running, event = found["state"] == "running", events[-1] if events else {}
+    found, history = standing(folder, queue), History(folder)
+    running, killed = found["state"] == "running", found["state"] == "failed" and found["status"] == "running"
+    frozen = running and history.silence() > _QUIET_SECONDS and _is_suspended(read_record(folder))
+    verdict = judge(history, config, found, frozen)
+    last, total = history.rows[-1] if history.rows else {}, config.train.steps * config.batch_tokens
+    if (begun := history.last_event(*BEGINNINGS)) and begun["attempt"] > last.get("attempt", -1):
+        last = last | {"step": begun["step"]}  # it has gone back, and has no row of its own yet
+    moving = running and history.stepping and verdict["health"] != "stalled"
+    speed, tokens = _speed(history) if history.last_rows else None, last.get("tokens", 0)
+    event = (killed and history.kill()) or (history.events[-1] if history.events else {})
     return {
         **{key: found.get(key) for key in ("dir", "state", "alive", "slurm_id", "message", "val_loss")},
         "status": "running" if found["state"] == "queued" else found["state"],
+        "health": verdict["health"],
+        "verdict": verdict,
         "step": last.get("step", 0),
         "steps": config.train.steps if running and not config.ramp.on else found.get("steps", config.train.steps),
         "tokens": tokens,
         "progress": 1.0 if found["state"] == "finished" else min(1.0, tokens / total),
         "loss": last.get("train/loss"),
-        "tokens_per_s": speed if running else found.get("tokens_per_s") or speed,
-        "seconds_left": max(0, total - tokens) / speed if running and speed else None,
+        "lr": peak_learning_rate(folder, config),
+        "tokens_per_s": (speed if moving else None) if running else found.get("tokens_per_s") or speed,
+        "seconds_left": max(0, _tokens_at_stop(config, last) - tokens) / speed if moving and speed else None,
+        "seconds_since_step": history.silence() if running else None,
         "last_event": found["message"] or event.get("message"),
-        "updated": max(last.get("time", 0), event.get("time", 0)) or (folder.path / "config.yaml").stat().st_mtime,
+        "updated": max((row["time"] for row in (*history.last_rows[-1:], *history.events[-1:])), default=0)
+        or (folder.path / "config.yaml").stat().st_mtime,
     }
 
 
@@ -92,7 +123,7 @@ def overviews(
         try:
             found = _overview(folder, queue, config_of(folder))
         except DAMAGE as error:
-            found = {"dir": str(folder.path), "state": "damaged", "last_event": str(error), "updated": 0}
+            found = {"dir": str(folder.path), "last_event": str(error), **_DAMAGED}
         listed.append({"name": str(folder.path.relative_to(root)) if folder.path != root else root.name, **found})
     return sorted(listed, key=lambda run: -run["updated"])
 
@@ -101,29 +132,36 @@ def runs(root: str = "runs") -> dict[str, Any]:
     path = Path(root).expanduser().absolute()
     if root != "runs" and not path.is_dir():
         raise UserError(f"there is no folder {path}")
-    return {"root": str(path), "runs": overviews(path, [found for found, is_run in walk(path) if is_run])}
+    found, studies = list(walk(path)), []
+    for study in (one for one, is_run in found if not is_run):
+        with suppress(*DAMAGE):
+            studies.append(_studies.standing(study))
+    return {"root": str(path), "runs": overviews(path, [one for one, is_run in found if is_run]), "studies": studies}
 
 
 def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * size:
-            return f"{seconds / size:.{int(size > 60)}f} {unit}"
-    return f"{seconds:.0f} s"
+    return _duration(seconds)
+
+
+def _remark(run: dict[str, Any]) -> str:
+    if run.get("verdict") and run["health"] not in ("healthy", "unknown", run["state"]):
+        return in_words(run["verdict"])
+    return run["last_event"] or ""
 
 
 def describe_runs(result: dict[str, Any]) -> str:
+    studies = [_studies.describe(study) for study in result.get("studies", ()) if study["state"] != "finished"]
     if not result["runs"]:
-        return f"There are no runs in {result['root']}. `widthwise train` starts one."
+        return "\n".join(studies) or f"There are no runs in {result['root']}. `widthwise train` starts one."
 
     def line(text: str) -> str:
         return " ".join(printable(text).split())
 
-    forms: dict[str, Callable[[Any], str]] = {"name": line, "state": str, "step": "{:,}".format}
+    forms: dict[str, Callable[[Any], str]] = {"name": line, "state": str, "health": str, "step": "{:,}".format}
     forms |= {"progress": "{:.0%}".format, "loss": "{:.3f}".format, "tokens_per_s": "{:,.0f}".format}
     forms |= {"seconds_left": duration, "updated": lambda at: duration(max(0, time.time() - at)) if at else ""}
     rows = [["" if run.get(key) is None else form(run[key]) for key, form in forms.items()] for run in result["runs"]]
-    lines = table(["Run", "state", "step", "done", "loss", "tokens/s", "left", "ago"], rows).splitlines()
-    events = ["last event", *(line(run["last_event"] or "")[:70] for run in result["runs"])]
-    return "\n".join(
-        f"{row:{max(map(len, lines))}}  {event}".rstrip() for row, event in zip(lines, events, strict=True)
-    )
+    lines = table(["Run", "state", "health", "step", "done", "loss", "tokens/s", "left", "ago"], rows).splitlines()
+    events = ["last event, or what is wrong", *(line(_remark(run))[:70] for run in result["runs"])]
+    lines = [f"{row:{max(map(len, lines))}}  {event}".rstrip() for row, event in zip(lines, events, strict=True)]
+    return "\n".join([*lines, *studies])

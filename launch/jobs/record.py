@@ -64,6 +64,15 @@ def process_lives(folder: RunFolder, record: JobRecord | None) -> bool:
     return same and (record.logged or _lock_is_held(folder))
 
 
+def _is_suspended(record: JobRecord | None) -> bool:
+    """Whether the job or one of its ranks has been stopped by a signal. Only its own machine can tell."""
+    if record and record.host == socket.gethostname():
+        with suppress(psutil.Error):
+            job = psutil.Process(record.pid)
+            return any(one.status() == psutil.STATUS_STOPPED for one in (job, *job.children(recursive=True)))
+    return False
+
+
 def _lock_is_held(folder: RunFolder) -> bool:
     try:
         with (folder.path / ".job.lock").open("rb") as file:

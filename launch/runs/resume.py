@@ -13,6 +13,8 @@ from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.recorder import Recorder
 from ...trainer.tracking.recovery import Recovery
+from .._health import verdict
+from .._health.history import note_kill
 from ..config.compose import override_values
 from ..config.resolve import overridden
 from ..jobs import slurm
@@ -100,8 +102,10 @@ def resume(
         finished = summary["status"] == "finished" and step == progress.last_step(config)
         if finished and not Checkpoint(folder.checkpoint(step)).corruption():
             say("This run has finished already; --from-step goes back into it.")
-            return summary
+            found = verdict.of_folder(folder)
+            return summary | {"health": found["health"], "verdict": found}
 
+        note_kill(folder)
         notes = [f"{key} {old} -> {new}" for key, (old, new) in changes.items()]
         notes += [] if from_step is None else [f"from step {from_step}"]
         notes += [f"skipping steps {skip}"] if skip else []

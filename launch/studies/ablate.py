@@ -1,5 +1,6 @@
 """`widthwise ablate`: the full recipe beside the same run with one lever removed."""
 
+import math
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ from ..config.compose import Request
 from ..config.resolve import requested_with
 from ..config.sections import AblateConfig, Lever
 from ..terminal.table import table
+from . import _life
 from .trials import open_study
 
 
@@ -42,13 +44,16 @@ def ablate(request: Request) -> dict[str, Any]:
     return run_ablation(*requested_with(request, "ablate", AblateConfig))
 
 
+@_life.detachable
 def run_ablation(config: Config, settings: AblateConfig) -> dict[str, Any]:
     levers = get_args(Lever) if settings.levers is None else settings.levers
     try:
         configs = {"full-recipe": config} | {lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers}
     except ValueError as error:
         raise UserError(str(error)) from None
-    with open_study("ablate", config, settings.dir, {"sgd": settings.sgd_lr_mult}, slots=settings.parallel) as study:
+    identity, request = {"sgd": settings.sgd_lr_mult}, _life.request_of(config, settings)
+    with open_study("ablate", config, settings.dir, identity, slots=settings.parallel, request=request) as study:
+        configs |= {name: earlier for name, earlier in study._earlier().items() if name not in configs}
         variants = []
         for name, trial in study.run(configs).items():
             folder = RunFolder(study.path / name)
@@ -60,25 +65,37 @@ def run_ablation(config: Config, settings: AblateConfig) -> dict[str, Any]:
                     "status": trial.status,
                     "val_loss": trial.loss,
                     "spikes": kinds.count("spike"),
-                    "diverged": "divergence" in kinds or trial.status == "diverged",
+                    "diverged": "divergence" in kinds or "diverged" in (trial.status, trial.health),
+                    "health": trial.health,
                     "peak_lr": max((row["train/lr"] for row in rows if not row["train/skipped"]), default=0.0),
                 }
             )
-        return study.conclude({"variants": variants}, "ablation.html")
+        return study.conclude({"variants": variants, "message": _why_no_answer(variants[0], config)}, "ablation.html")
+
+
+def _why_no_answer(full: dict[str, Any], config: Config) -> str | None:
+    if full["status"] == "failed":
+        return "The full recipe failed, so there is nothing to compare with. Its summary.json gives the cause."
+    if math.isfinite(full["val_loss"]) and full["health"] not in ("diverged", "not_learning"):
+        return None
+    what = "did not learn" if full["health"] == "not_learning" else "diverged"
+    lr = f"optim.lr={config.optim.lr:g}"
+    return f"The full recipe {what} at {lr}, so there is nothing to compare with. `widthwise sweep` finds a good one."
 
 
 def describe_ablation(result: dict[str, Any]) -> str:
-    full = result["variants"][0]["val_loss"]
+    losses = [one["val_loss"] or math.inf for one in result["variants"]]
     rows = [
         [
             one["name"],
-            f"{one['val_loss']:.4f}" if one["status"] == "finished" else one["status"],
-            f"{one['val_loss'] - full:+.4f}",
+            f"{loss:.4f}" if math.isfinite(loss) else "diverged" if one["status"] == "finished" else one["status"],
+            f"{loss - losses[0]:+.4f}" if math.isfinite(loss - losses[0]) and not result.get("message") else "",
             str(one["spikes"]),
             "yes" if one["diverged"] else "no",
             f"{one['peak_lr']:.3g}",
         ]
-        for one in result["variants"]
+        for one, loss in zip(result["variants"], losses, strict=True)
     ]
     header = ["", "final loss", "against full", "spikes", "diverged", "peak learning rate"]
-    return f"{table(header, rows)}\n\nRaise optim.lr to see more levers matter.\nPlot  {result['plot']}"
+    next_step = result.get("message") or "Raise optim.lr to see more levers matter."
+    return f"{table(header, rows)}\n\n{next_step}\nPlot  {result['plot']}"

@@ -109,34 +109,51 @@ def run_coordinate_check(config: Config, settings: CheckConfig) -> dict[str, Any
         raise UserError(f"{path} already holds a study; name a new coord_check.dir")
     path.mkdir(parents=True, exist_ok=True)
 
-    by_width = []
-    for width in widths:
-        say(f"width {width}")
-        sized = replace(config, model=replace(config.model, width=width))
-        seeds = range(config.seed, config.seed + settings.seeds)
-        by_width.append([_sizes(replace(sized, seed=seed), corpus, settings.steps) for seed in seeds])
+    if config.launch.detach:
+        say("warning: the coordinate check is short and runs in this process, so it is not detached.")
+    by_width, threads = [], torch.get_num_threads()
+    torch.set_num_threads(config.launch.threads or threads)
+    try:
+        for width in widths:
+            say(f"width {width}")
+            sized = replace(config, model=replace(config.model, width=width))
+            seeds = range(config.seed, config.seed + settings.seeds)
+            by_width.append([_sizes(replace(sized, seed=seed), corpus, settings.steps) for seed in seeds])
+    finally:
+        torch.set_num_threads(threads)
     layers = {}
     for name in by_width[0][0]:
         means = np.array([[run[name] for run in runs] for runs in by_width]).mean(axis=1)  # [widths, kinds]
         layers[name] = {kind: _judged(kind, widths, means[:, i]) for i, kind in enumerate(KINDS)}
-    result = {
+    result: dict[str, Any] = {
         "parametrization": config.model.parametrization + "".join(f" without {r}" for r in config.model.without),
         "widths": widths,
         "steps": settings.steps,
         "layers": layers,
         "passed": all(found["passed"] for layer in layers.values() for found in layer.values()),
     }
+    result["next_step"] = _next_step(config, result["passed"])
     return record.conclude(path, "coord-check", result, "coord-check.html", config.wandb)
 
 
+def _next_step(config: Config, passed: bool) -> str:
+    if passed:
+        return "`widthwise sweep` can tune the learning rate on a narrow proxy."
+    if config.model.parametrization != "mup" or config.model.without:
+        return "Use model.parametrization=mup with an empty model.without."
+    return "Check again with a lower optim.lr or more coord_check.seeds. If it still fails, tune at the full width."
+
+
 def describe_check(result: dict[str, Any]) -> str:
-    rows = [
-        [name, *(f"{layer[k]['slope']:+.2f}{'  ' if layer[k]['passed'] else ' !'}" for k in KINDS)]
-        for name, layer in result["layers"].items()
-    ]
+    def cell(found: dict[str, Any]) -> str:
+        slope = math.inf if found["slope"] is None else found["slope"]
+        return f"{slope:+.2f}{'  ' if found['passed'] else ' !'}"
+
+    rows = [[name, *(cell(layer[kind]) for kind in KINDS)] for name, layer in result["layers"].items()]
     verdict = "passes" if result["passed"] else "FAILS at each !, so a learning rate will not transfer"
     return (
         f"{table(['Slope against width', 'at the start', 'after training', 'change'], rows)}\n\n"
         f"{result['parametrization']} {verdict}. Limits: {RISE:+} on all, and {FALL:+} on a change.\n"
+        f"{result.get('next_step', '')}\n"
         f"Plot  {result['plot']}"
     )

@@ -3,9 +3,8 @@
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
-
-from widthwise.trainer.parallel.layout import rows_at
 
 from ...trainer.batch import ramp
 from ...trainer.batch.noise import Estimate, Noise
@@ -13,15 +12,16 @@ from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, RampConfig, ScheduleConfig, Trait, keys_with, parse
 from ...trainer.errors import RunError, UserError
+from ...trainer.parallel.layout import rows_at
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.recovery import Recovery
 from ..config.compose import Request, compose, override_values
 from ..config.resolve import overridden
 from ..config.sections import CriticalConfig
-from ..stored import chosen_step, corpus_of, find_run
+from ..stored import chosen_step, corpus_of, find_run, standing_steps
 from ..terminal.output import say
 from ..terminal.table import table
-from . import tradeoff
+from . import _life, tradeoff
 from .rates import rate_ceiling
 from .trials import Study, open_study
 
@@ -62,6 +62,12 @@ class _Race:
         trials = self._study.run(configs)
         return [self._read(name, config, trials[name].status) for name, config in configs.items()]
 
+    def earlier(self, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The other branches that have ended in the study's folder."""
+        known = {branch["name"] for branch in found}
+        others = {name: config for name, config in self._study._earlier().items() if name not in known}
+        return [self._read(name, others[name], trial.status) for name, trial in self._study.run(others).items()]
+
     def _branch(self, size: int, lr: float) -> Config:
         base, fewer = self._base, self._base.train.batch_size / size
         steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, fewer))
@@ -82,7 +88,10 @@ class _Race:
         steps, losses = sorted(curve), [curve[step] for step in sorted(curve)]
         if self.target is None:
             if status != "finished":
-                raise RunError(f"the branch at the run's own batch {status}; see {self._study.path / name}")
+                where = self._study.path / name
+                raise RunError(
+                    f"the branch at the run's own batch {status}; see {where}, or try another critical_batch.step"
+                )
             slope, intercept = tradeoff.trend(steps, losses)
             self.target = intercept + slope * math.log(self._steps)
         needed = tradeoff.steps_to(self.target, steps, losses) if status == "finished" else None
@@ -110,7 +119,8 @@ def _branches(race: _Race, base: Config, sizes: list[int], exponent: float) -> l
         rival = min((b for b in found if b["batch_size"] < branch["batch_size"]), key=_slowness)
         if _slowness(branch) > _slowness(rival) and f"{rival['lr']:.3g}" != f"{branch['lr']:.3g}":
             again[branch["batch_size"]] = rival["lr"]
-    return sorted(found + race.run(again), key=lambda branch: (branch["batch_size"], _slowness(branch)))
+    found += race.run(again)
+    return sorted(found + race.earlier(found), key=lambda branch: (branch["batch_size"], _slowness(branch)))
 
 
 def _slowness(branch: dict[str, Any]) -> float:
@@ -140,6 +150,18 @@ def _verdict(branches: list[dict[str, Any]], batch_tokens: int, pass_tokens: int
     }
 
 
+def _source(parent: RunFolder, settings: CriticalConfig) -> tuple[int, Path]:
+    """The step and checkpoint to branch from. A resumed study has its own copy, if the run has since deleted that."""
+    if settings.dir and settings.step and settings.step not in standing_steps(parent):
+        copy = Checkpoint(Path(settings.dir).expanduser() / "checkpoint")
+        if copy.exists and copy.progress().step == settings.step:
+            return settings.step, copy.path
+    if not (step := chosen_step(parent, settings.step, "critical_batch.step")):
+        raise UserError(f"{parent.path} has no checkpoint after step 0 yet; let it train further")
+    return step, parent.checkpoint(step)
+
+
+@_life.detachable
 def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]:
     own = tuple(word for word in overrides if word.startswith("critical_batch."))
     settings = parse(CriticalConfig, compose(Request(own))["critical_batch"], "critical_batch.")
@@ -147,10 +169,7 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
     parent = find_run(name)
     saved = parent.config()
     config = overridden(saved, changes, keys_with(Trait.BRANCH), "in a branch")
-    step = chosen_step(parent, settings.step, "critical_batch.step")
-    if not step:
-        raise UserError(f"{parent.path} has no checkpoint after step 0 yet; let it train further")
-    source = parent.checkpoint(step)
+    step, source = _source(parent, settings)
     try:
         state, manifest = Checkpoint(source).state(), Checkpoint(source).manifest()
     except (OSError, ValueError) as error:
@@ -165,11 +184,17 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
     base = replace(base, run=replace(base.run, root=str(parent.path.parent)))
     base = replace(base, wandb=replace(base.wandb, group=changes.get("wandb.group")))
     own_ranks = base.launch.ranks if base.launch.engine == "slurm" else base.launch.nproc
-    base = replace(base, launch=replace(base.launch, detach=False))
+    detach, threads = bool(changes.get("launch.detach")), changes.get("launch.threads")  # not the run's own
+    base = replace(base, launch=replace(base.launch, detach=detach, threads=threads))
     ranks = settings.nproc or changes.get("launch.nproc") or (own_ranks if base.launch.device == "cuda" else 1)
     identity = {"checkpoint": manifest, "steps": steps}
     corpus = corpus_of(parent, saved, config)
-    with open_study("critical-batch", base, settings.dir, identity, ranks or 1, settings.parallel, corpus) as study:
+    not_kept = ("critical_batch.step", "critical_batch.dir", "launch.detach")
+    kept = [word for word in overrides if word.partition("=")[0] not in not_kept]
+    request = {"run": str(parent.path), "overrides": [*kept, f"critical_batch.step={step}"]}
+    slots = settings.parallel
+    with open_study("critical-batch", base, settings.dir, identity, ranks or 1, slots, corpus, request) as study:
+        study._expect(len(sizes))
         say(f"Branching from step {step} at batches of {', '.join(map(str, sizes))} sequences")
         if problem := Checkpoint(source).copied_to(study.path / "checkpoint").corruption():
             shutil.rmtree(study.path / "checkpoint")
@@ -188,20 +213,40 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
             "adam_noise": (adam := noise.adam.estimate()) and adam._asdict(),
             **_verdict(branches, base.batch_tokens, rows_at(saved, size) * seq_len, seq_len),
             "branches": branches,
+            "batch_sizes": sorted({*sizes, *(branch["batch_size"] for branch in branches)}),
         }
-        return study.conclude(result | {"finding": " ".join(finding(result))}, "critical-batch.html")
+        result["finding"] = " ".join(finding(result))
+        result["message"] = result["finding"] if result["bound"] == "none" else None
+        return study.conclude(result, "critical-batch.html")
+
+
+def _why_no_fit(result: dict[str, Any]) -> str:
+    branches = result["branches"]
+    sizes = result.get("batch_sizes") or sorted({branch["batch_size"] for branch in branches})
+    if len(sizes) < 3:
+        more = ",".join(map(str, [*sizes, *(sizes[-1] * 2**n for n in range(1, 4 - len(sizes)))]))
+        return (
+            f"A fit needs a third batch size, and there {'are two' if len(sizes) == 2 else 'is one'}. Run this again "
+            f"with 'critical_batch.batch_sizes=[{more}]'; the finished branches are kept."
+        )
+    if sum(branch["fitted"] for branch in branches) >= 3:
+        return "The branches scatter too much to place the bend. Raise critical_batch.steps."
+    why = "Fewer than three branches reached the target, so there is no fit:"
+    if failed := [branch["name"] for branch in branches if branch["status"] == "failed"]:
+        return f"{why} {', '.join(failed)} failed. Each one's summary.json gives the cause."
+    if diverged := [branch["name"] for branch in branches if branch["status"] == "diverged"]:
+        return f"{why} {', '.join(diverged)} diverged. Lower critical_batch.lr_exponent."
+    return (
+        f"{why} the loss hardly falls from this checkpoint. Raise critical_batch.steps, or branch earlier with "
+        "critical_batch.step."
+    )
 
 
 def finding(result: dict[str, Any]) -> list[str]:
     """The result in plain words."""
     bound, (low, high), batch = result["bound"], result["interval_tokens"], result["batch_tokens"]
     if bound == "none":
-        if sum(branch["fitted"] for branch in result["branches"]) >= 3:
-            return ["The branches scatter too much to place the bend. Raise critical_batch.steps."]
-        return [
-            "Fewer than three branches reached the target, so there is no fit: the loss hardly falls from this "
-            "checkpoint. Raise critical_batch.steps, or branch earlier with critical_batch.step."
-        ]
+        return [_why_no_fit(result)]
     if bound is None:
         lines = [
             f"The critical batch is {result['critical_batch_tokens']:,.0f} tokens (90%: {low:,.0f} to {high:,.0f})."
@@ -246,7 +291,7 @@ def describe_critical(result: dict[str, Any]) -> str:
         ]
         for b in result["branches"]
     ]
-    lines = [f"From step {result['step']:,} to a validation loss of {result['target_loss']:.4f}:"]
+    lines = [f"{result['run']}, from step {result['step']:,} to a validation loss of {result['target_loss']:.4f}:"]
     lines += [table(["batch", "in tokens", "learning rate", "steps", "tokens", ""], rows), "", *finding(result)]
     for key, label in (("noise", "noise scale"), ("adam_noise", "preconditioned noise scale")):
         if result[key] and math.isfinite(scale := result[key]["scale"] or math.inf):

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ...model.parametrization import usual_rate
 from ...trainer.config import Config
-from .trials import Study
+from ...trainer.health._plateau import far_above_usual
+from .trials import Study, Trial
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,13 @@ class Point:
     lr: float
     loss: float  # the mean over seeds; infinite if any seed did not finish
     status: str
+    learned: bool = True  # false if its loss is no better than guessing, so that it cannot win
 
 
 @dataclass(frozen=True)
 class Curve:
     points: list[Point]  # by rising rate
-    best_lr: float | None  # None if no trial finished
+    best_lr: float | None  # None if no trial finished and learned
     best_loss: float | None
     bracketed: bool  # whether there is a worse rate on both sides
 
@@ -31,7 +34,7 @@ def fit(points: Sequence[Point]) -> Curve:
     """A parabola in log rate through the best point and two neighbours a side, the nearer weighing more."""
     points = sorted(points, key=lambda point: point.lr)
     known = [point for point in points if point.status != "failed"]  # a crash says nothing about a rate
-    if not any(math.isfinite(point.loss) for point in known):
+    if not any(math.isfinite(point.loss) and point.learned for point in known):
         return Curve(points, None, None, False)
     index = min(range(len(known)), key=lambda i: known[i].loss)
     best, bracketed = known[index], 0 < index < len(known) - 1
@@ -61,6 +64,10 @@ def search(
             break
         # If all diverged, the answer can only lie lower.
         up = curve.best_lr == known[-1] and (len(known) > 1 or known[0] == curve.points[-1].lr)
+        if curve.best_lr is None and (too_low := [point for point in curve.points if math.isfinite(point.loss)]):
+            if len(too_low) < len(known):  # the answer lies between two of them, if anywhere
+                break
+            up = True
         edge, ratio = (curve.points[-1].lr, factor) if up else (curve.points[0].lr, 1 / factor)
         more = [edge * ratio**n for n in range(1, min(at_once, most - len(points)) + 1)]
         if not (more := [rate for rate in more if rate < ceiling]):
@@ -84,6 +91,35 @@ def at_rate(config: Config, lr: float = 1e-9) -> Config:
     return replace(config, optim=replace(config.optim, lr=lr))
 
 
+def _status(trial: Trial, config: Config) -> str:
+    """A trial that ran to its end with a wrecked model has diverged too."""
+    if trial.status != "finished":
+        return trial.status
+    guessing = trial.health == "not_learning" or trial.loss >= 0.99 * math.log(config.model.vocab_size)
+    wrecked = guessing and far_above_usual(config, config.optim.lr)
+    return "diverged" if wrecked or trial.health == "diverged" or math.isinf(trial.loss) else "finished"
+
+
+def _why_no_winner(points: Sequence[Point], config: Config, option: Callable[[list[float]], str]) -> str:
+    """With the next step. `option` gives the words that ask for those learning rates."""
+    high = [point.lr for point in points if point.status == "diverged"]
+    low = [point.lr for point in points if point.status == "finished"]
+    usual = usual_rate(config.model) / 2
+    if not high and not low:
+        return "Every trial failed. Each one's summary.json gives the cause; repair that, and run this again."
+    if not low:
+        rates = grid(min(usual, min(high) / 4), 3)
+        return f"Every trial diverged or learned nothing, so try lower learning rates: {option(rates)}"
+    if any(lr >= usual / 4 for lr in low):
+        return (
+            "No trial did better than guessing, even at a usual learning rate. Check that the data is what you "
+            "meant, and try longer trials."
+        )
+    advice = "learning rates between those" if high else "higher learning rates"
+    rates = grid(min(usual, min(high, default=math.inf) / 4), 3)
+    return f"No trial did better than guessing, so try {advice}: {option(rates)}"
+
+
 def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], seeds: int) -> list[Point]:
     """One point for each (name prefix, config, rate), as the mean over seeds."""
     groups = [
@@ -98,9 +134,11 @@ def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], 
     trials = study.run({name: config for group in groups for name, config in group.items()})
     points = []
     for (_, _, rate), group in zip(settings, groups, strict=True):
-        statuses = {trials[name].status for name in group}
+        statuses = {_status(trials[name], config) for name, config in group.items()}
         status = next((s for s in ("diverged", "failed") if s in statuses), "finished")
-        points.append(Point(rate, statistics.fmean(trials[name].loss for name in group), status))
+        loss = statistics.fmean(trials[name].loss for name in group) if status == "finished" else math.inf
+        learned = status == "finished" and all(trials[name].health != "not_learning" for name in group)
+        points.append(Point(rate, loss, status, learned))
     return points
 
 
@@ -116,7 +154,9 @@ def point_rows(points: Sequence[dict[str, Any]]) -> list[list[str]]:
         [
             f"{p['lr']:.3g}",
             f"{math.log2(p['lr']):.1f}",
-            f"{p['loss']:.4f}" if p["status"] == "finished" else p["status"],
+            p["status"]
+            if p["status"] != "finished"
+            else f"{p['loss']:.4f}{'' if p.get('learned', True) else ' (not learning)'}",
         ]
         for p in points
     ]

@@ -2,24 +2,38 @@
 
 import math
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ...trainer import files
 from ...trainer.config import Config
 from ...trainer.errors import UserError
+from .._health.learning import FEWEST_STEPS
 from ..config.compose import Request, as_config_file
 from ..config.inherit import require_from_scratch
 from ..config.resolve import requested_with
 from ..config.sections import SweepConfig
 from ..runs.train import named_folder, require_unused, train
+from ..stored import STUDY_VERSION
 from ..terminal.output import say
 from ..terminal.table import table
+from . import _life
 from .knobs import KEYS, prefix_of, search_knobs, with_knobs
 from .proxy import corrections, derive_proxy, with_depth_transfer
-from .rates import at_rate, grid, point_rows, rate_ceiling, rate_curve
-from .trials import open_study
+from .rates import (
+    Curve,
+    Point,
+    _why_no_winner,
+    at_rate,
+    grid,
+    measure_points,
+    point_rows,
+    rate_ceiling,
+    rate_curve,
+    search,
+)
+from .trials import Study, open_study
 
 
 def _write_target(target: Config, folder: Path) -> str:
@@ -32,6 +46,60 @@ def sweep(request: Request) -> dict[str, Any]:
     return run_sweep(*requested_with(request, "sweep", SweepConfig))
 
 
+def _with_earlier_trials(study: Study, proxy: Config, rates: list[float], settings: SweepConfig) -> Curve:
+    """The curve of those learning rates, and of every one that an earlier command tried in this folder."""
+    earlier = [config for name, config in study._earlier().items() if name.startswith("lr-")]
+    by_name = {f"{lr:.4g}": lr for lr in (*rates, *(config.optim.lr for config in earlier))}  # as trials are named
+    others = [lr for name, lr in by_name.items() if name not in {f"{rate:.4g}" for rate in rates}]
+    study._expect((len(by_name) + settings.knob_trials * bool(settings.knobs)) * settings.seeds)
+    repeated = len(by_name) == len({config.optim.lr for config in earlier})
+    most = len(rates) + settings.widen + (0 if repeated else len(others))
+
+    def measure(wanted: list[float]) -> list[Point]:
+        every, others[:] = [*wanted, *others], []
+        return measure_points(study, [("", proxy, by_name.get(f"{lr:.4g}", lr)) for lr in every], settings.seeds)
+
+    return search(measure, rates, most, rate_ceiling(proxy), at_once=min(2, max(1, study.slots // settings.seeds)))
+
+
+def _with_earlier_seeds(study: Study, proxy: Config, settings: SweepConfig) -> SweepConfig:
+    seeds = [config.seed - proxy.seed + 1 for config in study._earlier().values()]
+    return replace(settings, seeds=max([settings.seeds, *seeds]))
+
+
+def _knob_trials(study: Study, proxy: Config, settings: SweepConfig, curve: Curve) -> list[dict[str, Any]]:
+    """Best first, with those of earlier commands."""
+    tried = search_knobs(study, proxy, settings, curve) if settings.knobs else []
+    earlier = files.read_json(study.path / "study.json", STUDY_VERSION).get("result", {}).get("knob_trials", [])
+    known = [one["knobs"] for one in tried]
+    if kept := [
+        one | {"loss": one["loss"] or math.inf} for one in earlier if one["knobs"] and one["knobs"] not in known
+    ]:
+        own = min(curve.points, key=lambda point: point.loss)
+        tried = (tried or [{"knobs": {}, "lr": own.lr, "loss": own.loss, "status": own.status}]) + kept
+    return sorted(tried, key=lambda one: one["loss"])
+
+
+def _lrs_option(rates: list[float]) -> str:
+    return f"'sweep.lrs=[{','.join(f'{rate:.2g}' for rate in rates)}]'"
+
+
+def _cautions(curve: Curve, proxy: Config, settings: SweepConfig) -> list[str]:
+    """Why the winner may not be the best, each with what to do."""
+    found = []
+    if curve.best_lr and not curve.bracketed:
+        known = [point.lr for point in curve.points if point.status != "failed"]
+        sides = [side for side, edge in ((-1, known[0]), (1, known[-1])) if edge == curve.best_lr]
+        rates = sorted(curve.best_lr * settings.factor ** (side * step) for side in sides for step in (1, 2))
+        rates = [rate for rate in rates if rate < rate_ceiling(proxy)]
+        more = f", so a better one may lie beyond. Run this again with {_lrs_option(rates)}" if rates else "."
+        found.append(f"The best learning rate is at the edge of those tried{more}")
+    if proxy.train.steps < FEWEST_STEPS:
+        found.append(f"Trials of {proxy.train.steps} steps are too short to trust. Raise sweep.steps.")
+    return found
+
+
+@_life.detachable
 def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
     target = with_depth_transfer(require_from_scratch(config, "sweep"), settings)
     proxy = derive_proxy(target, settings)
@@ -44,17 +112,16 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
         require_unused(named_folder(target))
     say(f"Proxy: width {proxy.model.width}, depth {proxy.model.depth}, {proxy.model.parameters:,} parameters")
     # The rate is in each trial's name, so a sweep can be run again in its folder with other rates.
-    with open_study("sweep", at_rate(proxy), settings.dir, {}, settings.nproc, settings.parallel) as study:
-        curve = rate_curve(study, "", proxy, rates, len(rates) + settings.widen, settings.seeds)
-        curves, tried, knobs = {f"width {proxy.model.width}": curve}, [], {}
-        if settings.knobs and curve.best_lr:
-            tried = search_knobs(study, proxy, settings, curve)
-            if knobs := tried[0]["knobs"]:
-                tuned = with_knobs(at_rate(proxy), knobs)
-                around = grid(tried[0]["lr"], 3, settings.factor)
-                curve = curves["with the best knobs"] = rate_curve(
-                    study, prefix_of(knobs), tuned, around, 3 + settings.widen, settings.seeds
-                )
+    request, ranks, slots = _life.request_of(config, settings), settings.nproc, settings.parallel
+    with open_study("sweep", at_rate(proxy), settings.dir, {}, ranks, slots, request=request) as study:
+        settings = _with_earlier_seeds(study, proxy, settings)
+        curve = _with_earlier_trials(study, proxy, rates, settings)
+        curves = {f"width {proxy.model.width}": curve}
+        tried = _knob_trials(study, proxy, settings, curve) if curve.best_lr else []
+        if knobs := tried[0]["knobs"] if tried else {}:
+            tuned, around = with_knobs(at_rate(proxy), knobs), grid(tried[0]["lr"], 3, settings.factor)
+            curve = rate_curve(study, prefix_of(knobs), tuned, around, 3 + settings.widen, settings.seeds)
+            curves["with the best knobs"] = curve
         target_flops = target.train.steps * target.batch_tokens * target.model.flops_per_token
         found = corrections(proxy, target)
         result: dict[str, Any] = {
@@ -69,6 +136,8 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
             "corrections": [asdict(correction) for correction in found],
             "corrected": settings.correct,
             "target_lr": None,
+            "message": None if curve.best_lr else _why_no_winner(curve.points, proxy, _lrs_option),
+            "cautions": _cautions(curve, proxy, settings),
         }
         (study.path / "target.yaml").unlink(missing_ok=True)
         if curve.best_lr:
@@ -101,10 +170,11 @@ def describe_sweep(result: dict[str, Any]) -> str:
     lines = [table(["", "width", "depth", "parameters", "batch", "steps"], sizes), ""]
     lines += [table(["learning rate", "log2", "validation loss"], point_rows(result["points"])), ""]
     if result["best_lr"] is None:
-        return "\n".join([*lines, f"No trial finished, so there is no winner. Their logs are in {result['dir']}"])
+        return "\n".join(
+            [*lines, f"There is no winner. {result.get('message', '')}", f"The trials are in {result['dir']}"]
+        )
     lines.append(f"Best learning rate    {result['best_lr']:.3g} (loss {result['best_loss']:.4f})")
-    if not result["bracketed"]:
-        lines.append("warning: that learning rate is at the edge of those tried; raise sweep.widen and run this again")
+    lines += [f"warning: {caution}" for caution in result.get("cautions", ())]
     if result["knob_trials"]:
         knobs = ", ".join(f"{key}={value:g}" for key, value in result["knobs"].items())
         lines.append(

@@ -6,12 +6,13 @@ from typing import Any
 
 from ...model.shape import Shape
 from ...trainer.config import Config
-from ...trainer.errors import UserError
+from ...trainer.errors import RunError, UserError
 from ..config.compose import Request
 from ..config.resolve import requested_with
 from ..config.sections import TransferConfig
 from ..terminal.table import table
-from .rates import grid, measure_points, rate_curve
+from . import _life
+from .rates import _why_no_winner, grid, measure_points, rate_curve
 from .trials import Study, open_study
 
 _POINTS, _MOST = 5, 9
@@ -45,7 +46,8 @@ def _family(study: Study, config: Config, shapes: dict[str, Shape], seeds: int) 
             centre = proxy_lr * 2 ** round(math.log2(centre / proxy_lr))
         curve = rate_curve(study, prefix, sized, grid(centre, _POINTS), _MOST, seeds)
         if curve.best_lr is None or curve.best_loss is None:
-            raise UserError(f"no trial finished at {label}; their logs are in {study.path}")
+            why = _why_no_winner(curve.points, sized, lambda rates: f"optim.lr={rates[1]:.2g}")
+            raise RunError(f"there is no best learning rate at {label}, in {study.path}. {why}")
         centre, proxy_lr = curve.best_lr, proxy_lr or curve.best_lr
         (transferred,) = measure_points(study, [(prefix, sized, proxy_lr)], seeds)
         best = min(curve.best_loss, transferred.loss, *(point.loss for point in curve.points))
@@ -59,17 +61,25 @@ def transfer(request: Request) -> dict[str, Any]:
     return run_transfer(*requested_with(request.beneath("experiment=transfer"), "transfer", TransferConfig))
 
 
+@_life.detachable
 def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
     try:
         families = _families(config.model, settings)
     except ValueError as error:
         raise UserError(f"transfer.widths: {error}") from None
-    with open_study("transfer", config, settings.dir, {}, slots=settings.parallel) as study:
+    request = _life.request_of(config, settings)
+    with open_study("transfer", config, settings.dir, {}, slots=settings.parallel, request=request) as study:
+        study._expect(
+            len({shape for shapes in families.values() for shape in shapes.values()}) * _POINTS * settings.seeds
+        )
         found = {name: _family(study, config, shapes, settings.seeds) for name, shapes in families.items()}
         return study.conclude({"families": found}, "transfer.html")
 
 
 def describe_transfer(result: dict[str, Any]) -> str:
+    def known(loss: float | None) -> bool:
+        return loss is not None and math.isfinite(loss)
+
     rows = [
         [
             f"{family}, {label}",
@@ -77,8 +87,8 @@ def describe_transfer(result: dict[str, Any]) -> str:
             f"{math.log2(one['best_lr']):.2f}" + ("" if one["bracketed"] else " (edge)"),
             f"{one['drift_octaves']:+.2f}",
             f"{one['best_loss']:.4f}",
-            f"{one['loss_at_proxy_lr']:.4f}",
-            f"{one['loss_lost']:.4f}",
+            f"{one['loss_at_proxy_lr']:.4f}" if known(one["loss_at_proxy_lr"]) else "diverged",
+            f"{one['loss_lost']:.4f}" if known(one["loss_lost"]) else "",
         ]
         for family, members in result["families"].items()
         for label, one in members.items()

@@ -4,6 +4,7 @@ import hashlib
 import math
 import queue
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,19 +20,21 @@ from ...trainer.parallel import hardware
 from ...trainer.parallel._tuning import RECOMPUTE, reopened
 from ...trainer.tracking.corpus import Corpus
 from ...trainer.tracking.folder import RunFolder
+from .._health import verdict
 from ..config.inherit import require_from_scratch
 from ..jobs import gpus as cards
 from ..jobs import slurm
 from ..jobs.control import ask_to_stop, wait_for_end
-from ..jobs.job import Job, announce, run_job, stop_on_signal
+from ..jobs.job import Job, announce, run_job
 from ..jobs.overview import standing_now
 from ..jobs.placement import placed
 from ..runs.train import create
-from ..stored import STUDY_VERSION
+from ..stored import STUDY_VERSION, walk
 from ..terminal.output import say
-from . import record
+from . import _life, record
 
 _SLURM_SLOTS = 16
+_ENDED = ("finished", "diverged")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Trial:
     status: str
     loss: float  # the final validation loss; infinite unless the trial finished
     flops: float  # spent, abandoned and failed steps included
+    health: str = "healthy"
 
 
 def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,16 +56,18 @@ def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> di
 
 
 class Study:
-    def __init__(self, path: Path, corpus: Corpus, ranks: int, slots: int | None, device: str) -> None:
+    def __init__(
+        self, path: Path, corpus: Corpus, ranks: int, slots: int | None, device: str, threads: int | None = None
+    ) -> None:
         self.path, self.corpus, self._ranks = path, corpus, ranks
         self.wandb = WandbConfig("disabled", "", None, None)
         self.stopping: Callable[[], bool] = lambda: False
         self.trials: dict[str, Trial] = {}
-        units = hardware.gpu_count() if device == "cuda" else hardware.cores()
+        units = hardware.gpu_count() if device == "cuda" else hardware.cores() // (threads or 1)
         if device == "slurm":
             slots = slots or _SLURM_SLOTS
         self.slots = slots or max(1, units // ranks)
-        self._threads = max(1, hardware.cores() // (self.slots * ranks))
+        self._threads = threads or (None if device == "slurm" else max(1, hardware.cores() // (self.slots * ranks)))
         self._free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         groups: list[str | None] = [None] * self.slots
         self._sharing_gpus = False
@@ -77,11 +83,21 @@ class Study:
     def run(self, configs: Mapping[str, Config]) -> dict[str, Trial]:
         """Each named config's result. A trial that was interrupted goes on from its checkpoint."""
         new = {name: self._placed(config) for name, config in configs.items() if name not in self.trials}
+        _life.update(self.path, planned=[*self.trials, *new])
         with ThreadPoolExecutor(self.slots) as pool:
             self.trials |= dict(zip(new, pool.map(self._one, new, new.values()), strict=True))
         if self.stopping():
-            raise RunError(f"stopped; the same command goes on from {self.path}")
+            raise RunError(f"stopped; `widthwise resume {shlex.quote(str(self.path))}`, or the same command, goes on")
         return {name: self.trials[name] for name in configs}
+
+    def _expect(self, count: int) -> None:
+        """The fewest trials that it will take, for those who watch it."""
+        _life.update(self.path, expected=count)
+
+    def _earlier(self) -> dict[str, Config]:
+        """The trials that have ended in its folder, under this command or another."""
+        folders = (RunFolder(path) for path, is_run in walk(self.path) if is_run and path.parent == self.path)
+        return {one.path.name: one.config() for one in folders if one.summary()["status"] in _ENDED}
 
     def _placed(self, config: Config) -> Config:
         require_enough(self.corpus, config.model.seq_len, config.train.batch_size)
@@ -105,7 +121,7 @@ class Study:
     def _one(self, name: str, config: Config) -> Trial:
         folder, gpus = RunFolder(self.path / name), self._free.get()
         try:
-            if folder.summary()["status"] not in ("finished", "diverged") and not self.stopping():
+            if folder.summary()["status"] not in _ENDED and not self.stopping():
                 folder.path.mkdir(exist_ok=True)
                 done = (
                     self._on_slurm(folder, config)
@@ -116,12 +132,15 @@ class Study:
                 say(f"{name}: " + (f"{loss:.4f}" if loss else f"{done['status']} at step {done['step']}"))
                 if done["status"] == "failed":
                     say(f"  {done['message']}")
+                elif loss and (found := verdict.of_folder(folder))["tone"] == "bad":
+                    say(f"  {verdict.in_words(found)}")
         finally:
             self._free.put(gpus)
         summary = folder.summary()
         finished = summary["status"] == "finished" and summary["val_loss"] is not None
         flops = summary.get("tokens", summary["step"] * config.batch_tokens) * config.model.flops_per_token
-        return Trial(name, summary["status"], summary["val_loss"] if finished else math.inf, flops)
+        health = verdict.of_folder(folder)["health"] if folder.holds_run else "unknown"
+        return Trial(name, summary["status"], summary["val_loss"] if finished else math.inf, flops, health)
 
     def _here(self, folder: RunFolder, config: Config, gpus: str | None) -> dict[str, Any]:
         with folder.locked():
@@ -164,7 +183,7 @@ def _launch_of(launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchC
     most = slurm.gpus_a_node(launch) or launch.nproc or ranks
     nodes = next(count for count in range(math.ceil(ranks / most), ranks + 1) if ranks % count == 0)
     gpus = re.sub(r"\d+$", str(ranks // nodes), launch.gpus or "") if slurm.gpus_a_node(launch) else None
-    return replace(launch, nproc=ranks // nodes, nodes=nodes, gpus=gpus, port=None)
+    return replace(launch, nproc=ranks // nodes, nodes=nodes, gpus=gpus, port=None, threads=threads)
 
 
 @contextmanager
@@ -176,8 +195,9 @@ def open_study(
     ranks: int = 1,
     slots: int | None = None,
     corpus: Corpus | None = None,
+    request: dict[str, Any] | None = None,
 ) -> Iterator[Study]:
-    """`config` and `settings` are all that decides the trials' results.
+    """`config` and `settings` are all that decides the trials' results. With a `request`, it can be resumed.
 
     The default folder is named by their hash, so the same command finds its own unfinished work.
     """
@@ -186,8 +206,6 @@ def open_study(
     if corpus is None:
         corpus = prepare(require_from_scratch(config, kind).data)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
-    if config.launch.detach:
-        say("Trials are not detached: this command waits for them. If it is ended, the same command goes on.")
     launch = placed(
         replace(
             config, launch=_launch_of(config.launch, ranks, None), parallel=replace(config.parallel, shard_size=None)
@@ -204,13 +222,19 @@ def open_study(
     if not listing.exists() and any(entry.name[0] != "." for entry in path.glob("*")):
         raise UserError(f"{path} is not empty and holds no study; name a new folder")
     path.mkdir(parents=True, exist_ok=True)
-    with RunFolder(path).locked(), stop_on_signal() as stopping:
+    with RunFolder(path).locked():
         if not listing.exists():
             files.write_json(listing, STUDY_VERSION, {"kind": kind, "identity": identity})
         saved = later | files.read_json(listing, STUDY_VERSION)["identity"]
         if differing := [key for key in saved if key in identity and saved[key] != identity[key]]:
             raise UserError(f"{path} holds a study with another {', '.join(differing)}; name a new folder")
-        study = Study(path, corpus, ranks, slots, device)
-        study.stopping, study.wandb = stopping, config.wandb
-        say(f"Study in {path}, {study.slots} trials at a time")
-        yield study
+        study = Study(path, corpus, ranks, slots, device, config.launch.threads)
+        say(f"Study in {path}, {study.slots} trial{'' if study.slots == 1 else 's'} at a time")
+        RunFolder(path).halt_request.unlink(missing_ok=True)
+        if request:
+            _life.update(path, request=request)
+            if config.launch.detach:
+                _life.detach(path)
+        with _life.running(path) as stopping:
+            study.stopping, study.wandb = stopping, config.wandb
+            yield study

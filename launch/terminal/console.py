@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking.recorder import BEGINNINGS
 from .output import printable, say
 
 _LINE_SECONDS = 15.0
@@ -19,9 +20,16 @@ class _Nowhere(io.TextIOBase):
 
 
 class Console:
-    def __init__(self, folder: RunFolder, steps: int, ramp_tokens: int | None = None, replay: bool = False) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        steps: int,
+        ramp_tokens: int | None = None,
+        replay: bool = False,
+        stop_after: int | None = None,
+    ) -> None:
         """With a ramp, `ramp_tokens` is the run's length, from which its last step is projected."""
-        self._ramp_tokens = ramp_tokens
+        self._ramp_tokens, self._stop_after = ramp_tokens, stop_after
         self._metrics, self._events = folder.metrics.from_now(), folder.events.from_now()
         if replay:
             self._metrics, self._events = folder.metrics, folder.events
@@ -33,12 +41,18 @@ class Console:
         rows = list(self._metrics.new_rows())
         for event in self._events.new_rows():
             tqdm.write(printable(f"step {event['step']}: {event['message']}"), file=sys.stderr)
+            if event["kind"] in BEGINNINGS:  # the last validation may be of steps that are now abandoned
+                self._losses.pop("val", None)
+                rows = [row for row in rows if row["attempt"] >= event["attempt"]]
         for row in rows:
             for key, label in (("train/loss", "loss"), ("val/loss", "val")):
                 if row.get(key) is not None:
                     self._losses[label] = f"{label} {row[key]:.3f}"
         if rows:
             self._draw(rows[-1])
+
+    def warn(self, message: str) -> None:
+        tqdm.write(printable(f"warning: {message}"), file=sys.stderr)
 
     def _draw(self, row: dict[str, Any]) -> None:
         facts = ", ".join([*self._losses.values(), f"{row['perf/tokens_per_s']:,.0f} tokens/s"])
@@ -56,6 +70,7 @@ class Console:
             )
         if self._ramp_tokens:
             self._bar.total = row["step"] - (row["tokens"] - self._ramp_tokens) // row["noise/batch_tokens"]
+        self._bar.total = min(self._bar.total, self._stop_after or self._bar.total)
         self._bar.set_postfix_str(facts, refresh=False)
         self._bar.update(row["step"] - self._bar.n)
         if time.monotonic() - self._printed > _LINE_SECONDS:
@@ -82,8 +97,12 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(f"Cause            {summary['message']}")
     if summary.get("val_loss") is not None:
         lines.append(f"Validation loss  {summary['val_loss']:.4f} at step {summary['val_step']:,}")
+    health = []
+    if verdict := summary.get("verdict"):
+        health += [verdict["headline"], *(detail for detail in verdict["details"] if detail != summary.get("message"))]
     if any(counts := [summary.get(key, 0) for key in ("spikes", "skipped_steps", "rewinds")]):
-        lines.append("Health           spikes {}, skipped steps {}, rewinds {}".format(*counts))
+        health.append("spikes {}, skipped steps {}, rewinds {}".format(*counts))
+    lines += [f"{'' if index else 'Health':17}{line}" for index, line in enumerate(health)]
     if (noise := summary.get("noise")) and noise["scale"]:
         band = f"{noise['low']:,.0f} to {noise['high']:,.0f}" if noise["high"] else f"over {noise['low']:,.0f}"
         band = band if noise["high"] or noise["low"] else "very uncertain"

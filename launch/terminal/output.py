@@ -34,3 +34,10 @@ class _Notes(logging.Handler):
 
 logging.getLogger("widthwise").addHandler(_Notes())
 logging.getLogger("widthwise").propagate = False
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:.{int(size > 60)}f} {unit}"
+    return f"{seconds:.0f} s"

@@ -17,10 +17,24 @@ from ...trainer import files
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Lines, Row
+from .._health import verdict
 from .client import CUT_OFF, FLUSH_SECONDS, Sender, client, start
 
 VERSION = 1
-_TROUBLES = ("spike", "divergence", "rewind", "restart", "damaged_checkpoint", "diverged", "failed")
+_TROUBLES = (
+    "spike",
+    "divergence",
+    "rewind",
+    "restart",
+    "damaged_checkpoint",
+    "diverged",
+    "failed",
+    "killed",
+    "rise",
+    "gradient_growth",
+    "shift",
+    "hard_data",
+)
 _TABLE_ROWS = 10_000  # the most that W&B shows
 _TABLE_SECONDS = 60.0  # between two uploads of the tables, each of which is a new artifact
 _SPIKE_ALERT_SECONDS = 600
@@ -84,6 +98,7 @@ class _Copy:
         self._count = max(self.run.step, _rows_logged(saved))
         self._saved, self._artifacts = saved, list(saved.get("artifacts", []))
         self._tables_due, self._tables_at = False, -_TABLE_SECONDS
+        self._watch = verdict.Watch(folder)
         for key in ("step", "tokens", "attempt", "time"):
             self.run.define_metric(key, hidden=True)
         self.run.define_metric("*", step_metric="step")
@@ -111,6 +126,12 @@ class _Copy:
         if now != self._saved:
             files.write_json(self._path, VERSION, now | {"open_since": self._began})
             self._saved = now
+
+    def show_verdict(self, now: bool = False) -> None:
+        if found := self._watch.look(now):
+            self.run.summary.update({"health": found["health"], "verdict": verdict.in_words(found)})
+            if self._watch.is_news(found):
+                self.run.alert(f"Widthwise: {found['health']}", verdict.in_words(found)[:4000], "WARN")
 
     def finish(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
@@ -179,13 +200,16 @@ def follow(folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None,
     copy = _Copy(folder, offline)
     while not ended.is_set():
         copy.catch_up(last=False)
+        copy.show_verdict()
         ended.wait(2)
     copy.catch_up(last=True)
     if figures and (drawn := figures(folder)):
         copy.log(drawn)
         copy.catch_up(last=True)
     summary = folder.summary()
-    copy.run.summary.update({key: value for key, value in summary.items() if key not in ("step", "tokens")})
+    left_out = ("step", "tokens", "health", "verdict")
+    copy.run.summary.update({key: value for key, value in summary.items() if key not in left_out})
+    copy.show_verdict(now=True)
     copy.finish(failed=summary["status"] not in ("finished", "stopped"))
 
 

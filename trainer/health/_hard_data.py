@@ -28,5 +28,9 @@ class HardData:
         rate = min(0.5, (len(self.outliers) - streak + 1) / WINDOW)
         return streak <= min(_LONGEST_STREAK, math.ceil(math.log(_UNLIKELY) / math.log(rate)))
 
+    def lately_confirmed(self, step: int) -> bool:
+        """Looking up the source of every hard batch would cost a share of a small step."""
+        return any(self.seen_within(source, step, WINDOW) for source in self.named)
+
     def seen_within(self, source: str, step: int, steps: int) -> bool:
         return source in self.last_seen and step - self.last_seen[source] <= steps

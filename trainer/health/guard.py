@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from ...model.decoder import Decoder
+from ...model.parametrization import usual_rate
 from ..batch.progress import Progress
 from ..config import Config
 from ..config.schedule import last_warmup_step, warmup_steps
@@ -17,6 +18,7 @@ from ..tracking.recorder import Recorder
 from ..tracking.recovery import MARGIN, Recovery
 from . import _reference, diagnostics
 from ._hard_data import HardData
+from ._plateau import far_above_usual, no_better_than
 from .detector import Detector, Verdict
 
 _LAYERS_EVERY = 8  # steps between two readings of each layer's usual gradient norm
@@ -53,6 +55,11 @@ class Guard:
         self.checkpoints, self.record, self.world = checkpoints, record, world
         self._longest_warmup = warmup_steps(config.schedule, config.train.steps)  # a ramp ends it sooner
         self.detector, self.hard_data = Detector(), HardData()
+
+    @cached_property
+    def unigram_loss(self) -> float:
+        """The loss of guessing each token by its frequency, which any model that learns soon beats."""
+        return diagnostics._unigram_loss(self.loader)
 
     def state(self) -> dict[str, Any]:
         """Its part of a checkpoint."""
@@ -91,7 +98,16 @@ class Guard:
             self.record.event(verdict.kind, step, message, onset=verdict.onset, alert=alert)
         if self.detector.onset is not None and step == progress.last_step(config):
             return self.detector.at_end(inquiry) or verdict
+        if verdict.kind != "divergence" and step % config.health.patience == 0 and self._is_stuck(step):
+            reason = f"the loss is stuck at {self.detector.level:.3g}, and guessing gives {self.unigram_loss:.3g}"
+            return Verdict("divergence", True, 0, reason)
         return verdict
+
+    def _is_stuck(self, step: int) -> bool:
+        config, level = self.config, self.detector.level
+        warm = step >= self._longest_warmup + config.health.patience
+        too_high = far_above_usual(config, self.checkpoints.recovery.applied_to(config.optim).lr)
+        return warm and too_high and level is not None and no_better_than(self.unigram_loss, level)
 
     def decide_rewind(self, verdict: Verdict, progress: Progress) -> str | None:
         """Store where the run goes back to, and with what changed. If its tries are used up, return advice instead."""
@@ -99,6 +115,8 @@ class Guard:
         step, before = progress.step, checkpoints.recovery
         back_to = last_good(checkpoints.steps(), verdict.onset)
         plan = before.after_divergence(verdict.onset, step, back_to, config, progress.sizes(config))
+        if plan and verdict.onset == 0 and self._is_stuck(step):  # other data would not help
+            plan = replace(plan, skipped=before.skipped, lr_scale=usual_rate(config.model) / config.optim.lr)
         checkpoints.decide(plan or replace(before, back_to=back_to))
         message = f"diverged since step {verdict.onset}: {verdict.reason}"
         self.record.event("divergence", step, message, onset=verdict.onset)
@@ -142,7 +160,7 @@ class _Inquiry:
         if (streak := known.streak_with(step)) > 1:
             hard = known.last_learned == step - 1 and known.by_chance(streak)
         else:
-            hard = self._keeps_coming_back()
+            hard = known.lately_confirmed(step) or self._keeps_coming_back()
         if hard:
             known.last_learned = step
         return hard

@@ -42,11 +42,37 @@ class Lines:
                 if not line.endswith(b"\n"):
                     return
                 self.offset += len(line)
-                try:
-                    row = files.versioned(json.loads(line), VERSION, self.path)
-                except ValueError:
-                    continue
-                yield row
+                yield from self._parsed([line])
+
+    def _parsed(self, lines: list[bytes]) -> Iterator[Row]:
+        for line in lines:
+            try:
+                row = files.versioned(json.loads(line), VERSION, self.path)
+            except ValueError:
+                continue
+            yield row
+
+    def _read(self, start: int, size: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def _sampled_rows(self, places: int, size: int) -> list[Row]:
+        """Those in `size` bytes at each of a few evenly spaced places, or all the rows of a short file."""
+        if (length := self.from_now().offset) <= places * size:
+            return self.rows()
+        blocks = (self._read(place * length // places, size) for place in range(places))
+        return [row for block in blocks for row in self._parsed(block.split(b"\n")[:-1])]
+
+    def _last_rows_with(self, word: bytes, most: int, size: int) -> list[Row]:
+        """Of those in the file's last `size` bytes. Searching bytes is far faster than parsing them."""
+        block = self._read(max(0, self.from_now().offset - size), size) if self.path.exists() else b""
+        lines: list[bytes] = []
+        end = block.rfind(b"\n")
+        while len(lines) < most and (at := block.rfind(word, 0, max(0, end))) >= 0:
+            end = block.rfind(b"\n", 0, at)
+            lines.append(block[end + 1 : block.index(b"\n", at)])
+        return list(self._parsed(lines[::-1]))
 
     def last_rows(self, size: int = 2**15) -> list[Row]:
         """Those in the file's last `size` bytes."""

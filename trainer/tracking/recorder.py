@@ -3,10 +3,11 @@
 import time
 from typing import Any
 
+from . import _standing
 from .folder import RunFolder
 from .lines import Row
 
-BEGINNINGS = ("start", "resume", "rewind")  # the events that open an attempt
+BEGINNINGS = _standing.BEGINNINGS
 
 
 class Recorder:
@@ -27,6 +28,10 @@ class Recorder:
         """Rows of earlier attempts beyond `step` are abandoned from here on."""
         self.attempt += 1
         self.event(kind, step, message, **details)
+        if self._active and (self._folder.summary().get("val_step") or 0) > step:
+            last = (_standing.validations(self._metrics, self._events.rows()) or [{}])[-1]
+            progress = {"step": step, "tokens": last.get("tokens", 0)}
+            self.summary(**progress, val_loss=last.get("val/loss"), val_step=last.get("step"))
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
         self.kinds.add(kind)

@@ -24,7 +24,8 @@ function fromReport(source, query) {
   const [names, groups] = [query.getAll("run"), report.compare[x].filter((group) => group.charts.length)];
   const traces = (index) => groups.flatMap((group) => group.charts[index].figure.data).filter((trace) => names.includes(trace.meta.run));
   return {
-    charts: groups[0].charts.map((chart, index) => ({ ...chart, figure: { layout: { ...chart.figure.layout, showlegend: true }, data: traces(index) } })),
+    charts: (groups[0]?.charts ?? []).map((chart, index) => ({ ...chart, figure: { layout: { ...chart.figure.layout, showlegend: true }, data: traces(index) } })),
+    runs: report.index.runs.filter((run) => names.includes(run.name)),
     configs: Object.assign({}, ...groups.map((group) => group.configs)),
     damaged: Object.fromEntries(groups.flatMap((group) => Object.entries(group.damaged)).filter(([name]) => names.includes(name))),
   };
@@ -54,7 +55,7 @@ async function render(again = false) {
     const answer = report ? fromReport(source, query) ?? { error: "That is not in this report." } : fromServer(source, asked, again);
     [data] = await Promise.all([answer, source !== "index" && withPlotly()]);
     live.textContent = report ? `Report of ${new Date(1000 * report.made).toLocaleString()}` : "Live";
-    live.className = "";
+    live.className = report ? "dated" : "";
   } catch {
     live.textContent = "No answer from the server";
     live.className = "lost";
@@ -90,12 +91,22 @@ function setTheme(theme) {
   document.getElementById("theme").textContent = theme === "dark" ? "Light" : "Dark";
 }
 
-setTheme(localStorage.getItem("widthwise-theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
+// A mail client's preview, or a browser that blocks cookies, throws at the very mention of localStorage.
+function stored(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+setTheme(stored((storage) => storage.getItem("widthwise-theme")) ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
 document.getElementById("theme").onclick = ({ target }) => {
-  localStorage.setItem("widthwise-theme", target.textContent.toLowerCase());
+  stored((storage) => storage.setItem("widthwise-theme", target.textContent.toLowerCase()));
   setTheme(target.textContent.toLowerCase());
   render();
 };
+if (report?.home) address.home = address.to(report.home[0], { name: report.home[1] });
 addEventListener("hashchange", () => render());
 narrow.onchange = () => render();
 render().finally(() => report || setTimeout(refresh, REFRESH_MS));

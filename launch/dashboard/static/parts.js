@@ -23,24 +23,31 @@ const known = (form) => (value) => (typeof value === "number" ? form(value) : "â
 const show = {
   whole: known((value) => Math.round(value).toLocaleString("en")),
   short: known((value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
-  loss: known((value) => value.toFixed(3)),
+  loss: known((value) => (value < 1e5 ? value.toFixed(3) : value.toExponential(2))),
   share: known((value) => `${Math.floor(100 * value)}%`),
   time: known((seconds) => {
     const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, size]) => seconds >= 1.5 * size) ?? ["s", 1];
     return `${(seconds / size).toFixed(size > 60 ? 1 : 0)} ${unit}`;
   }),
+  rate: known((value) => String(Number(value.toPrecision(3)))),
+  date: (seconds) => (seconds ? new Date(1000 * seconds).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hour12: false }) : "â€“"),
   setting: (value) => (typeof value === "string" ? value : JSON.stringify(value ?? null)),
 };
 
 const badge = (kind) => el("span", { class: `badge ${kind}` }, kind.replaceAll("_", " "));
+const healthOf = (run) => el("span", { class: `health ${run.verdict?.tone}`, title: run.verdict?.headline }, run.health.replaceAll("_", " "));
 
 // All that decides a view is after the #, so an address can be shared, and works in a report too.
 const address = {
+  home: "", // what an address with no # shows
+  get hash() {
+    return location.hash || this.home;
+  },
   get page() {
-    return location.hash.replace(/^#\/?/, "").split("?")[0] || "runs";
+    return this.hash.replace(/^#\/?/, "").split("?")[0] || "runs";
   },
   get query() {
-    return new URLSearchParams(location.hash.split("?").slice(1).join("?"));
+    return new URLSearchParams(this.hash.split("?").slice(1).join("?"));
   },
   to: (page, pairs) => `#/${page}?${new URLSearchParams(pairs)}`,
   change(changes) {

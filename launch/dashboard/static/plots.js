@@ -40,11 +40,32 @@ function smoothed(values, memory) {
   return values.map((value) => (sum = memory * sum + value) / (weight = memory * weight + 1));
 }
 
+// One huge loss would flatten all the others. Returns a range that leaves the far outliers off the top, if there are any.
+function usefulRange(data) {
+  const lines = data.filter((trace) => trace.visible !== "legendonly" && trace.mode !== "markers" && trace.name !== "abandoned");
+  const sorted = (values) => values.filter(Number.isFinite).sort((a, b) => a - b);
+  const all = sorted(data.filter((trace) => trace.visible !== "legendonly").flatMap((trace) => trace.y));
+  // Of the lowest curve, so that a run that diverged does not set the scale for those beside it.
+  const usual = Math.min(...lines.map((trace) => sorted(trace.y)).filter((y) => y.length).map((y) => y[y.length >> 1]));
+  const limit = Math.max(12, 4 * usual); // above any untrained model's loss
+  if (!(all.at(-1) > 1.5 * limit)) return null;
+  const kept = all.filter((value) => value <= limit);
+  const top = Math.min(kept.at(-1), 1.1 * Math.max(2 * usual, ...lines.map((trace) => trace.y[0]).filter((first) => first <= limit)));
+  const margin = 0.05 * (top - kept[0]) || 0.1;
+  return [kept[0] - margin, top + margin];
+}
+
+function toggleRun(name) {
+  const hidden = address.query.getAll("hide");
+  address.change({ hide: hidden.includes(name) ? hidden.filter((other) => other !== name) : [...hidden, name] });
+}
+
 function drawChart(card, chart, query) {
   const [, node, note] = card.children;
   const memory = Math.min(0.99, Math.max(0, Number(query.get("smooth") ?? USUAL_SMOOTHING) || 0));
   const data = structuredClone(chart.figure.data);
   for (const trace of data) if (trace.meta?.smooth) trace.y = smoothed(trace.y, memory);
+  for (const trace of data) if (query.getAll("hide").includes(trace.meta?.run)) trace.visible = "legendonly";
   node.hidden = !(note.hidden = data.length > 0);
   if (node.hidden) return;
   const layout = structuredClone(chart.figure.layout);
@@ -54,27 +75,46 @@ function drawChart(card, chart, query) {
     layout.xaxis.type = "log";
     layout.xaxis.range &&= layout.xaxis.range.map((end) => Math.log10(Math.max(end, 1e-3)));
   }
-  layout.yaxis.fixedrange = true;
+  const isLog = layout.yaxis.type === "log";
+  const zoomed = query.get(`y.${chart.id}`)?.split("~").map(Number);
+  const useful = !zoomed && !isLog && chart.id.endsWith("loss") && !query.has("all") && usefulRange(data);
+  const range = zoomed ?? useful;
+  if (range) layout.yaxis.range = isLog ? range.map((end) => Math.log10(Math.max(end, range[1] * 1e-6))) : range;
+  fill(card.firstChild, chart.title, useful && el("span", { class: "soft" }, " · higher values are off the chart ",
+    el("a", { href: address.to(address.page, [...query, ["all", 1]]) }, "Show all")));
+  layout.yaxis.fixedrange = narrow.matches || chart.id === "layers";
   if (layout.yaxis.type === "log") layout.yaxis.nticks = 4;
   // Room for the usual labels: a chart that has to widen a margin is drawn twice.
   layout.margin = { l: 48, r: 8, t: layout.showlegend ? 44 : 8, b: 48 };
   if (chart.id === "layers" && !narrow.matches) Object.assign(layout.margin, { l: 132, r: 96 });
   layout.legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom" };
-  layout.legend.uirevision = "kept";
+  if (address.page !== "compare") layout.legend.uirevision = "kept"; // there, the address says what is hidden
   const first = !node.on;
   plot(node, data, layout);
   if (!first) return;
   node.on("plotly_relayout", (change) => {
     const ends = [0, 1].map((end) => change[`xaxis.range[${end}]`]);
     const [from, to] = ends.map((end) => Number((address.query.has("logx") ? 10 ** end : end)?.toPrecision(8)));
-    if (from < to) address.change({ from, to });
-    else if (change["xaxis.autorange"]) address.change({ from: null, to: null });
+    const [low, high] = [0, 1].map((end) => change[`yaxis.range[${end}]`])
+      .map((end) => Number((node.layout.yaxis.type === "log" ? 10 ** end : end)?.toPrecision(5)));
+    const changes = { ...(from < to && { from, to }), ...(low < high && { [`y.${chart.id}`]: `${low}~${high}` }) };
+    if (Object.keys(changes).length) address.change(changes);
+    else if (change["xaxis.autorange"] || change["yaxis.autorange"]) resetZoom();
   });
+  node.on("plotly_legendclick", ({ data, curveNumber }) => {
+    const run = data[curveNumber].meta?.run;
+    if (run != null) toggleRun(run);
+    return run == null;
+  });
+  node.on("plotly_legenddoubleclick", ({ data, curveNumber }) => data[curveNumber].meta?.run == null);
   node.on("plotly_click", ({ points }) => {
     const mark = points.find((point) => point.customdata != null);
     if (mark) address.change({ event: mark.customdata });
   });
 }
+
+const zoomKeys = (query) => [...query.keys()].filter((key) => ["from", "to", "all"].includes(key) || key.startsWith("y."));
+const resetZoom = () => address.change(Object.fromEntries(zoomKeys(address.query).map((key) => [key, null])));
 
 function drawCharts(grid, charts, query) {
   const cardOf = (chart) => el("section", { class: "card", "data-id": chart.id },
@@ -90,10 +130,24 @@ function drawCharts(grid, charts, query) {
   drawFrom(0);
 }
 
+// The dark end of a colour scale would vanish on a dark card.
+function lightened(colour) {
+  const pen = document.createElement("canvas").getContext("2d");
+  pen.fillStyle = colour;
+  pen.fillRect(0, 0, 1, 1);
+  const [red, green, blue] = pen.getImageData(0, 0, 1, 1).data;
+  const brightness = 0.2126 * red + 0.7152 * green + 0.0722 * blue;
+  const white = Math.max(0, (130 - brightness) / (255 - brightness));
+  return `rgb(${[red, green, blue].map((value) => Math.round(value + white * (255 - value))).join(", ")})`;
+}
+
 function drawStudy(node, figure) {
   const { data, layout } = structuredClone(figure);
   const ink = getComputedStyle(document.body).color;
-  for (const trace of data) if (trace.line?.color === "black") trace.line.color = ink;
+  const dark = document.documentElement.dataset.theme === "dark";
+  for (const part of data.flatMap((trace) => [trace.line, trace.marker])) {
+    if (dark && typeof part?.color === "string") part.color = part.color === "black" ? ink : lightened(part.color);
+  }
   for (const title of layout.annotations ?? []) title.font = { size: 13, color: ink };
   plot(node, data, { ...layout, title: undefined, margin: { l: 8, r: 8, t: 36, b: 8 }, uirevision: "kept" });
 }
@@ -109,16 +163,16 @@ function chartControls() {
     const [from, to] = [range[1] - factor * (range[1] - range[0]), range[1]].map((end) => (type === "log" ? 10 ** end : end));
     address.change({ from: Number(from.toPrecision(8)), to: Number(to.toPrecision(8)) });
   };
-  const reset = el("button", { type: "button", onclick: () => address.change({ from: null, to: null }) }, "Reset zoom");
+  const reset = el("button", { type: "button", onclick: resetZoom }, "Reset zoom");
   const node = el("div", { class: "row" },
     el("div", { class: "choice", role: "group", "aria-label": "Axis" }, axes),
     el("label", {}, "Smoothing", slider), el("label", {}, log, "Log y"), el("label", {}, logx, "Log x"),
     el("div", { class: "choice" }, el("button", { type: "button", onclick: zoomBy(0.5) }, "Later half"), reset),
-    el("span", { class: "soft wide" }, "Drag across a chart to zoom."));
+    el("span", { class: "soft wide" }, "Drag across, or up and down, to zoom."));
   node.update = (query) => {
     for (const button of axes) button.setAttribute("aria-pressed", button.textContent === (query.get("x") ?? "step"));
     if (document.activeElement !== slider) slider.value = query.get("smooth") ?? USUAL_SMOOTHING;
-    [log.checked, logx.checked, reset.disabled] = [query.has("log"), query.has("logx"), !query.has("from")];
+    [log.checked, logx.checked, reset.disabled] = [query.has("log"), query.has("logx"), !zoomKeys(query).length];
   };
   return node;
 }

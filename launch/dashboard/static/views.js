@@ -10,18 +10,20 @@ const progressBar = (run) => {
 const COLUMNS = [
   ["name", "Run", "name", (run) => el("a", { href: address.to("run", { name: run.name }) }, run.name)],
   ["state", "State", "", (run) => badge(run.state)],
+  ["health", "Health", "", healthOf],
   ["progress", "Progress", "number", progressBar],
   ["step", "Step", "number wide", (run) => show.whole(run.step)],
-  ["loss", "Loss", "number", (run) => show.loss(run.loss)],
-  ["val_loss", "Validation", "number wide", (run) => show.loss(run.val_loss)],
+  ["loss", "Loss", "number wide", (run) => show.loss(run.loss)],
+  ["val_loss", "Validation", "number", (run) => show.loss(run.val_loss)],
   ["tokens_per_s", "Tokens/s", "number wide", (run) => show.short(run.tokens_per_s)],
-  ["seconds_left", "Left", "number", (run) => show.time(run.seconds_left)],
-  ["updated", "Last event", "event wide", (run) => run.last_event],
+  ["seconds_left", "Left", "number wide", (run) => show.time(run.seconds_left)],
+  ["updated", "Updated", "number wide", (run) => show.date(run.updated)],
+  ["last_event", "Last event", "event wide", (run) => run.last_event],
 ];
 
 function runTable() {
   const [head, body] = [el("tr"), el("tbody")];
-  const search = el("input", { type: "search", placeholder: "Filter by name or state", "aria-label": "Filter",
+  const search = el("input", { type: "search", placeholder: "Filter by name, state or health", "aria-label": "Filter",
     oninput: () => address.change({ q: search.value }) });
   const picked = () => address.query.getAll("pick");
   const compare = el("button", { type: "button", class: "primary",
@@ -36,7 +38,7 @@ function runTable() {
     const sort = query.get("sort") ?? "-updated";
     const [key, sign] = [sort.replace("-", ""), sort.startsWith("-") ? -1 : 1];
     const words = (query.get("q") ?? "").toLowerCase().split(/\s+/);
-    const shown = runs.filter((run) => words.every((word) => `${run.name} ${run.state}`.toLowerCase().includes(word)));
+    const shown = runs.filter((run) => words.every((word) => `${run.name} ${run.state} ${run.health}`.toLowerCase().includes(word)));
     const order = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
     // Jobs at work would swap places at every refresh.
     const value = (run) => (key === "updated" && run.state === "running" ? Number.MAX_VALUE : run[key]);
@@ -73,7 +75,7 @@ function runsView(main) {
 function studiesView(main) {
   return ({ studies }) => fill(main, studies.length
     ? studies.map((study) => el("section", { class: "card" },
-      el("div", { class: "row" }, el("a", { href: address.to("study", { name: study.name }) }, el("b", {}, study.name)), badge(study.kind)),
+      el("div", { class: "row" }, el("a", { href: address.to("study", { name: study.name }) }, el("b", {}, study.name)), badge(study.kind), study.state !== study.kind && badge(study.state)),
       el("p", {}, study.finding)))
     : emptyState("No studies yet", "A study is many runs and one answer. This one finds your learning rate.", "widthwise sweep"));
 }
@@ -108,7 +110,7 @@ function runView(main) {
     fill(facts, Object.entries({
       Progress: show.share(run.progress), Step: show.whole(run.step), Tokens: show.short(run.tokens), Loss: show.loss(run.loss),
       Validation: show.loss(run.val_loss), "Tokens per second": show.short(run.tokens_per_s), MFU: show.share(run.mfu),
-      "Time left": show.time(run.seconds_left), Parameters: show.short(run.parameters),
+      "Time left": show.time(run.seconds_left), "Peak learning rate": show.rate(run.lr), Parameters: show.short(run.parameters),
     }).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
     controls.update(query);
     drawCharts(grid, view.charts, query);
@@ -126,11 +128,31 @@ function runView(main) {
   };
 }
 
+// The best is the lowest final validation loss. A run that has not finished, or is dead, has none to compare.
+function outcomes(runs, configs, hidden) {
+  const ended = runs.filter((run) => run.state === "finished" && run.val_loss != null && run.verdict?.tone !== "bad");
+  const best = ended.sort((a, b) => a.val_loss - b.val_loss)[0];
+  const header = ["Show", "Run", "State", "Health", "Peak learning rate", "Step", "Final loss"];
+  const row = (run) => [
+    el("input", { type: "checkbox", checked: !hidden.includes(run.name), "aria-label": `Show ${run.name}`, onchange: () => toggleRun(run.name) }),
+    el("a", { href: address.to("run", { name: run.name }) }, run.name), badge(run.state), healthOf(run),
+    [show.rate(run.lr), run.lr !== configs[run.name]["optim.lr"] && el("span", { class: "soft" }, ` (lowered from ${configs[run.name]["optim.lr"]})`)],
+    show.whole(run.step),
+    [show.loss(run.val_loss), " ", run === best && badge("best"), run.state !== "finished" && run.val_loss != null && el("span", { class: "soft" }, "so far")],
+  ];
+  const cell = (tag) => (content, index) => el(tag, { class: header[index] === "Step" && "wide" }, content);
+  return el("div", { class: "scroll" }, el("table", { class: "outcomes" }, el("thead", {}, el("tr", {}, header.map(cell("th")))),
+    el("tbody", {}, runs.map((run) => el("tr", {}, row(run).map(cell("td")))))));
+}
+
 function compareView(main) {
-  const [title, controls, grid, differences] = [el("div"), chartControls(), el("div", { class: "charts pairs" }), el("section", { class: "card" })];
-  main.append(title, differences, controls, grid);
-  return ({ charts, configs, damaged }, query) => {
+  const [title, controls, grid] = [el("div"), chartControls(), el("div", { class: "charts pairs" })];
+  const [results, differences] = [el("section", { class: "card" }), el("section", { class: "card" })];
+  main.append(title, results, differences, controls, grid);
+  return ({ charts, configs, damaged, runs }, query) => {
     const names = query.getAll("run").filter((name) => Object.hasOwn(configs, name));
+    const listed = names.flatMap((name) => runs.filter((run) => run.name === name));
+    fill(results, el("h2", {}, "How they did, by validation loss"), outcomes(listed, configs, query.getAll("hide")));
     const keys = Object.keys(configs[names[0]] ?? {}).filter((key) => !key.startsWith("run."));
     const rows = keys.map((key) => [key, ...names.map((name) => configs[name][key])])
       .filter(([, ...values]) => new Set(values.map(show.setting)).size > 1);
@@ -146,11 +168,14 @@ function compareView(main) {
 
 function studyView(main) {
   const [title, answer, picture, table] = [el("div", { class: "row" }), el("section", { class: "card verdict" }), el("div"), runTable()];
-  const card = el("section", { class: "card" }, picture);
-  main.append(title, answer, card, table);
-  return ({ kind, finding, figure, runs }, query) => {
-    fill(title, el("h1", {}, query.get("name")), badge(kind));
-    fill(answer, el("h2", {}, finding[0]), finding.slice(1).map((words) => el("p", {}, words)));
+  const [card, numbers] = [el("section", { class: "card" }, picture), el("div")];
+  main.append(title, answer, card, numbers, table);
+  return ({ kind, state, answered, finding, command, parent, figure, table: rows, runs }, query) => {
+    fill(title, el("h1", {}, query.get("name")), badge(kind), badge(state),
+      parent && el("span", {}, "of ", el("a", { href: address.to("run", { name: parent }) }, parent)));
+    answer.className = `card verdict ${answered || state === "running" ? "" : "warn"}`;
+    fill(answer, el("h2", {}, finding[0]), finding.slice(1).map((words) => el("p", {}, words)), command && el("pre", {}, command));
+    fill(numbers, rows && el("section", { class: "card" }, settingsTable(rows[0], rows.slice(1))));
     [card.hidden, table.hidden] = [!figure, !runs.length];
     if (figure) drawStudy(picture, figure);
     table.update(runs, query);

@@ -1,0 +1,43 @@
+"""`widthwise resume STUDY`: the study's own command again, which finds its finished trials."""
+
+from pathlib import Path
+from typing import Any
+
+from ...trainer import files
+from ...trainer.config import Config, Trait, keys_with, parse
+from ...trainer.errors import UserError
+from ..config.compose import Request, compose, override_values, quoted
+from ..config.resolve import overridden
+from ..config.sections import AblateConfig, SweepConfig, TransferConfig
+from ..stored import STUDY_VERSION
+from ..terminal.output import say
+from .ablate import run_ablation
+from .critical import critical_batch
+from .sweep import run_sweep
+from .transfer import run_transfer
+
+
+def resume(path: Path, overrides: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
+    """Returns the study's kind and its result. It takes the keys of its own section, and those of how it is run."""
+    saved = files.read_json(path / "study.json", STUDY_VERSION)
+    kind, request = saved["kind"], saved.get("request")
+    finished = "result" in saved and saved.get("status", "finished") == "finished"
+    if finished and not overrides:
+        say("This study has finished already.")
+        return kind, saved["result"]
+    if not request:
+        raise UserError(f"{path} does not record its command; type that again, and it goes on from its finished trials")
+    if kind == "critical-batch":
+        words = Request((*overrides, f"critical_batch.dir={quoted(str(path))}")).beneath(*request["overrides"])
+        return kind, critical_batch(request["run"], words.overrides)
+    own = Request(tuple(word for word in overrides if word.startswith(f"{kind}.")))
+    asked = {key: value for key, value in compose(own)[kind].items() if f"{kind}.{key}" in own.keys()}  # noqa: SIM118
+    changes = override_values(tuple(word for word in overrides if word not in own.overrides))
+    config = overridden(parse(Config, request["config"]), changes, keys_with(Trait.INCIDENTAL), "on a study's resume")
+    settings = request["settings"] | asked | {"dir": str(path)}
+    if kind == "sweep":
+        settings["launch"] = asked.get("launch", settings["launch"] and not finished)  # the target is trained once
+        return kind, run_sweep(config, parse(SweepConfig, settings, "sweep."))
+    if kind == "transfer":
+        return kind, run_transfer(config, parse(TransferConfig, settings, "transfer."))
+    return kind, run_ablation(config, parse(AblateConfig, settings, "ablate."))
