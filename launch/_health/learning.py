@@ -83,7 +83,7 @@ class Learning:
         warm = self._step >= min(self._warmup, self._config.train.steps)
         far_too_low = self._usual is not None and self._lr < self._usual / 1000
         unmoved = level > baseline and abs(self._first - level) < 0.1 * (self._first - baseline)
-        if unmoved and (warm or far_too_low):
+        if unmoved and (far_too_low or (warm and self._step >= _PLATEAU_STEPS / 2)):
             detail = f"The loss has gone from {self._first:.2f} to {level:.2f} in {self._step:,} steps."
             return Finding("not_learning", "bad", "Not learning", f"{detail} {self._advice(self._too_high)}")
         halfway = min(self._parts, key=lambda part: abs(part.step - self._step / 2))

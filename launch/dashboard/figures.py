@@ -49,7 +49,12 @@ def loss_against_rate(panels: Mapping[str, Curves], columns: int = 2) -> go.Figu
             shown.add(label)
             common |= {"showlegend": False}
             if bad:
-                marks = {"mode": "markers+text", "marker_symbol": "x", "textposition": "bottom center"}
+                marks = {
+                    "mode": "markers+text",
+                    "marker_symbol": "x",
+                    "textposition": "bottom center",
+                    "cliponaxis": False,
+                }
                 figure.add_scatter(
                     x=[p["lr"] for p in bad], y=[top] * len(bad), text=[p["status"] for p in bad], **marks, **common
                 )
@@ -148,6 +153,7 @@ def critical_batch(result: Mapping[str, Any], columns: int = 3) -> go.Figure:
             figure.add_scatter(x=[at, at], y=span, mode="lines", line=line, name=name, **by_batch)
     figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete", tickangle=0, title="tokens")
     figure.update_xaxes(dtick=1, **curves)
+    figure.update_xaxes(type="linear", dtick=None, nticks=4, **trade)
     figure.update_xaxes(title="batch, in tokens", **by_batch)
     figure.update_yaxes(title="validation loss", **curves)
     for place in (by_batch, trade):

@@ -60,7 +60,7 @@ def standing(path: Path) -> dict[str, Any]:
 def in_words(study: dict[str, Any]) -> list[str]:
     """Of a study that has not finished. The first sentence can stand alone."""
     done, left, best = study["trials_done"], study["trials_left"], study["best"]
-    counts = f"{done} trial{'' if done == 1 else 's'} done and {f'at least {left}' if left else 'no more'} planned"
+    counts = f"{done} trial{'' if done == 1 else 's'} done and {f'at least {left}' if left else 'perhaps more'} left"
     lines = [f"{study['state'].capitalize()}, with {counts}."]
     if study["state"] == "failed" and study["message"]:
         lines.append(f"The cause: {study['message']}")

@@ -58,6 +58,7 @@ def detachable(study: Callable[Arguments, dict[str, Any]]) -> Callable[Arguments
 
 def detach(path: Path) -> None:
     (path / LOG).parent.mkdir(exist_ok=True)
+    RunFolder(path).halt_request.unlink(missing_ok=True)
     command = [sys.executable, "-P", "-m", "widthwise.launch.cli", "resume", str(path)]
     with (path / LOG).open("ab") as out:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True)
@@ -70,10 +71,10 @@ def detach(path: Path) -> None:
 def running(path: Path) -> Iterator[Callable[[], bool]]:
     """Yields whether it has been asked to stop. The caller holds the folder's lock."""
     folder, beaten = RunFolder(path), time.monotonic()
-    record = read_record(folder)
-    write_record(
-        folder, JobRecord.of_process(os.getpid(), bool(record and record.logged and record.pid == os.getpid()))
-    )
+    detached = bool((record := read_record(folder)) and record.logged and record.pid == os.getpid())
+    if not detached:  # or else a stop may have come since it was spawned
+        folder.halt_request.unlink(missing_ok=True)
+    write_record(folder, JobRecord.of_process(os.getpid(), logged=detached))
     update(path, status="running", message=None, planned=[], expected=0)
     with stop_on_signal() as signalled:
 

@@ -92,17 +92,19 @@ def at_rate(config: Config, lr: float = 1e-9) -> Config:
 
 
 def _status(trial: Trial, config: Config) -> str:
-    """A trial that ran to its end with a wrecked model has diverged too."""
+    """A trial that ran to its end with a wrecked model has diverged too. A stuck one never got past guessing."""
     if trial.status != "finished":
         return trial.status
-    guessing = trial.health == "not_learning" or trial.loss >= 0.99 * math.log(config.model.vocab_size)
-    wrecked = guessing and far_above_usual(config, config.optim.lr)
-    return "diverged" if wrecked or trial.health == "diverged" or math.isinf(trial.loss) else "finished"
+    too_high = far_above_usual(config, config.optim.lr)
+    wrecked = too_high and trial.loss >= 0.99 * math.log(config.model.vocab_size)
+    if wrecked or trial.health == "diverged" or math.isinf(trial.loss):
+        return "diverged"
+    return "stuck" if too_high and trial.health == "not_learning" else "finished"
 
 
 def _why_no_winner(points: Sequence[Point], config: Config, option: Callable[[list[float]], str]) -> str:
     """With the next step. `option` gives the words that ask for those learning rates."""
-    high = [point.lr for point in points if point.status == "diverged"]
+    high = [point.lr for point in points if point.status in ("diverged", "stuck")]
     low = [point.lr for point in points if point.status == "finished"]
     usual = usual_rate(config.model) / 2
     if not high and not low:
@@ -135,7 +137,7 @@ def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], 
     points = []
     for (_, _, rate), group in zip(settings, groups, strict=True):
         statuses = {_status(trials[name], config) for name, config in group.items()}
-        status = next((s for s in ("diverged", "failed") if s in statuses), "finished")
+        status = next((s for s in ("diverged", "stuck", "failed") if s in statuses), "finished")
         loss = statistics.fmean(trials[name].loss for name in group) if status == "finished" else math.inf
         learned = status == "finished" and all(trials[name].health != "not_learning" for name in group)
         points.append(Point(rate, loss, status, learned))

@@ -230,7 +230,6 @@ def open_study(
             raise UserError(f"{path} holds a study with another {', '.join(differing)}; name a new folder")
         study = Study(path, corpus, ranks, slots, device, config.launch.threads)
         say(f"Study in {path}, {study.slots} trial{'' if study.slots == 1 else 's'} at a time")
-        RunFolder(path).halt_request.unlink(missing_ok=True)
         if request:
             _life.update(path, request=request)
             if config.launch.detach:

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import CLI, TROUBLED, Troubled, new_run, tiny, train_here, widthwise
+from support import CLI, TROUBLED, Troubled, new_run, tiny, train_here, wait_for, widthwise
 from widthwise.launch.config.compose import Request
 from widthwise.launch.studies.coordinates import coordinate_check
+from widthwise.launch.studies.sweep import sweep
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.parallel.world import World
 
@@ -179,3 +180,56 @@ def test_an_empty_page_gives_the_command_and_then_follows_a_run(page, tmp_path, 
         with folder.locked():
             Watched(folder.config(), folder, World()).run()
         expect(page.locator("h1 + .badge")).to_have_text("finished")
+
+
+def y_range(page):
+    page.wait_for_selector('[data-id="loss"] .main-svg')
+    return page.eval_on_selector('[data-id="loss"] .plot', "node => node.layout.yaxis.range")
+
+
+def test_compare_gives_outcomes_hides_by_address_and_is_not_flattened_by_a_huge_loss(page, tmp_path, text):
+    wild = ("optim.lr=5", "optim.weight_decay=0", "train.steps=60", "model.depth=1", "health.patience=12")
+    train_here(tmp_path / "cured", text, *wild)
+    train_here(tmp_path / "wrecked", text, *wild, "health.enabled=false")
+    with served(tmp_path) as address:
+        page.goto(address)
+        expect(page.locator("tr", has_text="wrecked").locator(".health")).to_have_text("diverged")
+        page.goto(f"{address}#/compare?run=cured&run=wrecked")
+        cured = page.locator(".outcomes tr", has_text="cured")
+        expect(cured).to_contain_text("0.0313 (lowered from 5)")
+        expect(cured.locator(".best")).to_be_visible()
+        assert y_range(page)[1] < 12 < max(traces(page)["wrecked"]["y"]) / 2
+        page.locator('[data-id="loss"] .legendtoggle').last.click()
+        page.wait_for_url("**hide=wrecked*")
+        box = page.locator('[data-id="loss"] .nsewdrag').bounding_box()
+        page.mouse.move(box["x"] + 100, box["y"] + 0.4 * box["height"])
+        page.mouse.down()
+        page.mouse.move(box["x"] + 101, box["y"] + 0.8 * box["height"], steps=5)
+        page.mouse.up()
+        page.wait_for_url("**y.loss=*")
+        zoomed = y_range(page)
+        page.reload()
+        assert y_range(page) == pytest.approx(zoomed, rel=1e-3) and zoomed[1] - zoomed[0] < 4
+        assert traces(page)["wrecked"]["visible"] == "legendonly"
+        expect(page.get_by_label("Show wrecked")).not_to_be_checked()
+
+
+def test_a_report_of_a_study_opens_on_it_on_a_phone_with_no_storage(page, root, tmp_path, text):
+    options = ("sweep.lrs=[0.01]", "sweep.widen=0", "sweep.steps=10", f"sweep.dir={tmp_path / 'sweep'}")
+    result = sweep(Request(tiny(*options, f"data.train={text}")))
+    page.add_init_script("Object.defineProperty(window, 'localStorage', { get() { throw new Error('denied'); } })")
+    page.set_viewport_size({"width": 375, "height": 700})
+    widthwise("report", result["dir"], "--out", out := tmp_path / "sweep.html")
+    page.goto(out.as_uri())
+    expect(page.locator(".verdict pre")).to_have_text(result["command"])
+    expect(page.locator(".verdict")).to_contain_text("Correction x0.801")
+    expect(page.locator("#live")).to_be_visible()
+    column = page.get_by_role("button", name="Validation").bounding_box()
+    assert column["x"] + column["width"] < 375
+
+    widthwise("report", root / "check", "--out", out := tmp_path / "check.html")
+    page.goto(out.as_uri())
+    expect(page.locator(".settings tr", has_text="logits").locator("td")).to_have_count(4)
+    page.get_by_role("button", name="Dark").click()
+    first_line = "document.querySelector('.js-plotly-plot').data[0].line.color.match(/\\d+/g).map(Number)"
+    wait_for(lambda: page.locator(".js-plotly-plot").count() and page.evaluate(first_line)[1] > 100)

@@ -6,20 +6,27 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 
-from support import CLI, config_of, new_run, tiny, train_here, trains_on, wait_for, widthwise
+from support import CLI, config_of, events, new_run, ranks_among, tiny, train_here, trains_on, wait_for, widthwise
 from widthwise.launch.cli import main
+from widthwise.launch.dashboard.library import Library
 from widthwise.launch.jobs import control, gpus, job, nodes, overview
 from widthwise.launch.jobs.ranks import rank_command, rank_environment
 from widthwise.launch.jobs.record import JobRecord, read_record, write_record
 from widthwise.trainer.tracking.folder import RunFolder
+
+
+def listing(root):
+    return overview.runs(str(root))["runs"]
 
 
 def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_path, text):
@@ -44,6 +51,17 @@ def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_pa
             listed["state"] == "running" and 0 < listed["progress"] < 0.1 and listed["loss"] and listed["seconds_left"]
         )
         family = psutil.Process(read_record(folder).pid).children(recursive=True)
+        for frozen in (ranks_among(family)[:1], [psutil.Process(read_record(folder).pid), *family]):
+            for process in frozen:
+                process.suspend()
+            try:
+                stalled = wait_for(lambda: [run for run in listing(tmp_path) if run["health"] == "stalled"], 25)[0]
+            finally:
+                for process in frozen:
+                    process.resume()
+            assert (stalled["state"], stalled["seconds_left"], stalled["tokens_per_s"]) == ("running", None, None)
+            assert stalled["verdict"]["headline"].startswith("No step for ") and stalled["seconds_since_step"] > 2
+            wait_for(lambda: listing(tmp_path)[0]["seconds_left"])
         listening = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
         assert "another job" in widthwise("resume", "my run", expect=2, **here)[0]["error"]
@@ -58,12 +76,40 @@ def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_pa
         with suppress(psutil.NoSuchProcess):
             psutil.Process(read_record(folder).pid).kill()
     wait_for(lambda: overview.runs(str(tmp_path))["runs"][0]["state"] == "failed")
+    assert Library(tmp_path).run("runs/my run")["events"][-1]["kind"] == "killed"
 
     command, machine, again, _ = map(json.loads, (folder.path / "launches.jsonl").read_text().splitlines())
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
     assert "run.name=my run" in command["command"] and again["command"][1] == "resume"
     assert command["git"]["commit"] == commit and machine["packages"]["psutil"] == psutil.__version__
     assert not any(secret.encode() in path.read_bytes() for path in folder.path.rglob("*") if path.is_file())
+
+
+def test_a_job_on_another_machine_is_followed_through_its_folder(tmp_path, text):
+    if subprocess.run(["unshare", "--uts", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to give a process a host name of its own")
+    folder = RunFolder(tmp_path / "far")
+    words = tiny(f"data.train={text}", f"run.dir={folder.path}", "train.steps=1000000", "train.stop_after=50000")
+    elsewhere = ["unshare", "--uts", "sh", "-c", 'hostname elsewhere && exec "$@"', "sh"]
+    with subprocess.Popen([*elsewhere, *CLI, "train", *words], stderr=subprocess.DEVNULL) as far:
+        try:
+            trains_on(folder)
+            (run,) = listing(tmp_path)
+            assert read_record(folder).host == "elsewhere" and run["state"] == "running"
+            assert run["seconds_left"] == pytest.approx((50000 - run["step"]) * 256 / run["tokens_per_s"])
+        finally:
+            for process in (*psutil.Process(far.pid).children(recursive=True), far):
+                process.kill()
+    now = time.time()
+    for later, state, health in ((60, "running", "stalled"), (130, "failed", "failed")):
+        with patch("time.time", return_value=now + later):
+            (run,) = listing(tmp_path)
+        assert (run["state"], run["health"], run["seconds_left"]) == (state, health, None)
+    step = folder.metrics.rows()[-1]["step"]
+    os.utime(folder.path / "job.json", (0, 0))
+    summary, _ = widthwise("resume", folder.path, "train.stop_after=30")
+    assert [event["step"] for event in events(folder, "killed")] == [step]
+    assert summary["verdict"]["headline"] == "Recovered from 1 kill"
 
 
 def test_a_process_that_took_over_the_jobs_id_is_not_the_job(tmp_path, text):
@@ -202,6 +248,8 @@ def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monke
             threads.append(threading.Thread(target=waiting.run, daemon=True))
             threads[-1].start()
             wait_for(lambda folder=folder: overview.standing_now(folder)["state"] == "queued")
+        waits = Library(tmp_path).run("a")["verdict"]
+        assert (waits["headline"], waits["details"]) == ("Waiting to start", ["waiting for 2 free GPUs"])
         with gpus.claimed(["3", "2", "1"], 1) as in_the_foreground:
             assert in_the_foreground == ["2"]
         control.stop(folders[0], wait=False)

@@ -101,6 +101,13 @@ def test_preemption_saves_and_requeues_but_scancel_and_stop_do_not(cluster, slur
     goes_on(prefix, job, folder)
     (listed,) = slurm("runs")["runs"]
     assert (listed["state"], listed["slurm_id"]) == ("running", job) and listed["seconds_left"] > 0
+    if partition == "main":
+        run(*prefix, "scontrol", "suspend", job)
+        (listed,) = slurm("runs")["runs"]
+        assert (listed["state"], listed["seconds_left"], listed["verdict"]["tone"]) == ("queued", None, "idle")
+        run(*prefix, "scontrol", "resume", job)
+        step = listed["step"]
+        wait_for(lambda: folder.metrics.last_rows()[-1]["step"] > step + 3)
     assert "another job is running" in slurm("resume", "a", expect=2)["error"]
     run(*prefix, "scancel", job) if partition == "main" else slurm("stop", "a")
     wait_for(lambda: state(prefix, job) == ("CANCELLED" if partition == "main" else "COMPLETED"))
@@ -117,7 +124,9 @@ def test_the_queue_a_rejection_and_a_dry_run(cluster, slurm, tmp_path, text):
     run(*cluster[1], "sbatch", "--test-only", input=script)
 
     jobs = slurm("train", "-m", *options, "launch.partition=closed", "seed=1,2")["runs"]
-    assert [one["state"] for one in slurm("runs")["runs"]] == ["queued", "queued"]
+    listed = slurm("runs")["runs"]
+    assert [(one["state"], one["verdict"]["headline"]) for one in listed] == [("queued", "Waiting to start")] * 2
+    assert "waiting for Slurm (Partition" in listed[0]["verdict"]["details"][0]
     assert slurm("stop", "a-0")["state"] == "stopped" and state(cluster[1], jobs[1]["slurm_id"]) == "PENDING"
     run(*cluster[1], "scancel", jobs[1]["slurm_id"])
     assert {one["name"]: one["state"] for one in slurm("runs")["runs"]} == {"a/0": "stopped", "a/1": "failed"}
@@ -129,6 +138,8 @@ def test_a_sweep_and_its_branches_go_out_as_jobs(slurm, text):
     options = ("launch=slurm", "model.width=64", "sweep.width=32", "sweep.lrs=[0.001,0.01]", "sweep.widen=0")
     found = slurm("sweep", *tiny(f"data.train={text}", *options))
     assert found["best_lr"] == 0.01
-    branched = slurm("critical-batch", "lr-0.001", "critical_batch.steps=16", "critical_batch.batch_sizes=[8,16]")
-    records = [json.loads(path.read_text()) for path in Path(found["dir"]).rglob("job.json")]
+    branched = slurm(
+        "critical-batch", "lr-0.001", "critical_batch.steps=16", "critical_batch.batch_sizes=[8,16]", expect=1
+    )
+    records = [json.loads(path.with_name("job.json").read_text()) for path in Path(found["dir"]).rglob("data.json")]
     assert len({record["slurm_id"] for record in records}) == 2 + len(branched["branches"]) >= 4

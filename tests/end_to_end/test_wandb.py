@@ -18,6 +18,7 @@ from widthwise.launch.cli import main
 from widthwise.launch.wandb import account as wandb_account
 from widthwise.launch.wandb import mirror as wandb_mirror
 from widthwise.trainer.parallel.world import World
+from widthwise.trainer.tracking.folder import RunFolder
 
 KEY = {"WANDB_API_KEY": "0" * 40}
 
@@ -59,6 +60,15 @@ def test_troubles_samples_figures_and_the_checkpoint_reach_the_client(troubled):
         "rewound to here"
         in max(troubled.path.glob("wandb/offline-run-*/files/media/plotly/figures/loss_*")).read_text()
     )
+
+
+def test_the_verdict_reaches_the_client_and_a_dead_run_raises_an_alert(tmp_path, text, troubled):
+    options = ("wandb.mode=offline", "optim.lr=3e-9", f"data.train={text}", f"run.dir={tmp_path}")
+    summary, _ = widthwise("train", *tiny(*options))
+    dead = RunFolder(tmp_path)
+    assert summary["health"] == "not_learning" and "not_learning" in json.dumps(records(dead, "summary"))
+    assert "Try a higher learning rate" in json.dumps(records(dead, "alert"))
+    assert "Recovered from 2 spikes and 1 divergence" in json.dumps(records(troubled, "summary"))
 
 
 class StandIn(BaseHTTPRequestHandler):

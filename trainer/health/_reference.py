@@ -14,7 +14,7 @@ from ..data.batches import Loader
 from ..parallel.world import World
 from ..tracking.recovery import Recovery
 
-_SEQUENCES = 32
+_SEQUENCES = 16
 _FEWEST_BATCHES = 3  # so that the median passes over one with rare text, which the model learns and forgets
 
 

@@ -93,7 +93,7 @@ class Detector:
     sigma: float = 0.0  # of the loss
     wide_sigma: float = 0.0
     log_norm_sigma: float = 0.0
-    scored: list[list[float]] = field(default_factory=list)  # [step, loss] of the last LEVEL accepted steps
+    scored: list[list[float]] = field(default_factory=list)  # [step, loss] of the last LEVEL ordinary steps
     scored_at_best: list[list[float]] = field(default_factory=list)
     mean: float = 0.0  # of the whole window, which shows a rise that is small beside the noise
     mean_error: float = 0.0  # by how much two such means may differ by luck
@@ -134,6 +134,8 @@ class Detector:
             self.onset = step
         if self.onset is None:
             self._accept(step, loss, grad_norm)
+            if not hard:  # the first steps of a sick model look like hard data too
+                self.scored = [*self.scored[1 - LEVEL :], [step, loss]]
             return self._climb(step, patience, run) or self._gradient_growth(step, warming) or verdict
         self.trouble = [*self.trouble[-patience:], loss if finite else None]
         self.calm = self.calm + 1 if hard or (verdict.kind != "spike" and loss <= self._bar(_ORDINARY)) else 0
@@ -172,7 +174,6 @@ class Detector:
     def _accept(self, step: int, loss: float, grad_norm: float | None) -> None:
         self.losses = [*self.losses[1 - WINDOW :], loss]
         self.steps = [*self.steps[1 - LEVEL :], step]
-        self.scored = [*self.scored[1 - LEVEL :], [step, loss]]
         if grad_norm:
             self.log_norms = [*self.log_norms[1 - WINDOW :], math.log(grad_norm)]
         self.accepted += 1

@@ -80,6 +80,8 @@ function drawChart(card, chart, query) {
   const useful = !zoomed && !isLog && chart.id.endsWith("loss") && !query.has("all") && usefulRange(data);
   const range = zoomed ?? useful;
   if (range) layout.yaxis.range = isLog ? range.map((end) => Math.log10(Math.max(end, range[1] * 1e-6))) : range;
+  // An event's mark stays in sight, at the edge.
+  for (const trace of data) if (range && trace.customdata) trace.y = trace.y.map((y) => Math.min(y, range[1] - 0.04 * (range[1] - range[0])));
   fill(card.firstChild, chart.title, useful && el("span", { class: "soft" }, " · higher values are off the chart ",
     el("a", { href: address.to(address.page, [...query, ["all", 1]]) }, "Show all")));
   layout.yaxis.fixedrange = narrow.matches || chart.id === "layers";

@@ -11,7 +11,7 @@ const COLUMNS = [
   ["name", "Run", "name", (run) => el("a", { href: address.to("run", { name: run.name }) }, run.name)],
   ["state", "State", "", (run) => badge(run.state)],
   ["health", "Health", "", healthOf],
-  ["progress", "Progress", "number", progressBar],
+  ["progress", "Done", "number", progressBar],
   ["step", "Step", "number wide", (run) => show.whole(run.step)],
   ["loss", "Loss", "number wide", (run) => show.loss(run.loss)],
   ["val_loss", "Validation", "number", (run) => show.loss(run.val_loss)],
@@ -110,7 +110,7 @@ function runView(main) {
     fill(facts, Object.entries({
       Progress: show.share(run.progress), Step: show.whole(run.step), Tokens: show.short(run.tokens), Loss: show.loss(run.loss),
       Validation: show.loss(run.val_loss), "Tokens per second": show.short(run.tokens_per_s), MFU: show.share(run.mfu),
-      "Time left": show.time(run.seconds_left), "Peak learning rate": show.rate(run.lr), Parameters: show.short(run.parameters),
+      "Time left": show.time(run.seconds_left), "Learning rate": show.rate(run.lr), Parameters: show.short(run.parameters),
     }).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
     controls.update(query);
     drawCharts(grid, view.charts, query);
