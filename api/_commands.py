@@ -66,6 +66,9 @@ def _function(command: str) -> Callable[..., dict[str, Any]]:
 
 train = _function("train")
 resume = _function("resume")
+branch = _function("branch")
+average = _function("average")
+clean = _function("clean")
 runs = _function("runs")
 logs = _function("logs")
 stop = _function("stop")

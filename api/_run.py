@@ -39,16 +39,21 @@ class Run:
 
     def metrics(self, abandoned: bool = False) -> list[dict[str, Any]]:
         """One row for each logged step. With `abandoned`, also those that a rewind or a restart went back over."""
-        from .trainer.tracking._standing import standing
+        from .trainer.tracking._standing import standing, task_scores
+        from .trainer.tracking.lines import _of_steps
 
         rows = self._folder.metrics.rows()
-        return rows if abandoned else standing(rows, self.events())
+        steps = _of_steps(rows if abandoned else standing(rows, self.events()))
+        by_step = {row["step"]: row for row in standing(steps, self.events())}
+        for scores in task_scores(self._folder.metrics, self.events()):
+            by_step.get(scores["step"], {}).update({key: value for key, value in scores.items() if "/" in key})
+        return steps
 
     def checkpoints(self) -> list[int]:
         """The steps that `model` can load."""
-        from .launch.stored import standing_steps
+        from .launch.stored import _model_checkpoints
 
-        return standing_steps(self._folder)
+        return list(_model_checkpoints(self._folder))
 
     def tokenizer(self) -> "Tokenizer":
         return self._folder.tokenizer()

@@ -45,6 +45,7 @@ model:
 data:                         # see docs/data.md
   train: null                 # a file, folder, glob or hub data set, or a list; default: Python's standard library
   weights: null               # each source's weight in the mixture; default: their sizes
+  phases: null                # later mixtures, as [[0.8,[1,3]]]: pairs of fraction of the run (or tokens) and weights
   val: null                   # validation data; default: held out from each training source
   val_fraction: 0.1           # the fraction that is held out, at most 10M tokens
   tokenizer: bytes            # bytes; bpe, to train one; a hub name; a tokenizer.json or its folder; or a run
@@ -70,9 +71,10 @@ train:
   micro_batch_size: null      # most sequences per rank at once; sets gradient accumulation; default: see parallel.tune
   stop_after: null            # this launch saves a checkpoint and stops at that step
   attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
-  branch_from: null           # a checkpoint's folder: start from its weights, moments and position in the data
+  branch_from: null           # a checkpoint's folder: go on from it, counting steps from 0; see also `widthwise branch`
   branch_v_scale: 1.0         # multiplies that checkpoint's second moments, which depend on the batch size
   until_loss: null            # stop early, once three validation losses in a row are at or under this
+  earlier_batches: null       # filled in by a branch that changes the batch size: pairs of first step and batch size
 
 noise:                        # the gradient noise scale; see docs/batch.md
   enabled: true
@@ -100,8 +102,10 @@ optim:
 schedule:                     # the learning rate schedule
   kind: cosine                # cosine (annealing) or wsd (warm-up, stable, decay)
   warmup: null                # steps, or a fraction of the run if under 1; default: 2%, more in a short run
-  floor: 0.1                  # the final learning rate, as a fraction of the peak
+  floor: 0.1                  # the final learning rate, as a fraction of the peak; it may be 0
   decay_fraction: 0.2         # wsd: the fraction of the run spent in the cooldown
+  decay: linear               # wsd: the cooldown's shape, linear or sqrt (1 - sqrt)
+  rewarmup: null              # filled in by a branch with a warm-up: its first and last step, and the fraction it starts at
 
 parallel:                     # see docs/gpus.md
   sharding: full              # full, hybrid or replicated
@@ -116,15 +120,21 @@ parallel:                     # see docs/gpus.md
 
 eval:
   every: 200                  # steps between validations; null: only at the end
-  tokens: 131072              # most validation tokens scored, spread evenly over the split
+  tokens: auto                # most validation tokens scored, spread over the split; auto: 131,072, more in a large run
   sample_tokens: 200          # length of the text sample at the end; 0 for none
   sample_every: null          # steps between text samples during the run
   prompt: null                # default: the start of the validation split
+  tasks: []                   # lm-evaluation-harness tasks to score each milestone and the final model on
+  task_path: null             # a folder of your own tasks
+  task_limit: null            # examples of each task
+  task_shots: null            # solved examples before each question
 
 checkpoint:
-  every: 200                  # steps between checkpoints
+  every: auto                 # steps between checkpoints; auto: 200, more for a large model; null: only by the clock
   minutes: 30                 # also save whenever this many minutes have passed since the last checkpoint
-  keep: 3                     # how many of the newest to keep; the last good one is kept too
+  keep: 3                     # how many of the newest to keep; the last good one and the last stable one are kept too
+  keep_every: null            # milestones: every such step is saved and kept for good
+  keep_as: full               # what a milestone holds: full, to branch from; or weights, a third of the size
 
 health:                       # loss spikes and divergence; see docs/health.md
   enabled: true               # false: only non-finite steps are skipped

@@ -96,6 +96,32 @@ def _resume(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     return _of_run(resume(args.run, overrides, args.from_step, args.skip))
 
 
+def _branch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
+    from .runs._branch import branch
+
+    cooldown = args.cooldown
+    if isinstance(cooldown, str) and "=" in cooldown:  # an override that follows the bare flag
+        overrides, cooldown = (args.cooldown, *overrides), True
+    elif isinstance(cooldown, str):
+        if not cooldown.isdecimal() or not int(cooldown):
+            raise UserError(f"--cooldown takes a count of steps, not {cooldown!r}")
+        cooldown = int(cooldown)
+    return _of_run(branch(args.run, overrides, args.step, cooldown))
+
+
+def _average(args: Namespace) -> Outcome:
+    from .use._average import average
+
+    words = args.steps.split(",") if args.steps else []
+    if not all(word.strip().isdecimal() for word in words):
+        raise UserError(f"--steps takes steps with commas between them, not {args.steps!r}")
+    result = average(args.runs, args.out, [int(word) for word in words] or None, args.last)
+    lines = ["The mean of", *(f"  {path}" for path in result["averaged"]), f"is {result['dir']}"]
+    return Outcome(
+        result, printable("\n".join([*lines, f"To score it      widthwise eval {shlex.quote(result['dir'])}"]))
+    )
+
+
 def _eval(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     from .use.harness import describe_tasks, run_tasks
     from .use.score import describe_score, score
@@ -153,7 +179,7 @@ def _look(args: Namespace) -> Outcome:
 
 def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     """The commands that compose no config of their own."""
-    if overrides and args.command not in ("resume", "critical-batch", "eval", "sample"):
+    if overrides and args.command not in ("resume", "branch", "critical-batch", "eval", "sample"):
         raise UserError(f"{args.command} takes no overrides, but got {overrides[0]}")
     bare = next((word for word in overrides if "=" not in word), None)
     if bare and (option := {"sample": "--prompt ", "eval": "data.val="}.get(args.command)):
@@ -161,6 +187,14 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     match args.command:
         case "resume":
             return _resume(args, overrides)
+        case "branch":
+            return _branch(args, overrides)
+        case "average":
+            return _average(args)
+        case "clean":
+            from .runs._clean import clean, describe_clean
+
+            return Outcome(result := clean(args.folder, args.remove, args.cache), describe_clean(result))
         case "critical-batch":
             from .studies.critical import critical_batch
 

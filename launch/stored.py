@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..trainer.checkpoint import Checkpoint
@@ -10,6 +11,7 @@ from ..trainer.config import Config
 from ..trainer.data.prepare import prepare
 from ..trainer.data.shards import Shards
 from ..trainer.errors import UserError
+from ..trainer.tracking._lineage import lineage_of
 from ..trainer.tracking.corpus import Corpus
 from ..trainer.tracking.folder import RunFolder
 from .terminal.output import say
@@ -55,6 +57,43 @@ def standing_steps(folder: RunFolder) -> list[int]:
     return [step for step in folder.checkpoint_steps() if back_to is None or step <= back_to]
 
 
+def _full_checkpoints(folder: RunFolder) -> dict[int, Path]:
+    """By rising step, those that training can go on from."""
+    origin = {lineage.step: folder._origin} if (lineage := lineage_of(folder.path)) else {}
+    return origin | {step: folder.checkpoint(step) for step in standing_steps(folder)}
+
+
+def _model_checkpoints(folder: RunFolder, own_line: bool = False) -> dict[int, Path]:
+    """By rising step, all that hold weights. A model that finished before the run was extended keeps its step."""
+    back_to = folder.recovery().back_to
+    found = {step: path for step, path in folder._saved_in("milestones").items() if back_to is None or step <= back_to}
+    found |= {step: folder.checkpoint(step) for step in standing_steps(folder)}
+    return dict(sorted((found if own_line else found | folder._saved_in("finished")).items()))
+
+
+def _model_checkpoint(folder: RunFolder, asked: int | None, option: str) -> Path:
+    """By default, the newest of the run as it now stands."""
+    found = _model_checkpoints(folder, own_line=asked is None) or _full_checkpoints(folder)
+    if not found:
+        raise UserError(f"{folder.path} has no checkpoint yet")
+    if asked is not None and asked not in found:
+        raise UserError(f"there is no checkpoint of step {asked}; {option} can be {list(found)}")
+    if (path := found[max(found) if asked is None else asked]).parent.name == "finished":
+        say(f"Taking the model that finished at step {asked:,}, before the run was extended.")
+    return path
+
+
+def _bytes_in(folder: Path) -> int:
+    """A file with several hard links there counts once."""
+    sizes = {}
+    for here, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                found = os.lstat(os.path.join(here, name))
+                sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
+
+
 def chosen_step(folder: RunFolder, asked: int | None, option: str) -> int:
     steps = standing_steps(folder)
     if not steps:
@@ -77,15 +116,16 @@ def corpus_of(folder: RunFolder, saved: Config, config: Config) -> Corpus:
     for key, old, new in (("data.train", corpus.trains, again.trains), ("data.val", corpus.vals, again.vals)):
         if [(s.digest, s.start, s.stop, s.share) for s in old] != [(s.digest, s.start, s.stop, s.share) for s in new]:
             raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
-    return again
+    return replace(again, phases=corpus.phases, readings=corpus.readings)
 
 
 def whole_checkpoint(folder: RunFolder, asked: int | None, option: str) -> Path:
-    path = folder.checkpoint(step := chosen_step(folder, asked, option))
-    if asked is None and folder.summary()["status"] != "finished":
-        say(f"warning: this run has not finished, and its newest checkpoint is of step {step:,}")
+    path = _model_checkpoint(folder, asked, option)
     if problem := Checkpoint(path).corruption():
         raise UserError(f"{path} is corrupt: {problem}; name another with {option}")
+    if asked is None and folder.summary()["status"] != "finished":
+        step = Checkpoint(path).progress().step
+        say(f"warning: this run has not finished, and its newest checkpoint is of step {step:,}")
     return path
 
 

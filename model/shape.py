@@ -22,6 +22,7 @@ class Trait(Flag):
     SAMPLE = auto()  # `sample` may change it
     INCIDENTAL = auto()  # it changes how a study's trial is run, and not what the trial finds
     RETUNE = auto()  # a change to it outdates what tuning chose
+    FIXED = auto()  # `branch` may not change it, since the stored state would mean something else
     ANY_COMMAND = RESUME | BRANCH | EVAL | SAMPLE
 
 

@@ -12,6 +12,7 @@ from ..model.loss import IGNORE
 from .data.batches import Batch, Sequences
 from .parallel import fsdp
 from .parallel.world import World
+from .tracking.corpus import Split
 
 _SHORTEST_PADDED = 256
 
@@ -59,10 +60,18 @@ def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows
 
 
 def validation_metrics(
-    model: Decoder, sources: Sequence[Sequences], most_tokens: int, rows: int, world: World
+    model: Decoder,
+    sources: Sequence[Sequences],
+    most_tokens: int,
+    rows: int,
+    world: World,
+    splits: Sequence[Split] = (),
 ) -> dict[str, float]:
-    """Each source's loss, where there are several, and their mean by share."""
-    losses = {one.splits[0]: validation_loss(model, one, most_tokens // len(sources), rows, world) for one in sources}
+    """Each source's loss, where there are several, and their mean by share: that of `splits`, if they are given."""
+    losses = {
+        split: validation_loss(model, one, most_tokens // len(sources), rows, world)
+        for split, one in zip(splits or [one.splits[0] for one in sources], sources, strict=True)
+    }
     each = {f"val/loss/{split.name}": loss for split, loss in losses.items() if len(sources) > 1}
     return {"val/loss": sum(split.share * loss for split, loss in losses.items()), **each}
 

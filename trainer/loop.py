@@ -24,16 +24,8 @@ class Outcome(NamedTuple):
 class Trainer(TrainingState):
     def run(self) -> None:
         config = self.config
-        resumed = self.restore()
+        self._begin()
         done = self.progress.step
-        self.record.begin_attempt(*(("resume", done, "resumed") if resumed else ("start", 0, "started")))
-        self._note_baseline()
-        if not resumed and config.model.init_from and not config.train.branch_from:
-            with attention_kernels(config):
-                self.record.summary(initial_val_loss=(loss := self.validate()))
-            self.record.event("initial_loss", 0, f"the validation loss before training is {loss:.4f}", val_loss=loss)
-        if not resumed and config.health.enabled and config.health.max_rewinds:
-            self.save()  # something to go back to, and early proof that the disk takes a checkpoint
         with (
             attention_kernels(config),
             paced_collector() as collect,
@@ -52,10 +44,11 @@ class Trainer(TrainingState):
                 if due(config.eval.sample_every, step):
                     self.record.event("sample", step, "wrote a sample", **self.sample())
                 ending = stop or step == self.last_step
-                unusual = verdict.kind != "ok" or "val/loss" in row or due(config.log.layers_every, step)
+                kept = self._must_keep(step)
+                unusual = kept or verdict.kind != "ok" or "val/loss" in row or due(config.log.layers_every, step)
                 if due(config.log.every, step) or unusual or ending:
                     self.record.metrics(step, self.progress.tokens, row)
-                if due(config.checkpoint.every, step) or save or ending:
+                if due(config.checkpoint.every, step) or kept or save or ending:
                     self.save()
                 self.saver.check()
                 self.record.beat()
@@ -86,6 +79,8 @@ class Trainer(TrainingState):
         found = measure(self.optimizer, losses, loss_scale, wishes, self.batching.gauge.sums())
         progress.step += 1
         progress.tokens += self.batch_size * config.model.seq_len
+        if self._corpus.phases:
+            self.guard.expect_new_data(progress, self._corpus, self.batch_size)
         verdict = self.judge(found, losses)
         optim = self.history.recovery.applied_to(config.optim)
         lr = ramp.learning_rate(config, self.history.recovery, progress.position(config), self.batch_size)

@@ -4,17 +4,19 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 from . import build, evaluate
 from .batch.controller import Batching
 from .batch.gradient_norms import Gauge
-from .batch.noise import Noise
 from .batch.progress import Progress
 from .checkpoint import Checkpoint, origin
+from .checkpoint._keeping import is_milestone, last_stable_step
 from .checkpoint.history import History
 from .checkpoint.saver import Saver
 from .checkpoint.tensors import tensors_of
 from .config import Config
+from .data._mixture import Order
 from .data.batches import Loader, Sequences
 from .health import diagnostics
 from .health.detector import Detector
@@ -22,7 +24,7 @@ from .health.guard import Guard
 from .parallel import hardware
 from .parallel.layout import micro_batch, rows_at
 from .parallel.world import World
-from .step import Measurement
+from .step import Measurement, attention_kernels
 from .tracking.folder import RunFolder
 from .tracking.lines import Row
 from .tracking.recorder import Recorder
@@ -39,7 +41,7 @@ class TrainingState:
         self, config: Config, folder: RunFolder, world: World, stop_requested: Callable[[], bool] = lambda: False
     ) -> None:
         self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
-        corpus = folder.corpus()
+        self._corpus = corpus = folder.corpus()
         _, self.rows = micro_batch(config)
         self.tokenizer = folder.tokenizer()
         train = Sequences(corpus.train, config.model.seq_len, corpus.more_train)
@@ -73,40 +75,69 @@ class TrainingState:
         last = self.progress.last_step(self.config)
         return min(last, self.config.train.stop_after or last)
 
+    def _must_keep(self, step: int) -> bool:
+        """Whether it is a milestone, or the last step before the cooldown."""
+        return is_milestone(self.config, step) or step == last_stable_step(
+            self.config, self.progress.sizes(self.config)
+        )
+
     def save(self) -> None:
+        config, progress = self.config, self.progress
         self.saver.wait()
-        spare = self.guard.checkpoints_to_keep(self.progress, self.folder.checkpoint_steps())
-        state = {"progress": asdict(self.progress), "noise": asdict(self.batching.noise), **self.guard.state()}
-        self.saver.start(self.progress.step, tensors_of(self.model, self.optimizer), state, spare)
+        spare = self.guard.checkpoints_to_keep(progress, self.folder.checkpoint_steps())
+        spare += filter(None, [last_stable_step(config, progress.sizes(config))])
+        state = {"progress": asdict(progress), "noise": asdict(self.batching.noise), **self.guard.state(progress)}
+        if is_milestone(config, progress.step):
+            state["milestone"] = config.checkpoint.keep_as
+        self.saver.start(progress.step, tensors_of(self.model, self.optimizer), state, spare)
         self.saved_at = time.perf_counter()
 
     def restore(self) -> bool:
         """Load the newest whole checkpoint. With none, begin from the run's origin and return False."""
-        step, tensors = self.history.newest_whole(), tensors_of(self.model, self.optimizer)
-        if step is None:
-            self.progress = origin.begin(self.model, self.optimizer, self.config, self.world)
-            self.guard.restore({}, 0)
-            self.batching.noise = Noise()
-            return False
-        checkpoint = Checkpoint(self.folder.checkpoint(step))
-        checkpoint.load(tensors)
+        config, step, state = self.config, self.history.newest_whole(), {}
+        if step is not None:
+            state = self._load(Checkpoint(self.folder.checkpoint(step)))
+        elif self.history.branched_at is not None:
+            state = self._load(origin._verified("the branch's origin", self.folder._origin, self.world))
+        else:
+            self.progress = origin.begin(self.model, self.optimizer, config, self.world, self.folder._origin)
+        self.guard.restore(state, self.progress)
+        self.batching.restore(state.get("noise"))
+        if self._corpus.phases:
+            place = (self.progress.first_sample, self.history.recovery.skipped)
+            self.loader._follow(Order(self._corpus, config.model.seq_len, config.seed, *place))
+        return step is not None
+
+    def _load(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        checkpoint.load(tensors_of(self.model, self.optimizer))
         state = checkpoint.state()
         self.progress = Progress(**state["progress"])
-        self.guard.restore(state, step)
-        self.batching.restore(state.get("noise"))
         self.optimizer.steps = self.progress.updates
-        return True
+        return state
 
-    def _note_baseline(self) -> None:
-        """For the run's verdict."""
-        if self.world.is_main and "unigram_loss" not in self.folder.summary():
-            self.record.summary(unigram_loss=self.guard.unigram_loss)
+    def _begin(self) -> None:
+        """Restore the state, and record what a run's first launch records."""
+        config, resumed = self.config, self.restore()
+        self.record.begin_attempt(
+            *(("resume", self.progress.step, "resumed") if resumed else ("start", self.progress.step, "started"))
+        )
+        if self.world.is_main and "unigram_loss" not in self.folder.summary():  # for the run's verdict
+            self.record.summary(unigram_loss=self.guard.unigram_loss(self.progress))
+        if resumed or self.history.branched_at is not None:
+            return
+        if config.model.init_from and not config.train.branch_from:
+            with attention_kernels(config):
+                self.record.summary(initial_val_loss=(loss := self.validate()))
+            self.record.event("initial_loss", 0, f"the validation loss before training is {loss:.4f}", val_loss=loss)
+        if config.health.enabled and config.health.max_rewinds:
+            self.save()  # something to go back to, and early proof that the disk takes a checkpoint
 
     def validate(self) -> float:
         return self.validation_row()["val/loss"]
 
     def validation_row(self) -> Row:
-        row = evaluate.validation_metrics(self.model, self.vals, self.config.eval.tokens, self.rows, self.world)
+        splits = self._corpus._vals_at(self.progress.tokens // self.config.model.seq_len)
+        row = evaluate.validation_metrics(self.model, self.vals, self.config.eval.tokens, self.rows, self.world, splits)
         loss, step, target = row["val/loss"], self.progress.step, self.config.train.until_loss
         if target is not None and due(self.config.eval.every, step):  # not the extra one at a stop
             self.progress.under_target = self.progress.under_target + 1 if loss <= target else 0

@@ -9,7 +9,7 @@ from statistics import median
 
 from ...trainer.tracking import _standing
 from ...trainer.tracking.folder import RunFolder
-from ...trainer.tracking.lines import Row
+from ...trainer.tracking.lines import Row, _of_steps
 from ...trainer.tracking.recorder import Recorder
 
 _SAMPLES, _SAMPLE_BYTES = 8, 12_000
@@ -27,13 +27,15 @@ class History:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.events = [event for event in _whole(folder.events.rows(), "step", "attempt", "time") if "kind" in event]
-        self.last_rows = _whole(folder.metrics.last_rows(), "step", "attempt", "time")  # abandoned ones too
+        self.last_rows = _whole(_of_steps(folder.metrics.last_rows()), "step", "attempt", "time")  # abandoned ones too
 
     @cached_property
     def rows(self) -> list[Row]:
         """Those that stand, from evenly spaced places and from the end."""
         last = self.last_rows
-        earlier = _whole(self.folder.metrics._sampled_rows(_SAMPLES, _SAMPLE_BYTES), "step", "attempt", "time")
+        earlier = _whole(
+            _of_steps(self.folder.metrics._sampled_rows(_SAMPLES, _SAMPLE_BYTES)), "step", "attempt", "time"
+        )
         by_place = {(row["attempt"], row["step"]): row for row in (*earlier, *last)}
         return _standing.standing((by_place[place] for place in sorted(by_place)), self.events)
 
@@ -57,7 +59,8 @@ class History:
 
     def _last_sign(self) -> float:
         """Of progress, or of a launch. Not every step is logged, but each touches the heartbeat."""
-        times = [row["time"] for row in (*self.last_rows[-1:], *self.events[-1:])]
+        events = [event for event in self.events if not event["kind"].startswith("scores")]
+        times = [row["time"] for row in (*self.last_rows[-1:], *events[-1:])]
         for path in (self.folder.heartbeat, *(() if self.stepping else (self.folder.path / "launches.jsonl",))):
             with suppress(OSError):
                 times.append(path.stat().st_mtime)

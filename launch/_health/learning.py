@@ -16,6 +16,7 @@ FEWEST_STEPS = 15  # in which a healthy loss surely falls
 _PLATEAU_STEPS = 150  # a healthy run rests near the unigram loss for a while
 _BROKEN = 10
 _OVERFIT = 1.03
+_REPEATING = 1.5  # epochs
 
 
 class Finding(NamedTuple):
@@ -52,8 +53,13 @@ class Learning:
 
     def __init__(self, history: History, config: Config, summary: dict[str, Any], lr: float) -> None:
         self._history, self._config, self._summary, self._lr = history, config, summary, lr
-        self._rows, self._parts = history.rows, _parts(history.rows)
+        # Losses under an earlier mixture say nothing of this one.
+        change = (history.standing_events("mixture") or [{"step": 0, **summary}])[-1]
+        self._mixed_at, self._unigram = change["step"] if "shares" in change else 0, change.get("unigram_loss")
+        self._rows = [row for row in history.rows if row["step"] >= self._mixed_at] or history.rows
+        self._parts, self._begun = _parts(self._rows), max(self._mixed_at, summary.get("parent_step", 0))
         self._step, self._first = self._rows[-1]["step"], loss_of(self._rows[0])
+        self._taken = self._step - self._begun  # steps on this data
         self._warmup = warmup_steps(config.schedule, config.train.steps)
         self._uniform = math.log(config.model.vocab_size or 2)
         self._usual = usual_rate(config.model) if config.optim.algorithm.startswith("adam") else None
@@ -68,28 +74,33 @@ class Learning:
         if broken and len(last) == _BROKEN:
             return Finding("diverged", "bad", "Diverged", f"Its last steps were not finite. {self._advice(True)}")
         taken = [loss_of(row) for row in self._rows[-2 * _BROKEN :] if not row.get("train/skipped")][-_BROKEN:]
-        if taken and (level := median(taken)) > 1.25 * max(self._uniform, min(self._first, 2 * self._uniform)):
+        if (
+            taken
+            and not (self._begun and self._taken < _PLATEAU_STEPS / 2)
+            and (level := median(taken)) > 1.25 * max(self._uniform, min(self._first, 2 * self._uniform))
+        ):
             detail = f"The loss is {level:,.1f}, where guessing at random gives {self._uniform:.1f}."
             return Finding("diverged", "bad", "Diverged", f"{detail} {self._advice(True)}")
         return None
 
     def not_learning(self) -> Finding | None:
-        if self._step < FEWEST_STEPS or not self._parts:
+        if self._taken < FEWEST_STEPS or not self._parts:
             return None
-        level, unigram = self._parts[-1].loss, self._summary.get("unigram_loss")
+        level, unigram = self._parts[-1].loss, self._unigram
         baseline, name = (unigram, "each token by its frequency") if unigram else (self._uniform, "at random")
         if not no_better_than(baseline, level):
             return None
         warm = self._step >= min(self._warmup, self._config.train.steps)
         far_too_low = self._usual is not None and self._lr < self._usual / 1000
         unmoved = level > baseline and abs(self._first - level) < 0.1 * (self._first - baseline)
-        if unmoved and (far_too_low or (warm and self._step >= _PLATEAU_STEPS / 2)):
-            detail = f"The loss has gone from {self._first:.2f} to {level:.2f} in {self._step:,} steps."
+        if unmoved and (far_too_low or (warm and self._taken >= _PLATEAU_STEPS / 2)):
+            detail = f"The loss has gone from {self._first:.2f} to {level:.2f} in {self._taken:,} steps."
             return Finding("not_learning", "bad", "Not learning", f"{detail} {self._advice(self._too_high)}")
-        halfway = min(self._parts, key=lambda part: abs(part.step - self._step / 2))
+        halfway = min(self._parts, key=lambda part: abs(part.step - self._step + self._taken / 2))
         late = self._step >= self._config.train.steps / 2 and level > baseline
-        stuck = self._step >= _PLATEAU_STEPS and (level > 0.95 * halfway.loss or late)
-        if not (warm and (stuck or self._too_high)):
+        stuck = self._taken >= _PLATEAU_STEPS and (level > 0.95 * halfway.loss or late)
+        flat = level > 0.99 * baseline and level > 0.98 * halfway.loss
+        if not (warm and (stuck or self._too_high or (flat and self._taken >= _PLATEAU_STEPS / 3))):
             return None
         detail = f"The loss is {level:.2f} after {self._step:,} steps, and guessing {name} gives {baseline:.2f}."
         return Finding("not_learning", "bad", "Not learning", f"{detail} {self._advice(self.lower_would_help())}")
@@ -111,7 +122,9 @@ class Learning:
         changes = self._history.standing_events("shift")
         changes += [e for e in self._history.standing_events("config_change") if "optim.lr" in e.get("changes", ())]
         settled = 2 * self._config.health.patience
-        since = max([self._warmup + settled if self._continued else 0, *(event["step"] + settled for event in changes)])
+        warm: list[float] = [self._warmup] if self._continued else []
+        warm += [self._begun, (self._config.schedule.rewarmup or (0, 0))[1]] if self._begun else []
+        since = max((step + settled for step in (*warm, *(event["step"] for event in changes))), default=0)
         if len(parts := _parts([row for row in self._rows if row["step"] > since])) < 2:
             return None
         low, now = min(parts, key=lambda part: part.loss + 2 * part.error), parts[-1]
@@ -138,16 +151,26 @@ class Learning:
         return None
 
     def validation(self) -> Finding | None:
-        rows, before = self._history.validations, self._summary.get("initial_val_loss")
+        settled = (self._config.schedule.rewarmup or (0, 0))[1]
+        rows = [row for row in self._history.validations if row["step"] >= max(self._mixed_at, settled)]
+        before = None if self._mixed_at else self._summary.get("initial_val_loss")
         losses = [row["val/loss"] for row in rows]
         if losses and before and self._summary["status"] == "finished" and losses[-1] > _OVERFIT * before:
             detail = f"The validation loss is {losses[-1]:.3f}, and was {before:.3f} before training."
             return Finding("worse", "warn", "It ended worse than it began", f"{detail} Try a lower optim.lr.")
-        if len(losses) < 3 or min(losses[-2:]) <= _OVERFIT * min(losses):
+        epochs = self._rows[-1].get("train/epoch") or 0
+        advice = f"The run has read its data {epochs:.1f} times; use more data or fewer steps."
+        guessing = self._unigram if self._unigram and epochs >= _REPEATING else self._uniform
+        if losses and self._parts and losses[-1] > guessing and self._parts[-1].loss < 0.75 * guessing:
+            detail = f"The validation loss is {losses[-1]:.3f}, and guessing gives {guessing:.2f}."
+            if epochs >= _REPEATING:
+                return Finding("overfitting", "warn", "It has learned its data by heart", f"{detail} {advice}")
+            detail += " The validation text may be unlike the training text."
+            return Finding("worse", "warn", "It is worse than guessing on the validation text", detail)
+        if len(losses) < 2 or (min(losses[-2:]) <= _OVERFIT * min(losses) and losses[-1] <= 1.15 * min(losses)):
             return None
         best = f"{min(losses):.3f} at step {rows[losses.index(min(losses))]['step']:,}"
         detail = f"The validation loss is {losses[-1]:.3f}, up from {best}."
-        if (epochs := self._rows[-1].get("train/epoch") or 0) < 1.5:
+        if epochs < _REPEATING:
             return Finding("rising", "warn", "The validation loss is rising", detail)
-        advice = f"The run has read its data {epochs:.1f} times; use more data or fewer steps."
         return Finding("overfitting", "warn", "The validation loss is rising", f"{detail} {advice}")

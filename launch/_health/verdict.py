@@ -80,6 +80,7 @@ def _findings(history: History, config: Config, summary: dict[str, Any], state: 
     found.append(_not_yet_recovered(history, config, state))
     if not history.rows:
         headline = {"queued": "Waiting to start", "running": "Starting"}.get(state, "No steps yet")
+        headline = f"The mean of {len(summary['averaged'])} checkpoints" if summary.get("averaged") else headline
         return [*filter(None, found)] or [Finding("unknown", "idle", headline)]
     learning = Learning(history, config, summary, peak_learning_rate(history.folder, config))
     if dead := learning.exploded() or learning.not_learning():
@@ -98,7 +99,7 @@ def judge(history: History, config: Config, summary: dict[str, Any], frozen: boo
     details = [summary.get("message"), *(finding.detail for finding in findings)]
     if (lr := peak_learning_rate(history.folder, config)) != config.optim.lr:
         details.append(f"Rewinds lowered the learning rate from optim.lr={config.optim.lr:g} to {lr:.3g}.")
-    details += [f"Text in {e['source']} is much harder than the rest." for e in history.standing_events("hard_data")]
+    details += [f"Some text in {e['source']} is much harder than most." for e in history.standing_events("hard_data")]
     if tone != "bad" and (note := batch_note(history, config)) and note[0]:
         tone, headline = "warn", f"{headline}; {note[0]}"
         details.append(note[1])

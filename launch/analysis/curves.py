@@ -138,7 +138,8 @@ def _column(role: str, asked: str | None, columns: list[str], records: _Records,
     filled = {name: sum(_cell(row, name) is not None for _, row in records) for group in groups for name in group}
     if not filled and asked is None and role != "loss":
         return None, ""
-    enough = _NEARLY_EMPTY * max(filled.values(), default=0)
+    most = max(filled.values(), default=0)
+    enough = max(min(2, most), _NEARLY_EMPTY * most)  # one value is a run's summary, however short the file
     found = next(filter(None, ([name for name in group if filled[name] >= enough] for group in groups)), [])
     if len(found) != 1:
         raise UserError(f"{path}: name the column with --{role}; it has {columns[:30]}")
@@ -172,8 +173,12 @@ def _read(path: Path, step: str | None, loss: str | None, grad_norm: str | None,
     if not columns:
         raise UserError(f"{path} has no rows")
     loss, loss_note = _column("loss", loss, columns, records, path)
-    if not (records := [(place, row) for place, row in records if _cell(row, loss) is not None]):
+    filled = [index for index, (_, row) in enumerate(records) if _cell(row, loss) is not None]
+    if not filled:
         raise UserError(f"{path}: column {loss} has no values")
+    tail, records = len(records) - 1 - filled[-1], [records[index] for index in filled]
+    if tail > 2 + 3 * filled[-1] / len(filled):
+        loss_note += f" The last {tail:,} rows have no loss. If that stands for NaN, the run diverged there."
     step, step_note = _column("step", step, columns, records, path)
     grad_norm, norm_note = _column("grad-norm", grad_norm, columns, records, path)
 
@@ -191,7 +196,7 @@ def _read(path: Path, step: str | None, loss: str | None, grad_norm: str | None,
         samples.append(Sample(len(samples) + 1 if at is None else int(at), value or 0.0, norm))
     newest_first = samples[0].step > samples[-1].step and all(a.step >= b.step for a, b in pairwise(samples))
     samples, zero_note = _zeros_as_nan(samples[::-1] if newest_first else samples)
-    notes = [note for note in (step_note, loss_note, norm_note, zero_note) if note]
+    notes = [note.strip() for note in (step_note, loss_note, norm_note, zero_note) if note]
     return _Curve(samples, {"step": step, "loss": loss, "grad_norm": grad_norm}, notes)
 
 

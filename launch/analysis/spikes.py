@@ -11,6 +11,7 @@ from ...trainer.config.schedule import default_warmup, last_warmup_step
 from ...trainer.errors import UserError
 from ...trainer.health.detector import LEVEL, Detector, Verdict
 from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking.lines import _of_steps
 from ..stored import find_run
 from ..terminal.output import printable
 from ..terminal.table import table
@@ -84,14 +85,35 @@ def _run_samples(folder: RunFolder) -> list[Sample]:
             number(r["train/loss"]),
             r["train/grad_norm"] if "train/loss_scale" in r else number(r["train/grad_norm"]),
         )
-        for r in folder.metrics.rows()
+        for r in _of_steps(folder.metrics.rows())
     ]
 
 
 def judge_run(folder: RunFolder) -> list[Event]:
     config, samples = folder.config(), _run_samples(folder)
     warmup = last_warmup_step(config, planned(config))
-    return judge(samples, warmup, config.health.patience) if samples else []
+    changes = [event["step"] for event in folder.events.rows() if event["kind"] == "mixture"]
+    found = []
+    for first, end in pairwise([0, *sorted(set(changes)), math.inf]):  # each mixture has a baseline of its own
+        if own := [sample for sample in samples if first <= sample.step < end]:
+            found += judge(own, warmup, config.health.patience)
+    return found
+
+
+def _ending_high(samples: list[Sample], events: list[Event]) -> list[Event]:
+    """A curve that is logged sparsely may end far above where it was in too few rows for the detector."""
+    lowest = min((sample.loss for sample in samples if math.isfinite(sample.loss)), default=math.inf)
+    first = len(samples)
+    while first > 1 and not samples[first - 1].loss < max(2 * lowest, lowest + 1.5):
+        first -= 1
+    tail = samples[first:]
+    known = any(event["kind"] == "divergence" and event["last_step"] == samples[-1].step for event in events)
+    if known or not 0 < len(tail) < LEVEL or tail[-1].step - samples[first - 1].step < _PATIENCE:
+        return events
+    ending = {"step": tail[0].step, "kind": "divergence", "reason": f"the loss ended far above {lowest:.3g}"}
+    peak = max(sample.loss if math.isfinite(sample.loss) else math.inf for sample in tail)
+    ending |= {"last_step": tail[-1].step, "peak_loss": peak, "steps": len(tail), "skipped": len(tail)}
+    return [*(event for event in events if event["step"] < tail[0].step), ending]
 
 
 def _what_the_run_knew(folder: RunFolder, events: list[Event]) -> list[str]:
@@ -117,6 +139,9 @@ def spikes(
         spacing = median([abs(b.step - a.step) for a, b in pairwise(samples)] or [1]) or 1
         warmup = default_warmup(max(sample.step for sample in samples)) if warmup is None else warmup
         events = judge(samples, warmup, max(_LEAST_PATIENCE, round(_PATIENCE / spacing)))
+        events = _ending_high(samples, events) if spacing > 1 else events
+        if backs := [f"from {a.step:,} to {b.step:,}" for a, b in pairwise(samples) if b.step < a.step]:
+            notes.append(f"The steps go back {', '.join(backs[:5])}, as after a restart. Each attempt is judged.")
     else:
         try:
             folder = find_run(name)

@@ -162,7 +162,8 @@ def _saved_by_a_run(request: Request) -> Config | None:
     return replace(
         saved,
         run=replace(saved.run, name=None, dir=None),
-        train=replace(saved.train, stop_after=None),
+        train=replace(saved.train, stop_after=None, earlier_batches=None),
+        schedule=replace(saved.schedule, rewarmup=None),
         launch=replace(saved.launch, detach=False),
     )
 

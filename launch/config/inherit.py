@@ -1,22 +1,25 @@
-"""`model.init_from`: the source decides the model's shape and the tokenizer."""
+"""`model.init_from` and `train.branch_from`: the source decides the model's shape and the tokenizer."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ...model.llama import our_keys
-from ...trainer import hub, tokenizer
+from ...trainer import files, hub, tokenizer
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
-from ..stored import chosen_step, find_run
+from ..stored import DAMAGE, _model_checkpoint, find_run
+from ..terminal.output import say
 from .compose import Request, Values, compose
 
 _KEY = "model.init_from"
 _CHOICES = "a run, one of its checkpoints, a model's folder or its name on the hub"
 _FREE = ("seq_len", "z_loss", "init_from")
+_ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
 _PRETRAINED_RATE = 1e-4
 
 
@@ -24,7 +27,7 @@ def _of_run(run: RunFolder, checkpoint: Path | None) -> tuple[dict[str, Any], di
     saved = run.config()
     fixed = {f"model.{key}": value for key, value in asdict(saved.model).items() if key not in _FREE}
     fixed["data.tokenizer"] = run.corpus().tokenizer or saved.data.tokenizer
-    source = checkpoint or run.checkpoint(chosen_step(run, None, _KEY))
+    source = checkpoint or _model_checkpoint(run, None, _KEY)
     return fixed, {_KEY: str(source), "optim.lr": saved.optim.lr / 10, "model.seq_len": saved.model.seq_len}
 
 
@@ -45,7 +48,7 @@ def _of_model(name: str, seq_len: int) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def inherit(values: Values, request: Request) -> None:
     """Change `values` to the source's. What the user set to something else is refused, or else kept."""
-    name, flat, defaults = str(values["model"]["init_from"]), flatten(values), flatten(compose(Request()))
+    name, flat = str(values["model"]["init_from"]), flatten(values)
     path = Path(name).expanduser().absolute()
     if Checkpoint(path).exists and RunFolder(path.parent.parent).holds_run:
         fixed, suggested = _of_run(RunFolder(path.parent.parent), path)
@@ -53,9 +56,55 @@ def inherit(values: Values, request: Request) -> None:
         fixed, suggested = _of_run(find_run(name), None)
     else:
         fixed, suggested = _of_model(name, flat["model.seq_len"])
-    own = {key for key in flat if key in request.keys() or flat[key] != defaults.get(key)} - {_KEY}  # noqa: SIM118
+    own = _own_keys(values, request) - {_KEY}
     if "data.tokenizer" not in fixed and "data.tokenizer" not in own:
         raise UserError(f"{_KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
+    _take(values, name, own, fixed, suggested)
+
+
+def _inherit_branch(values: Values, request: Request) -> None:
+    """The parent's model, and its optimizer, batch, seed and data where the user has not set them."""
+    path = Path(str(values["train"]["branch_from"])).expanduser().absolute()
+    if not (run := RunFolder(path.parent.parent)).holds_run:
+        if Checkpoint(path).exists:
+            say(f"warning: {path} is not in a run folder, so its settings cannot be inherited; give all of them")
+        return
+    saved, own = flatten(files.finite(asdict(run.config()))), _own_keys(values, request)
+    fixed = {key: value for key, value in _of_run(run, path)[0].items() if key not in _ONLY_AT_THE_START}
+    fixed["optim.algorithm"] = saved["optim.algorithm"]
+    wanted: tuple[str, ...] = (
+        "model.seq_len",
+        "model.z_loss",
+        "train.batch_size",
+        "optim.",
+        "fp8.",
+        "data.mask_documents",
+        "data.end_token",
+    )
+    wanted += () if own & {"data.train", "data"} else ("data.",)
+    suggested = {key: value for key, value in saved.items() if key.startswith(wanted) and key not in fixed}
+    suggested |= {
+        f"optim.{key}": getattr(run.recovery().applied_to(run.config().optim), key) for key in ("lr", "clip", "beta2")
+    }
+    if suggested.pop("data.phases", None) or ("data.weights" in suggested and run.corpus().phases):
+        with suppress(*DAMAGE):  # a corrupt checkpoint is named later
+            suggested["data.weights"] = list(
+                run.corpus()._shares_at(Checkpoint(path).progress().tokens // saved["model.seq_len"] + 1)
+            )
+    if "seed" not in own:
+        values["seed"] = saved["seed"]
+    _take(values, run.path.name, own, fixed, suggested)
+
+
+def _own_keys(values: Values, request: Request) -> set[str]:
+    """Those that the user set, by an override, a group or a file."""
+    flat, defaults = flatten(values), flatten(compose(Request()))
+    sizes = {"model.width", "model.depth"} if "model" in request.keys() else set()  # noqa: SIM118
+    return request.keys() | sizes | {key for key in flat if flat[key] != defaults.get(key)}
+
+
+def _take(values: Values, name: str, own: set[str], fixed: Values, suggested: Values) -> None:
+    flat = flatten(values)
     for key in sorted(own & fixed.keys()):
         if not _same(key, flat[key], fixed[key]):
             raise UserError(f"{key} is {fixed[key]} in {name}, and cannot become {flat[key]}; leave it unset")

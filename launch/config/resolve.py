@@ -18,8 +18,9 @@ from ...trainer.parallel.hardware import Card
 from ...trainer.parallel.layout import shard_size
 from ...trainer.tokenizer import load_tokenizer
 from ...trainer.tracking.folder import RunFolder
+from . import _scaled
 from .compose import Request, Values, compose
-from .inherit import inherit
+from .inherit import _inherit_branch, inherit
 from .sections import Sections
 
 # Sections that belong to a command, and not to the run.
@@ -37,6 +38,12 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
     for section in ("model", "data"):
         if not isinstance(values.get(section), dict):
             raise UserError(f"{section} must be a section of keys")
+    phases = values["data"].get("phases")
+    if phases is not None and not (
+        isinstance(phases, list | tuple)
+        and all(isinstance(p, list | tuple) and len(p) == 2 and p[0] != 0 for p in phases)
+    ):
+        raise UserError("data.phases is a list of pairs, as in [[0.8,[1,3]]]. The first mixture is data.weights.")
     data = parse(DataConfig, values["data"], "data.")
     stages = values["ramp"].get("schedule") if isinstance(values.get("ramp"), dict) else None
     if isinstance(stages, list) and not all(isinstance(stage, list | tuple) for stage in stages):
@@ -55,6 +62,9 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
         section, _, leaf = key.partition(".")
         if isinstance(values.get(section), dict) and values[section].get(leaf, 0) in (None, "auto"):
             values[section][leaf] = unset
+    scaled = [key for key in _scaled.KEYS if flatten(values).get(key) == "auto"]
+    for section, _, leaf in (key.partition(".") for key in scaled):
+        values[section][leaf] = 1
     config = parse(Config, values)
     if config.parallel.checkpointed_blocks and config.parallel.activation_checkpointing is False:
         raise UserError("parallel.checkpointed_blocks needs parallel.activation_checkpointing=selective or true")
@@ -75,7 +85,21 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
         needed = max(2**22, math.ceil(train.steps * config.batch_tokens / (1 - data.val_fraction)))
         data = replace(data, max_tokens=2 ** needed.bit_length() if needed < 2**30 else needed)
     train = replace(train, branch_from=_absolute(train.branch_from))
-    return _with_ramp(replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup)))
+    config = replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup))
+    config = replace(config, eval=replace(config.eval, task_path=_absolute(config.eval.task_path)))
+    sized = {"eval.tokens": _scaled.eval_tokens(config), "checkpoint.every": _scaled.checkpoint_steps(config)}
+    _require_phases_in_order(config)
+    return _with_ramp(_tuning.with_values(config, {key: sized[key] for key in scaled}))
+
+
+def _require_phases_in_order(config: Config) -> None:
+    total = config.train.steps * config.batch_tokens
+    starts = [when * total if when < 1 else when for when, _ in config.data.phases or ()]
+    if any(a >= b for a, b in pairwise([*starts, total])):
+        raise UserError(
+            "data.phases is [[WHEN,WEIGHTS],...] with each WHEN later than the last: a share of the run "
+            f"under 1, or tokens under its {total:,}"
+        )
 
 
 def _with_ramp(config: Config) -> Config:
@@ -125,7 +149,9 @@ def _requested(request: Request, values: Values) -> Config:
         raise UserError("train.steps and train.tokens both set the run's length; give one")
     if "train.steps" in request.keys():  # noqa: SIM118
         values["train"]["tokens"] = None  # the command line beats a config file's token count
-    if isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
+    if isinstance(values.get("train"), dict) and values["train"].get("branch_from") is not None:
+        _inherit_branch(values, request)
+    elif isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
         inherit(values, request)
     config, typed = to_config(values), request.keys()
     stray = [key for key in _SLURM_KEYS if f"launch.{key}" in typed and getattr(config.launch, key)]

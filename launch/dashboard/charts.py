@@ -12,6 +12,7 @@ import numpy as np
 from plotly.colors import qualitative
 
 from ...trainer.config import Config
+from ...trainer.tracking._standing import standing
 from ...trainer.tracking.lines import Row
 from .series import Column, Series
 from .thinning import extremes, means
@@ -21,11 +22,14 @@ Span = tuple[float, float] | None
 Trace = dict[str, Any]
 Chart = dict[str, Any]
 BLUE, ORANGE, RED, GREEN, GREY = "#3b82f6", "#f59e0b", "#ef4444", "#10b981", "#9ca3af"
+PURPLE = "#a855f7"
 _BUCKETS = 500
 _MARKS = {
     "spike": ("spike", "triangle-down", RED),
     "divergence": ("divergence", "x", RED),
     "rewind": ("rewound to here", "triangle-left", GREEN),
+    "mixture": ("new mixture", "diamond", PURPLE),
+    "branch": ("branched", "circle", PURPLE),
 }
 
 
@@ -44,6 +48,7 @@ class _Pen:
     def __init__(self, series: Series, axis: Axis, span: Span, hours: bool) -> None:
         self.series = series
         self.x = series.seconds() / (3600 if hours else 60) if axis == "time" else series.column(axis).values
+        self._axis = axis
         self.title = ("hours" if hours else "minutes") if axis == "time" else axis
         inside = np.ones(series.count, bool) if span is None else (self.x >= span[0]) & (self.x <= span[1])
         self._inside = (
@@ -81,6 +86,26 @@ class _Pen:
             trace["y"].insert(at + 1, None)
         return trace
 
+    def _of_rows(self, rows: Sequence[Row], key: str, name: str, colour: str, width: float, **more: Any) -> Trace:
+        """For rows that are not the run's own steps. They have no place on its clock."""
+        rows = [row for row in rows if row.get(key) is not None and self._axis != "time"]
+        x, y = (np.array([row[column] for row in rows], float) for column in (self._axis, key))
+        return self._trace(x, y, name, colour, width, **more)
+
+    def parent(self, key: str, colour: str, **more: Any) -> Trace:
+        """The curve that led into a branch."""
+        lineage = self.series._lineage
+        trace = self._of_rows(lineage.curve if lineage else (), key, "parent", colour, 1.2, opacity=0.45, **more)
+        return trace | {"legendgroup": "parent"}
+
+    def scores(self) -> list[Trace]:
+        rows = sorted(standing(self.series._scores, self.series.events), key=lambda row: row["step"])
+        keys = dict.fromkeys(key for row in rows for key in row if key.startswith("tasks/"))
+        return [
+            self._of_rows(rows, key, key.removeprefix("tasks/"), colour, 1.8, mode="lines+markers", showlegend=True)
+            for key, colour in zip(keys, qualitative.D3 * 99, strict=False)
+        ]
+
     def marks(self, kind: str, key: str) -> Trace:
         """Each event at the last finite value up to it. `customdata` is its place among the run's events."""
         (name, symbol, colour), (rows, values) = _MARKS[kind], self.series.column(key)
@@ -102,7 +127,8 @@ def _chart(key: str, title: str, pen: _Pen, traces: Sequence[Trace], note: str =
 
 
 def _loss(pen: _Pen) -> Chart:
-    traces = [pen.abandoned("train/loss"), *pen.noisy("train/loss", "training", BLUE)]
+    traces = [pen.parent("train/loss", BLUE, meta={"smooth": True}), pen.parent("val/loss", ORANGE, showlegend=False)]
+    traces += [pen.abandoned("train/loss"), *pen.noisy("train/loss", "training", BLUE)]
     traces.append(pen.exact("val/loss", "validation", ORANGE, mode="lines+markers", marker={"size": 5}))
     for key, colour in zip(pen.series.keys("val/loss/"), qualitative.Set2 * 99, strict=False):
         traces.append(pen.exact(key, key.removeprefix("val/loss/"), colour, 1.2))
@@ -185,11 +211,14 @@ def _in_hours(runs: Sequence[Series]) -> bool:
 
 def of_run(series: Series, config: Config, axis: Axis = "step", span: Span = None) -> list[Chart]:
     pen, from_zero = _Pen(series, axis, span, axis == "time" and _in_hours([series])), {"rangemode": "tozero"}
-    rate = [pen.abandoned("train/lr"), pen.exact("train/lr", "learning rate", BLUE)]
+    rate = [pen.parent("train/lr", BLUE), pen.abandoned("train/lr"), pen.exact("train/lr", "learning rate", BLUE)]
     memory = [pen.exact("perf/memory_bytes", "memory", BLUE, scale=1e-9)]
     unknown = "Unknown: this device's peak FLOP/s is not in the table."
+    tasks = _chart("tasks", "Task scores at milestones", pen, pen.scores(), "None yet, or none on this axis.")
+    tasks["figure"]["layout"]["showlegend"] = True
     return [
         _loss(pen),
+        *([tasks] if config.eval.tasks else []),
         _gradient(pen, config),
         _noise(pen),
         _chart("rate", "Learning rate", pen, rate, **from_zero),

@@ -10,6 +10,7 @@ from typing import Any
 from ...trainer import files
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
+from ...trainer.tracking._lineage import NAME as LINEAGE
 from ...trainer.tracking.folder import RunFolder
 from .._health.history import History
 from ..jobs import _studies
@@ -22,7 +23,7 @@ from .verdict import responses, verdict
 
 View = dict[str, Any]
 MOST_COMPARED = 24
-_READ = ("config.yaml", "summary.json", "job.json", "metrics.jsonl", "events.jsonl", "study.json")
+_READ = ("config.yaml", "summary.json", "job.json", "metrics.jsonl", "events.jsonl", "study.json", LINEAGE)
 _MOST_ROWS = 5_000_000  # held in memory, at about 250 bytes each
 _MOST_EVENTS = 500
 
@@ -115,7 +116,7 @@ class Library:
         states = [
             [run["state"], run.get("verdict"), run.get("seconds_left") is None] for run in self._overviews(chosen)
         ]
-        return json.dumps([states, [*map(_stamps, (*chosen.values(), *self._studies))]])
+        return json.dumps([states, len(found), [*map(_stamps, (*chosen.values(), *self._studies))]])
 
     def run(self, name: str, axis: charts.Axis = "step", span: charts.Span = None) -> View:
         path = self._path(self._found(runs=True), name)
@@ -135,12 +136,31 @@ class Library:
             "run": run
             | {key: summary.get(key) for key in ("prompt", "sample")}
             | {"mfu": series.last("perf/mfu"), "parameters": config.model.parameters},
+            "family": self._family(path, run),
             "verdict": verdict(run, series, config, self._studies),
             "charts": charts.of_run(series, config, axis, span),
             "events": [*events, *([{**killed, "index": len(series.events), "done": []}] if killed else [])],
             "earlier_events": len(shown) - len(events),
             "config": flatten(asdict(config)),
         }
+
+    def _family(self, path: Path, run: View) -> View:
+        """Its parent and its branches, by their names here. A parent that is not here has no name."""
+        found = self._found(runs=True)
+
+        def named(parent: str, branch: Path) -> str | None:
+            """A parent that has moved along with its branch is found beside it."""
+            places = (Path(parent), branch.with_name(Path(parent).name))
+            return next((name for place in places for name, other in found.items() if other == place), None)
+
+        branches = {name: other for name, other in found.items() if (other / LINEAGE).exists()}
+        own = [
+            one
+            for one in self._overviews(branches)
+            if one.get("parent") and named(one["parent"], Path(one["dir"])) == run["name"]
+        ]
+        parent = named(run["parent"], path) if run.get("parent") else None
+        return {"parent": parent, "branches": [{"name": one["name"], "step": one["parent_step"]} for one in own]}
 
     def comparison(self, names: list[str], axis: charts.Axis = "step", span: charts.Span = None) -> View:
         if not 0 < len(names) <= MOST_COMPARED:

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.json
 
 from ...trainer.errors import UserError
+from ...trainer.tracking._lineage import lineage_of
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import VERSION, Row
 from ...trainer.tracking.recorder import BEGINNINGS
@@ -28,10 +29,11 @@ def _table(block: bytes) -> pyarrow.Table:
     try:
         return pyarrow.json.read_json(io.BytesIO(block))
     except pyarrow.ArrowException:  # a damaged line, which is passed over as every reader of the file does
-        rows = []
+        rows: list[Row] = []
         for line in block.splitlines():
             with suppress(ValueError, AttributeError):
                 rows.append({key: float(v) for key, v in json.loads(line).items() if isinstance(v, int | float)})
+                rows[-1] |= {"tasks": "scored"} if b'"tasks": ' in line else {}
         return pyarrow.table({key: [row.get(key) for row in rows] for key in {key for row in rows for key in row}})
 
 
@@ -44,6 +46,8 @@ class Series:
         self._events, self._first_line = self._folder.events, b""
         self._parts: dict[str, list[Column]] = defaultdict(list)
         self.events: list[Row] = []
+        self._scores: list[Row] = []  # of eval.tasks, whose rows come late and out of order
+        self._lineage = lineage_of(self._folder.path)
         self.count = self.offset = 0
 
     def refresh(self) -> "Series":
@@ -71,6 +75,10 @@ class Series:
         whole = np.isfinite(sum(table[name].to_numpy().astype(float) for name in _HEAD))
         if table["version"].to_numpy()[whole].max(initial=0) > VERSION:
             raise UserError(f"{self._folder.metrics.path} has a later format; upgrade Widthwise to read it")
+        if "tasks" in table.column_names:
+            scored = table["tasks"].is_valid().to_numpy(zero_copy_only=False)
+            self._scores += table.filter(scored).to_pylist()
+            whole &= ~scored
         for name in names:
             values = table[name].to_numpy().astype(float)[whole]
             rows = np.flatnonzero(np.isfinite(values))

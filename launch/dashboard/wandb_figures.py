@@ -15,7 +15,7 @@ def figures(folder: RunFolder) -> dict[str, Any]:
 
     drawn = {}
     for chart in of_run(Series(folder).refresh(), folder.config()):
-        if chart["id"] in ("loss", "noise", "layers") and chart["figure"]["data"]:
+        if chart["id"] in ("loss", "tasks", "noise", "layers") and chart["figure"]["data"]:
             figure = Figure(chart["figure"]).update_layout(title=chart["title"], template="plotly_white")
             drawn[f"figures/{chart['id']}"] = wandb_client.client().Plotly(figure)
     return drawn

@@ -16,15 +16,18 @@ from ...trainer.errors import RunError
 from ...trainer.parallel import hardware
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking.lines import _of_steps
 from ...trainer.tracking.recorder import Recorder
 from .._health import verdict
 from .._health.history import note_kill
+from ..stored import _full_checkpoints
 from ..terminal.console import Console
 from ..terminal.output import say
 from ..wandb.client import FLUSH_SECONDS
 from ..wandb.mirror import Mirror
 from . import gpus as cards
 from . import provenance, slurm
+from ._scoring import Scorer
 from .introduction import introduction
 from .nodes import Crew
 from .ranks import Ranks
@@ -75,7 +78,7 @@ class Job:
         self._record = record or JobRecord.of_process(os.getpid(), logged=False)
         self._crew = Crew(folder, self.config.launch)
         steps = self.config.train.steps
-        ramp_tokens = steps * self.config.batch_tokens if self.config.ramp.on else None
+        ramp_tokens = steps * self.config.batch_tokens if self.config._batch_varies else None
         self._console = None if quiet else Console(folder, steps, ramp_tokens, stop_after=self.config.train.stop_after)
         self._watch = verdict.Watch(folder)
 
@@ -93,14 +96,18 @@ class Job:
         try:
             with ExitStack() as held:
                 self._take_gpus(held)
+                held.callback((scorer := Scorer(folder, config)).end)
                 self._restart_until_done()
-            if speeds := [row["perf/tokens_per_s"] for row in this_launch.new_rows()]:
+                if folder.summary()["status"] == "finished":
+                    scorer.finish(self._gpus, self._stopping, self._console.refresh if self._console else lambda: None)
+            if speeds := [row["perf/tokens_per_s"] for row in _of_steps(this_launch.new_rows())]:
                 speed, device = statistics.median(speeds), hardware.device_name(config.launch.device)
                 mfu = hardware.mfu(speed, config.model.flops_per_token, device, config.launch.ranks)
                 with suppress(OSError):  # the run's outcome matters more than its speed
                     folder.update_summary(tokens_per_s=speed, mfu=mfu)
         except KeyboardInterrupt:
-            self._fail("interrupted before it could save")
+            if folder.summary()["status"] != "finished":
+                self._fail("interrupted before it could save")
             raise
         finally:
             self._crew.dismiss(folder.summary().get("message") or "")
@@ -178,7 +185,7 @@ class Job:
             Recorder(self.folder).event("restart", newest, message, alert=True)
 
     def _newest_checkpoint(self) -> int:
-        return max(self.folder.checkpoint_steps(), default=0)
+        return max(_full_checkpoints(self.folder), default=0)
 
     def _launch_once(self) -> Failure | None:
         folder, timeout = self.folder, self.config.launch.timeout
@@ -210,7 +217,7 @@ class Job:
 
     def _fail(self, cause: str) -> None:
         message = f"{cause} (log: {self.folder.logs / 'ranks.log'})"
-        step = max((row["step"] for row in self.folder.metrics.last_rows()[-1:]), default=0)
+        step = max((row["step"] for row in _of_steps(self.folder.metrics.last_rows())[-1:]), default=0)
         try:
             self.folder.update_summary(status="failed", step=step, message=message)
             Recorder(self.folder).event("failed", step, message, alert=True)

@@ -14,8 +14,8 @@ from ...trainer.tracking.lines import Row
 from ...trainer.tracking.recorder import BEGINNINGS
 from .._health.history import History
 from .._health.verdict import in_words, judge, peak_learning_rate
-from ..stored import DAMAGE, walk
-from ..terminal.output import _duration, printable
+from ..stored import DAMAGE, _bytes_in, walk
+from ..terminal.output import _duration, _size, printable
 from ..terminal.table import table
 from . import _studies, slurm
 from .record import JobRecord, _is_suspended, process_lives, read_record
@@ -91,15 +91,16 @@ def _overview(folder: RunFolder, queue: Queue, config: Config) -> dict[str, Any]
     if (begun := history.last_event(*BEGINNINGS)) and begun["attempt"] > last.get("attempt", -1):
         last = last | {"step": begun["step"]}  # it has gone back, and has no row of its own yet
     moving = running and history.stepping and verdict["health"] != "stalled"
-    speed, tokens = _speed(history) if history.last_rows else None, last.get("tokens", 0)
+    speed, tokens = _speed(history) if history.last_rows else None, last.get("tokens", found.get("tokens", 0))
     event = (killed and history.kill()) or (history.events[-1] if history.events else {})
     return {
         **{key: found.get(key) for key in ("dir", "state", "alive", "slurm_id", "message", "val_loss")},
         "status": "running" if found["state"] == "queued" else found["state"],
         "health": verdict["health"],
         "verdict": verdict,
-        "step": last.get("step", 0),
-        "steps": config.train.steps if running and not config.ramp.on else found.get("steps", config.train.steps),
+        "step": last.get("step", found["step"] if found.get("parent") or found.get("averaged") else 0),
+        **{key: found.get(key) for key in ("parent", "parent_step")},
+        "steps": config.train.steps if running and not config._batch_varies else found.get("steps", config.train.steps),
         "tokens": tokens,
         "progress": 1.0 if found["state"] == "finished" else min(1.0, tokens / total),
         "loss": last.get("train/loss"),
@@ -136,7 +137,12 @@ def runs(root: str = "runs") -> dict[str, Any]:
     for study in (one for one, is_run in found if not is_run):
         with suppress(*DAMAGE):
             studies.append(_studies.standing(study))
-    return {"root": str(path), "runs": overviews(path, [one for one, is_run in found if is_run]), "studies": studies}
+    listed = overviews(path, [one for one, is_run in found if is_run])
+    return {
+        "root": str(path),
+        "runs": [run | {"bytes": _bytes_in(Path(run["dir"]))} for run in listed],
+        "studies": studies,
+    }
 
 
 def duration(seconds: float) -> str:
@@ -159,9 +165,15 @@ def describe_runs(result: dict[str, Any]) -> str:
 
     forms: dict[str, Callable[[Any], str]] = {"name": line, "state": str, "health": str, "step": "{:,}".format}
     forms |= {"progress": "{:.0%}".format, "loss": "{:.3f}".format, "tokens_per_s": "{:,.0f}".format}
-    forms |= {"seconds_left": duration, "updated": lambda at: duration(max(0, time.time() - at)) if at else ""}
+    forms |= {
+        "seconds_left": duration,
+        "updated": lambda at: duration(max(0, time.time() - at)) if at else "",
+        "bytes": _size,
+    }
     rows = [["" if run.get(key) is None else form(run[key]) for key, form in forms.items()] for run in result["runs"]]
-    lines = table(["Run", "state", "health", "step", "done", "loss", "tokens/s", "left", "ago"], rows).splitlines()
+    lines = table(
+        ["Run", "state", "health", "step", "done", "loss", "tokens/s", "left", "ago", "size"], rows
+    ).splitlines()
     events = ["last event, or what is wrong", *(line(_remark(run))[:70] for run in result["runs"])]
     lines = [f"{row:{max(map(len, lines))}}  {event}".rstrip() for row, event in zip(lines, events, strict=True)]
     return "\n".join([*lines, *studies])

@@ -1,27 +1,31 @@
 """`widthwise resume`: the saved config, with the few changes that keep a run's meaning."""
 
 import re
+import time
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
 
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
+from ...trainer.checkpoint._keeping import last_stable_step
 from ...trainer.config import Config, Trait, flatten, keys_with
-from ...trainer.config.schedule import decay_start
+from ...trainer.data import _phases, _users
 from ...trainer.errors import UserError
-from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking._lineage import lineage_of
+from ...trainer.tracking.folder import RunFolder, _set_aside
 from ...trainer.tracking.recorder import Recorder
 from ...trainer.tracking.recovery import Recovery
 from .._health import verdict
 from .._health.history import note_kill
+from ..config._branch import steps_ending_at
 from ..config.compose import override_values
 from ..config.resolve import overridden
-from ..jobs import slurm
+from ..jobs import _scoring, slurm
 from ..jobs.control import require_idle
 from ..jobs.job import run_job
 from ..jobs.placement import placed
-from ..stored import corpus_of, find_run, standing_steps
+from ..stored import _full_checkpoints, corpus_of, find_run, standing_steps
 from ..terminal.output import say
 from .train import join
 
@@ -31,46 +35,62 @@ _NOT_NOTED = ("train.stop_after", "launch.detach", "parallel.chosen")
 def progress_at(folder: RunFolder, step: int) -> Progress:
     """What the checkpoint of `step` says, or else what a fixed batch would give."""
     try:
-        return Checkpoint(folder.checkpoint(step)).progress()
+        return Checkpoint(_full_checkpoints(folder).get(step, folder.checkpoint(step))).progress()
     except (OSError, ValueError, KeyError, TypeError):  # the ranks name the damage, and fall back
         return Progress(step=step, tokens=step * folder.config().batch_tokens)
 
 
 def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> Config:
     once = {"train.stop_after": None, "launch.detach": False}  # these held for one launch only
-    config, step = (
-        overridden(saved, once | override_values(overrides), keys_with(Trait.RESUME), "on resume"),
-        progress.step,
-    )
-    old, new = saved.train.steps, config.train.steps
-    if new != old and config.schedule.kind == "cosine":
+    changes: dict[str, Any] = once | override_values(overrides)
+    if saved.train.earlier_batches and isinstance(changes.get("train.steps"), int):
+        changes["train.steps"] = steps_ending_at(changes["train.steps"], saved, progress)
+    config = overridden(saved, changes, keys_with(Trait.RESUME), "on resume")
+    if config.train.steps != saved.train.steps and config.schedule.kind == "cosine":
         raise UserError(
-            f"train.steps cannot go from {old} to {new}: the shape of a cosine schedule depends on its length. "
-            "A warm-up-stable-decay run (schedule=wsd) can be extended."
+            f"train.steps cannot go from {saved.train.steps} to {config.train.steps}: the shape of a cosine schedule "
+            "depends on its length. A warm-up-stable-decay run (schedule=wsd) can be extended, and `widthwise branch` "
+            "gives any run a new length."
         )
-    stable = min(decay_start(config.schedule, steps) for steps in (old, new))
-    if new != old and step > (stable := progress.sizes(saved).reaching(stable * saved.train.batch_size)):
-        raise UserError(
-            f"train.steps cannot go from {old} to {new} at step {step}: the stable phase ends at step {stable}. "
-            "Go back to it with --from-step."
-        )
-    if (config.train.stop_after or step + 1) <= step:
-        raise UserError(f"train.stop_after={config.train.stop_after}, but the run is already at step {step}")
     return config
 
 
+def _stable_step(saved: Config, config: Config, progress: Progress, steps: list[int], may_go_back: bool) -> int:
+    """The step to go on from with a new length: one that both schedules reach at the peak learning rate."""
+    old, new, step = saved.train.steps, config.train.steps, progress.step
+    stable = min(last_stable_step(one, progress.sizes(one)) or 0 for one in (saved, config))
+    if new == old or step <= stable:
+        return step
+    usable = [earlier for earlier in steps if earlier <= stable]
+    if may_go_back and new > old and any(usable):
+        return usable[-1]
+    raise UserError(
+        f"train.steps cannot go from {old} to {new} at step {step}: the stable phase ends at step {stable}. "
+        f"--from-step can be {usable or [0]}, and `widthwise branch` can go on from any checkpoint."
+    )
+
+
 def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, changed: Collection[str]) -> Recovery:
-    """A value that the user gives replaces whatever the run had made of that setting by itself."""
-    recovery = folder.recovery()
-    for key, scale in (("optim.lr", "lr_scale"), ("optim.clip", "clip_scale"), ("optim.beta2", "beta2_gap_scale")):
-        if key in changed:
-            recovery = replace(recovery, **{scale: 1.0})  # type: ignore[arg-type]
+    recovery = folder.recovery()._with_typed(changed)
     if skip is not None:
         bounds = re.fullmatch(r"(\d+)[:-](\d+)", skip)
         if not bounds or not step < int(bounds[1]) <= int(bounds[2]):
             raise UserError(f"--skip takes FIRST:LAST, both after step {step}, where the run goes on (--from-step)")
         recovery = recovery.skipping(int(bounds[1]), int(bounds[2]), progress_at(folder, step).sizes(config))
     return replace(recovery, tries=0) if folder.summary()["status"] == "diverged" else recovery
+
+
+def _go_back(folder: RunFolder, step: int, finished_at: int | None) -> None:
+    """Later checkpoints are set aside. That of `finished_at` is a finished model, which stays in use."""
+    if finished_at is not None and finished_at > step and (last := folder.checkpoint(finished_at)).exists():
+        (kept := folder.path / "finished" / last.name).parent.mkdir(exist_ok=True)
+        if kept.exists():
+            kept.rename(last.with_suffix(f".abandoned-{time.time_ns()}"))
+        last.rename(kept)
+    for place in ("checkpoints", "milestones"):
+        for later, path in folder._saved_in(place).items():
+            if later > step:
+                _set_aside(path, "abandoned")
 
 
 def resume(
@@ -85,15 +105,24 @@ def resume(
         return join(folder, config.launch)
     require_idle(folder)
     with folder.locked():
-        saved, summary, steps = folder.config(), folder.summary(), standing_steps(folder)
+        saved, summary, steps = folder.config(), folder.summary(), list(_full_checkpoints(folder))
+        if summary.get("averaged"):
+            raise UserError(f"{folder.path} is a mean of weights, with no optimizer state; use train model.init_from=")
         if from_step and from_step not in steps:
             raise UserError(f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}")
-        step = max(steps, default=0) if from_step is None else from_step
-        progress = progress_at(folder, step)
+        first = lineage.step if (lineage := lineage_of(folder.path)) else 0
+        progress = progress_at(folder, max(steps, default=0) if from_step is None else from_step or first)
         config = placed(_changed(saved, overrides, progress))
+        _scoring.require_possible(config)
+        step = _stable_step(saved, config, progress, steps, may_go_back=from_step is None)
+        extended, progress = step != progress.step, progress_at(folder, step)
+        if (config.train.stop_after or step + 1) <= step:
+            raise UserError(f"train.stop_after={config.train.stop_after}, but the run is already at step {step}")
         config = replace(config, run=replace(config.run, dir=str(folder.path)))
         recovery = _recovery(folder, config, step, skip, asked)
         corpus = corpus_of(folder, saved, config)
+        if config.train.steps != saved.train.steps:
+            corpus = _phases.replanned(corpus, config, progress.tokens // config.model.seq_len)
         before, after = flatten(asdict(saved)), flatten(asdict(config))
         changes = {key: [before[key], after[key]] for key in after if after[key] != before[key]}
         changes = {key: pair for key, pair in changes.items() if key not in _NOT_NOTED}
@@ -101,19 +130,24 @@ def resume(
             raise UserError(f"unchanged, it would fail again: {summary['message']}")
         finished = summary["status"] == "finished" and step == progress.last_step(config)
         if finished and not Checkpoint(folder.checkpoint(step)).corruption():
+            if config.eval.tasks:
+                folder.write_config(replace(saved, eval=config.eval))
+                _scoring.score_finished(folder, config)
             say("This run has finished already; --from-step goes back into it.")
             found = verdict.of_folder(folder)
-            return summary | {"health": found["health"], "verdict": found}
+            return folder.summary() | {"health": found["health"], "verdict": found}
 
         note_kill(folder)
         notes = [f"{key} {old} -> {new}" for key, (old, new) in changes.items()]
         notes += [] if from_step is None else [f"from step {from_step}"]
+        notes += [f"from step {step}, before the cooldown"] if extended else []
         notes += [f"skipping steps {skip}"] if skip else []
         if notes:
             Recorder(folder).event("config_change", step, ", ".join(notes), changes=changes, skipped=recovery.skipped)
             say(f"Changed: {', '.join(notes)}")
-        for later in (later for later in steps if later > step):
-            folder.set_aside_checkpoint(later, "abandoned")
+        lengthened = summary["status"] == "finished" and config.train.steps != saved.train.steps
+        _go_back(folder, step, summary["step"] if lengthened else None)
+        _users.note(folder.path, corpus)
         folder.write_recovery(recovery)
         folder.write_corpus(corpus)
         folder.write_config(config)

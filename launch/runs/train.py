@@ -4,13 +4,15 @@ import itertools
 import shutil
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, LaunchConfig
+from ...trainer.data import _phases, _users
 from ...trainer.data.prepare import prepare, require_enough
 from ...trainer.errors import UserError
 from ...trainer.tracking.corpus import Corpus
@@ -18,10 +20,11 @@ from ...trainer.tracking.folder import RunFolder
 from ..config.compose import Request, expand
 from ..config.inherit import with_weights
 from ..config.resolve import requested
-from ..jobs import nodes, slurm
+from ..jobs import _scoring, nodes, slurm
 from ..jobs.job import run_job, spawn, stop_on_signal
 from ..jobs.placement import placed
 from ..terminal.output import say
+from . import _origin
 
 
 def named_folder(config: Config) -> Path | None:
@@ -52,41 +55,57 @@ def require_unused(path: Path | None) -> None:
     if RunFolder(path).holds_run:
         raise UserError(f"{path} already holds a run; give another run.name or run.dir, or `widthwise resume` that one")
     # data.json alone is what a launch leaves if it is killed in its first moment.
-    ours = ("metrics.jsonl", "events.jsonl", "summary.json", "wandb.json", "checkpoints")
+    ours = ("metrics.jsonl", "events.jsonl", "summary.json", "wandb.json", "checkpoints", "milestones", "origin")
     if taken := [name for name in ours if (path / name).exists()]:
         raise UserError(f"{path} already has {taken[0]}; name another run.dir")
     if (path / "data.json").exists() and not (path / ".job.lock").exists():
         raise UserError(f"{path} already has data.json; name another run.dir")
 
 
-def checked(config: Config) -> tuple[Config, Corpus]:
+def checked(config: Config, source: Checkpoint | None = None) -> tuple[Config, Corpus]:
+    """`source` is a copy of the checkpoint that the config begins from, whose original may be gone by now."""
     require_unused(named_folder(config))
     config = placed(config)
-    config, corpus = with_weights(config), prepare(config.data)
+    _scoring.require_possible(config)
+    if name := config.train.branch_from:
+        if not (source := source or Checkpoint(Path(name))).exists:
+            raise UserError(f"train.branch_from: {name} is not a checkpoint, such as RUN/checkpoints/step-00000200")
+        _origin.require_fitting(source, config, "train.branch_from")
+    config, corpus = config if source else with_weights(config), prepare(config.data)
     require_enough(
         corpus, config.model.seq_len, config.largest_batch if config.ramp.schedule else config.train.batch_size
     )
-    if config.train.branch_from and not Checkpoint(Path(config.train.branch_from)).exists:
-        raise UserError(
-            f"train.branch_from: {config.train.branch_from} is not a checkpoint, such as RUN/checkpoints/step-00000200"
-        )
-    return config, corpus
+    if name and source and (parent := RunFolder(Path(name).parent.parent)).holds_run:
+        corpus = _origin.following(corpus, config, parent, source.progress())
+    return config, _phases.planned(corpus, config)
 
 
 def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
     """Make `folder` a run. The config goes last, because it is what marks one."""
     config = replace(config, run=replace(config.run, dir=str(folder.path), name=config.run.name or folder.path.name))
-    folder.write_corpus(corpus)
+    _users.note(folder.path, corpus)
+    folder.write_corpus(_phases.planned(corpus, config))
     folder.write_config(config)
     return config
 
 
-def launch(config: Config, corpus: Corpus) -> dict[str, Any]:
+def launch(
+    config: Config,
+    corpus: Corpus,
+    source: Checkpoint | None = None,
+    prepare_folder: Callable[[RunFolder], None] | None = None,
+) -> dict[str, Any]:
+    """The run keeps its own copy of `source`, the checkpoint that it begins from."""
     folder = RunFolder(named_folder(config) or fresh_folder(config.run.root))
     folder.path.mkdir(parents=True, exist_ok=True)
     theirs = set(folder.path.iterdir())
     with folder.locked():
         require_unused(folder.path)
+        if source:
+            source.copied_to(folder._origin)
+            shutil.rmtree(source.path)
+        if prepare_folder:
+            prepare_folder(folder)
         create(folder, config, corpus)
         try:
             return run_job(folder)
@@ -96,6 +115,15 @@ def launch(config: Config, corpus: Corpus) -> dict[str, Any]:
             with suppress(OSError):
                 folder.path.rmdir()
             raise
+
+
+def _held(config: Config) -> AbstractContextManager[Checkpoint | None]:
+    return _origin.held(_origin.source_of(config), _place(config))
+
+
+def _place(config: Config) -> Path:
+    """The folder that the run's folder goes in."""
+    return named.parent if (named := named_folder(config)) else Path(config.run.root).expanduser().absolute()
 
 
 def _dry_run(config: Config) -> dict[str, Any]:
@@ -124,7 +152,8 @@ def train(request: Request) -> dict[str, Any]:
         raise UserError(f"launch.node_rank={config.launch.node_rank} must be under launch.nodes={config.launch.nodes}")
     if config.launch.node_rank and (path := named_folder(config)):
         return join(RunFolder(path), config.launch)
-    return launch(*checked(config))
+    with _held(config) as source:
+        return launch(*checked(config, source), source)
 
 
 def train_each(request: Request) -> list[dict[str, Any]]:
@@ -140,12 +169,14 @@ def train_each(request: Request) -> list[dict[str, Any]]:
         raise UserError("-m cannot take launch.node_rank; for several jobs on several nodes, use launch=slurm")
     if any(config.launch.dry_run for config in configs):
         return [{**_dry_run(c), "overrides": list(one.overrides)} for one, c in zip(requests, configs, strict=True)]
-    jobs = [checked(config) for config in configs]
-    summaries = []
-    for number, (one, (config, corpus)) in enumerate(zip(requests, jobs, strict=True)):
-        say(f"Job {number + 1} of {len(jobs)}: {' '.join(one.overrides)}")
-        summary = launch(config, corpus)
-        summaries.append({**summary, "overrides": list(one.overrides)})
-        if summary["status"] == "stopped" and summary["step"] != config.train.stop_after:
-            break  # the user's Ctrl-C is meant for all of them
+    with ExitStack() as stack:
+        sources = [stack.enter_context(_held(config)) for config in configs]
+        jobs = [(*checked(config, source), source) for config, source in zip(configs, sources, strict=True)]
+        summaries = []
+        for number, (one, (config, corpus, source)) in enumerate(zip(requests, jobs, strict=True)):
+            say(f"Job {number + 1} of {len(jobs)}: {' '.join(one.overrides)}")
+            summary = launch(config, corpus, source)
+            summaries.append({**summary, "overrides": list(one.overrides)})
+            if summary["status"] == "stopped" and summary["step"] != config.train.stop_after:
+                break  # the user's Ctrl-C is meant for all of them
     return summaries

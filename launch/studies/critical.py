@@ -11,13 +11,16 @@ from ...trainer.batch.noise import Estimate, Noise
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, RampConfig, ScheduleConfig, Trait, keys_with, parse
+from ...trainer.data import _phases
 from ...trainer.errors import RunError, UserError
 from ...trainer.parallel.layout import rows_at
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.recovery import Recovery
+from .._health import verdict
 from ..config.compose import Request, compose, override_values
 from ..config.resolve import overridden
 from ..config.sections import CriticalConfig
+from ..runs import _origin
 from ..stored import chosen_step, corpus_of, find_run, standing_steps
 from ..terminal.output import say
 from ..terminal.table import table
@@ -38,7 +41,8 @@ def _as_it_stood(config: Config, progress: Progress, recovery: Recovery) -> Conf
         config,
         optim=replace(optim, lr=ramp.learning_rate(config, recovery, progress.position(config), size)),
         schedule=ScheduleConfig("wsd", warmup=0, floor=1.0, decay_fraction=1.0),
-        train=replace(config.train, batch_size=size, until_loss=None),
+        train=replace(config.train, batch_size=size, until_loss=None, earlier_batches=None),
+        data=replace(config.data, phases=None),
         ramp=RampConfig(),
         noise=replace(config.noise, enabled=True),
         profile=replace(config.profile, steps=None),
@@ -189,6 +193,10 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
     ranks = settings.nproc or changes.get("launch.nproc") or (own_ranks if base.launch.device == "cuda" else 1)
     identity = {"checkpoint": manifest, "steps": steps}
     corpus = corpus_of(parent, saved, config)
+    if corpus.phases:  # the branches keep the mixture in force at the checkpoint
+        corpus = _phases.held_constant(
+            corpus, _origin.order_at(parent, progress), progress.tokens // seq_len, progress.cursor
+        )
     not_kept = ("critical_batch.step", "critical_batch.dir", "launch.detach")
     kept = [word for word in overrides if word.partition("=")[0] not in not_kept]
     request = {"run": str(parent.path), "overrides": [*kept, f"critical_batch.step={step}"]}
@@ -213,6 +221,7 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
             "adam_noise": (adam := noise.adam.estimate()) and adam._asdict(),
             **_verdict(branches, base.batch_tokens, rows_at(saved, size) * seq_len, seq_len),
             "branches": branches,
+            "health": verdict.of_folder(parent)["health"],
             "batch_sizes": sorted({*sizes, *(branch["batch_size"] for branch in branches)}),
         }
         result["finding"] = " ".join(finding(result))
@@ -223,6 +232,8 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> dict[str, Any]
 def _why_no_fit(result: dict[str, Any]) -> str:
     branches = result["branches"]
     sizes = result.get("batch_sizes") or sorted({branch["batch_size"] for branch in branches})
+    if result.get("health") == "not_learning":
+        return "The run itself is not learning, so no batch size is better than another. Its verdict says what to try."
     if len(sizes) < 3:
         more = ",".join(map(str, [*sizes, *(sizes[-1] * 2**n for n in range(1, 4 - len(sizes)))]))
         return (

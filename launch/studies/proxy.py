@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...trainer.config import Config
 from ...trainer.errors import UserError
+from ..config import _scaled
 from ..config.sections import SweepConfig
 
 _TOKENS_A_PARAMETER = 20
@@ -50,15 +51,21 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
     )
     steps = sweep.steps or max(1, budget // batch)
     warmup = target.schedule.warmup or 0
-    return replace(
+    total = target.train.steps * target.batch_tokens
+    phases = tuple((when if when < 1 else when / total, weights) for when, weights in target.data.phases or ())
+    proxy = replace(
         target,
         model=narrow,
+        data=replace(target.data, phases=phases or None),
         train=replace(target.train, steps=steps, batch_size=batch),
         # The same share of the run, but a short proxy still gets the steps that Adam needs to settle.
         schedule=replace(
             target.schedule, warmup=max(round(warmup * steps / target.train.steps), min(warmup, 100, steps // 5))
         ),
     )
+    if target.eval.tokens == _scaled.eval_tokens(target):  # the wide model's validation would outweigh a trial
+        proxy = replace(proxy, eval=replace(proxy.eval, tokens=_scaled.eval_tokens(proxy)))
+    return proxy
 
 
 def corrections(proxy: Config, target: Config) -> list[Correction]:

@@ -84,7 +84,7 @@ def _lrs_option(rates: list[float]) -> str:
     return f"'sweep.lrs=[{','.join(f'{rate:.2g}' for rate in rates)}]'"
 
 
-def _cautions(curve: Curve, proxy: Config, settings: SweepConfig) -> list[str]:
+def _cautions(curve: Curve, proxy: Config, settings: SweepConfig, study: Study) -> list[str]:
     """Why the winner may not be the best, each with what to do."""
     found = []
     if curve.best_lr and not curve.bracketed:
@@ -94,6 +94,8 @@ def _cautions(curve: Curve, proxy: Config, settings: SweepConfig) -> list[str]:
         rates = [rate for rate in rates if rate < rate_ceiling(proxy)]
         more = f", so a better one may lie beyond. Run this again with {_lrs_option(rates)}" if rates else "."
         found.append(f"The best learning rate is at the edge of those tried{more}")
+    if curve.best_lr and any(trial.health == "overfitting" for trial in study.trials.values()):
+        found.append("Some trials overfitted, which favours a low learning rate. Add data, or lower sweep.steps.")
     if proxy.train.steps < FEWEST_STEPS:
         found.append(f"Trials of {proxy.train.steps} steps are too short to trust. Raise sweep.steps.")
     return found
@@ -137,7 +139,7 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
             "corrected": settings.correct,
             "target_lr": None,
             "message": None if curve.best_lr else _why_no_winner(curve.points, proxy, _lrs_option),
-            "cautions": _cautions(curve, proxy, settings),
+            "cautions": _cautions(curve, proxy, settings, study),
         }
         (study.path / "target.yaml").unlink(missing_ok=True)
         if curve.best_lr:

@@ -110,8 +110,8 @@ class Study:
                 launch=_launch_of(config.launch, self._ranks, self._threads),
                 parallel=replace(config.parallel, shard_size=None, tune=tune),
                 train=replace(config.train, stop_after=None),
-                eval=replace(config.eval, sample_tokens=0),
-                checkpoint=replace(config.checkpoint, keep=1),
+                eval=replace(config.eval, sample_tokens=0, tasks=()),
+                checkpoint=replace(config.checkpoint, keep=1, keep_every=None),
                 # A rewind would change the rate or the data, and the trial would not be what it is named.
                 health=replace(config.health, max_rewinds=0),
                 wandb=replace(config.wandb, group=config.wandb.group or self.path.name),

@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...trainer.tracking.folder import RunFolder
+from ...trainer.tracking.lines import _of_steps
 from ...trainer.tracking.recorder import BEGINNINGS
 from .output import printable, say
 
@@ -38,7 +39,7 @@ class Console:
         self._losses: dict[str, str] = {}
 
     def refresh(self) -> None:
-        rows = list(self._metrics.new_rows())
+        rows = _of_steps(self._metrics.new_rows())
         for event in self._events.new_rows():
             tqdm.write(printable(f"step {event['step']}: {event['message']}"), file=sys.stderr)
             if event["kind"] in BEGINNINGS:  # the last validation may be of steps that are now abandoned
@@ -97,6 +98,11 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(f"Cause            {summary['message']}")
     if summary.get("val_loss") is not None:
         lines.append(f"Validation loss  {summary['val_loss']:.4f} at step {summary['val_step']:,}")
+    if summary.get("parent"):
+        lines.append(f"Branched from    {summary['parent']}, at step {summary['parent_step']:,}")
+    if scores := summary.get("tasks"):
+        words = ", ".join(f"{key} {value:.4g}" for key, value in scores.items() if value is not None)
+        lines.append(f"Tasks            {words} at step {summary['tasks_step']:,}")
     health = []
     if verdict := summary.get("verdict"):
         health += [verdict["headline"], *(detail for detail in verdict["details"] if detail != summary.get("message"))]

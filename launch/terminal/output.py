@@ -41,3 +41,8 @@ def _duration(seconds: float) -> str:
         if seconds >= 1.5 * size:
             return f"{seconds / size:.{int(size > 60)}f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def _size(count: float) -> str:
+    unit, size = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / size:.1f} {unit}"

@@ -15,6 +15,7 @@ from ...trainer.build import DTYPES
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.checkpoint.pretrained import WEIGHT_FILES, whole_sizes
 from ...trainer.errors import UserError
+from ...trainer.tracking.folder import RunFolder
 from ..stored import find_run, whole_checkpoint
 from .loading import step_of
 
@@ -58,7 +59,11 @@ def export(name: str, destination: str, step: int | None = None, dtype: str = "f
     folder, out = find_run(name), Path(destination).expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not empty; name a new folder")
-    shape, tokenizer, source = folder.config().model, folder.tokenizer(), whole_checkpoint(folder, step, "--step")
+    return _exported(folder, whole_checkpoint(folder, step, "--step"), out, dtype)
+
+
+def _exported(folder: RunFolder, source: Path, out: Path, dtype: str = "fp32") -> dict[str, Any]:
+    shape, tokenizer = folder.config().model, folder.tokenizer()
     config = their_config(shape, tokenizer.vocab_size)
     config |= {"bos_token_id": tokenizer.end, "eos_token_id": tokenizer.end}
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(DTYPES[dtype]).removeprefix("torch."))

@@ -10,8 +10,11 @@ from typing import Any
 
 from ...trainer.errors import UserError
 from ...trainer.parallel import hardware
+from ...trainer.tracking.folder import RunFolder
+from ..stored import find_run, whole_checkpoint
 from ..terminal.table import table
-from .export import export
+from .export import _exported
+from .loading import step_of
 
 
 def run_tasks(
@@ -23,9 +26,16 @@ def run_tasks(
         )
     if include_path and not Path(include_path).is_dir():
         raise UserError(f"--include-path: there is no folder {include_path}")
+    path = whole_checkpoint(folder := find_run(name), step, "--step")
+    return {"step": step_of(path), "tasks": _scores_of(folder, path, tasks, include_path, limit, shots)}
+
+
+def _scores_of(
+    folder: RunFolder, path: Path, tasks: list[str], include_path: str | None, limit: int | None, shots: int | None
+) -> dict[str, dict[str, Any]]:
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        exported = export(name, scratch, step)
+        _exported(folder, path, Path(scratch))
         import lm_eval
         from lm_eval.models.huggingface import HFLM
         from lm_eval.tasks import TaskManager
@@ -35,7 +45,7 @@ def run_tasks(
         if not set(tasks) <= set(manager.all_tasks):
             manager = TaskManager(include_path=include_path)
         if unknown := [task for task in tasks if task not in manager.all_tasks]:
-            raise UserError(f"there is no task {unknown[0]}; a task of your own needs --include-path FOLDER")
+            raise UserError(f"there is no task {unknown[0]}; a task of your own needs --include-path or eval.task_path")
         model = HFLM(scratch, device="cuda" if hardware.gpu_count() else "cpu", batch_size=8)
         try:
             found = lm_eval.simple_evaluate(
@@ -43,11 +53,10 @@ def run_tasks(
             )
         except (ConnectionError, FileNotFoundError) as error:
             raise UserError(f"a task's data cannot be loaded: {error}") from None
-    scores = {
+    return {
         task: {key.removesuffix(",none"): value for key, value in row.items() if "," in key and value != "N/A"}
         for task, row in found["results"].items()
     }
-    return {"step": exported["step"], "tasks": scores}
 
 
 def describe_tasks(result: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ...trainer import evaluate
+from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Trait, keys_with
 from ...trainer.data.batches import Sequences
 from ...trainer.data.prepare import inputs, tokenized
@@ -40,7 +41,8 @@ def score(name: str, overrides: tuple[str, ...] = (), step: int | None = None) -
     if other_text:
         splits = tokenized(inputs(config.data, "val"), tokenizer)
     else:
-        splits = list(corpus_of(folder, saved, replace(config, data=replace(saved.data, cache=config.data.cache))).vals)
+        corpus = corpus_of(folder, saved, replace(config, data=replace(saved.data, cache=config.data.cache)))
+        splits = list(corpus._vals_at(Checkpoint(path).progress().tokens // saved.model.seq_len))
     model, world = load_model(path, config)
     model.document_end = tokenizer.end if config.data.mask_documents else None
     rows = micro_batch(config)[1]

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ...trainer import files
 from ...trainer.checkpoint import Checkpoint
+from ...trainer.tracking._lineage import lineage_of
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Lines, Row
 from .._health import verdict
@@ -92,7 +93,12 @@ class _Copy:
                 lines.offset = max(began, lines.offset - _BUFFERED_BYTES)
         self._began = [self._metrics.offset, self._events.offset]
         settings = replace(self._config.wandb, mode="offline") if offline else self._config.wandb
-        self.run = start(settings, folder.path, saved["id"], self._config.run.name, asdict(self._config))
+        described, lineage = asdict(self._config), lineage_of(folder.path)
+        if lineage:
+            parent = RunFolder(Path(lineage.parent))
+            parent_id = _bookmark(parent)["id"] if (parent.path / "wandb.json").exists() else None
+            described["parent"] = {"name": parent.path.name, "step": lineage.step, "wandb_id": parent_id}
+        self.run = start(settings, folder.path, saved["id"], self._config.run.name, described)
         # W&B drops a row whose own step goes back, and offline it starts each launch at zero. So its step only
         # counts rows, and ours is an ordinary column.
         self._count = max(self.run.step, _rows_logged(saved))
@@ -102,9 +108,11 @@ class _Copy:
         for key in ("step", "tokens", "attempt", "time"):
             self.run.define_metric(key, hidden=True)
         self.run.define_metric("*", step_metric="step")
+        for row in lineage.curve if lineage and not self._metrics.offset else ():
+            self.log(row | {"attempt": -1})  # the parent's curve, which leads into the branch's
 
     def log(self, row: Row) -> None:
-        values = {key: value for key, value in row.items() if value is not None and key != "version"}
+        values = {key: value for key, value in row.items() if value is not None and key not in ("version", "tasks")}
         self.run.log(values, step=self._count, commit=True)
         self._count += 1
 

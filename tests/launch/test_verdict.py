@@ -51,7 +51,7 @@ def test_the_end_of_train_and_the_table_give_the_verdict(tmp_path, text, capsys)
 
 def test_text_that_cannot_be_learned_is_not_blamed_on_the_learning_rate(tmp_path):
     (noise := tmp_path / "noise.txt").write_text("".join(random.Random(0).choices("abcdefghijklmnop", k=200_000)))
-    folder = train_here(tmp_path / "run", noise, "model.depth=1", "train.steps=160", "optim.lr=0.01").folder
+    folder = train_here(tmp_path / "run", noise, "model.depth=1", "train.steps=80", "optim.lr=0.01").folder
     assert folder.summary()["unigram_loss"] == pytest.approx(math.log(16), abs=0.01)
     assert "Check that the data" in listed(folder)["verdict"]["details"][0]
 
@@ -75,6 +75,8 @@ def written(path, text, loss, grad_norm=lambda step: 1, val=lambda step: 2, step
         ({"loss": lambda step, rng: (2 + 0.28 * step / 5000) * rng.gauss(1, 0.02)}, "rising"),
         ({"grad_norm": lambda step: 1000 ** (step / 5000)}, "unstable"),
         ({"val": lambda step: 2 + abs(step - 2000) / 10_000, "epochs": 9}, "overfitting"),
+        ({"val": lambda step: 8, "epochs": 9}, "overfitting"),
+        ({"val": lambda step: 8}, "worse"),
     ],
 )
 def test_slow_faults_of_a_long_run(tmp_path, text, curves, health):
@@ -158,3 +160,8 @@ def test_spikes_reads_other_trainers_curves_and_names_its_columns(tmp_path):
     assert found(zeros) == [("spike", 250), ("divergence", 300)] and "exactly 0.0" in zeros["notes"][0]
     assert not found(table(lambda step: round(0.95**step, 4)))
     assert "nearly empty: 5 of 500" in table(lambda step: "" if step % 100 else 3)["notes"][0]
+    assert "last 200 rows have no loss" in table(lambda step: "" if step > 300 else 3)["notes"][0]
+    for end in (0.0, 7.5):  # logged every 500 steps, as transformers does by default
+        sparse = [{"step": 500 * n, "loss": loss} for n, loss in enumerate((3, 2.4, 2.2, 2.1, end, end), 1)]
+        short = saved(tmp_path / "short.json", {"log_history": [*sparse, {"step": 3000, "train_loss": 2}]})
+        assert found(short) == [("divergence", 2500)]

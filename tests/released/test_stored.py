@@ -56,6 +56,13 @@ def test_a_mixture_with_a_trained_bpe_and_a_ramp_and_a_rewound_run_both_go_on(op
     assert widthwise("eval", name)[0]["loss"] == pytest.approx(folder.summary()["val_loss"], abs=1e-4)
 
 
+def test_a_version_1_run_can_be_branched(opened):
+    opened("v1-runs")
+    child = RunFolder(Path(widthwise("branch", "rewound")[0]["dir"]))
+    expected, losses = finished_by_the_release("rewound-finished.jsonl", "train/loss"), column(child, "train/loss")
+    assert max(losses) == max(expected) and losses == pytest.approx({step: expected[step] for step in losses}, abs=1e-4)
+
+
 def test_a_sweep_opens_and_its_command_finds_its_trials_done(opened):
     opened("v1-runs")
     (study,) = Path("runs").absolute().glob("sweep-*")

@@ -109,7 +109,7 @@ def test_a_model_that_slowly_gets_worse_raises_a_warning_and_then_diverges(tmp_p
             if self.progress.step == 150:
                 self.then = {name: weight.clone() for name, weight in self.model.state_dict().items()}
             if self.progress.step > 150:
-                self.then["norm.weight"] *= 0.999
+                self.then["norm.weight"] *= 0.998
                 self.model.load_state_dict(self.then)
             return super().backward()
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import safe_open
+
 from .. import files
 from ..batch.progress import Progress
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:  # only loading needs torch, and a launcher does without
     from ..parallel.world import World
 
 VERSION = 1
+_WEIGHTS_VERSION = 2  # of the manifest of one with weights alone, which a reader of version 1 would try to resume from
 _MANIFEST = "manifest.json"
 _STATE = "state.json"
 
@@ -61,7 +64,8 @@ class Checkpoint:
         """Complete the draft, given its shards' fingerprints by name, and rename it."""
         draft = self.draft().path
         files.write_json(draft / _STATE, VERSION, state)
-        files.write_json(draft / _MANIFEST, VERSION, {"files": {**shards, _STATE: fingerprint(draft / _STATE)}})
+        version = _WEIGHTS_VERSION if state.get("weights_only") else VERSION
+        files.write_json(draft / _MANIFEST, version, {"files": {**shards, _STATE: fingerprint(draft / _STATE)}})
         files.sync(draft)
         draft.rename(self.path)
         files.sync(self.path.parent)
@@ -99,4 +103,14 @@ class Checkpoint:
         return copy
 
     def _listed(self) -> dict[str, Any]:
-        return files.read_json(self.path / _MANIFEST, VERSION)["files"]
+        return files.read_json(self.path / _MANIFEST, _WEIGHTS_VERSION)["files"]
+
+    def _shapes(self) -> dict[str, list[int]]:
+        """Of its whole tensors, from the files' headers."""
+        shapes: dict[str, list[int]] = {}
+        for shard in self._listed().keys() - {_STATE}:
+            with safe_open(self.path / shard, "np") as file:
+                for name in file.keys():  # noqa: SIM118
+                    rows, *rest = file.get_slice(name).get_shape()
+                    shapes[name] = [rows + shapes.get(name, [0])[0], *rest]
+        return shapes

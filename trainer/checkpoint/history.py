@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import RunError
 from ..parallel.world import World
-from ..tracking.folder import RunFolder
+from ..tracking._lineage import lineage_of
+from ..tracking.folder import RunFolder, _delete
 from ..tracking.recorder import Recorder
 from ..tracking.recovery import Recovery
 from . import Checkpoint
@@ -19,6 +20,8 @@ class History:
     def __init__(self, folder: RunFolder, record: Recorder, world: World) -> None:
         self._folder, self._record, self._world = folder, record, world
         self.recovery = Recovery(**self._from_main(asdict(folder.recovery())))
+        lineage = lineage_of(folder.path)
+        self.branched_at = lineage.step if lineage else None
 
     def _from_main(self, value: Any) -> Any:
         return json.loads(self._world.gather_bytes(json.dumps(value).encode() if self._world.is_main else b"")[0])
@@ -34,13 +37,14 @@ class History:
 
     def drop_abandoned(self) -> None:
         if (back_to := self.recovery.back_to) is not None:
-            for step in self._folder.checkpoint_steps() if self._world.is_main else ():
-                if step > back_to:
-                    self._folder.delete_checkpoint(step)
+            for place in ("milestones", "checkpoints") if self._world.is_main else ():
+                for step, path in self._folder._saved_in(place).items():
+                    if step > back_to:
+                        _delete(path)
             self.decide(replace(self.recovery, back_to=None))
 
     def newest_whole(self) -> int | None:
-        """The step to load, or None to begin from the seed. Damaged checkpoints are named and set aside."""
+        """The step to load, or None to begin from the run's origin. Damaged checkpoints are named and set aside."""
         self.drop_abandoned()
         steps, damaged = self.steps(), []
         found = None

@@ -19,15 +19,18 @@ def _verified(key: str, path: Path, world: World) -> Checkpoint:
     return checkpoint
 
 
-def begin(model: Decoder, optimizer: AdamW, config: Config, world: World) -> Progress:
+def begin(model: Decoder, optimizer: AdamW, config: Config, world: World, copy: Path | None = None) -> Progress:
+    """`copy` is the run's own, of the checkpoint that its config names."""
+    copy = copy if copy and copy.exists() else None
     if config.train.branch_from:
-        return _branch(_verified("train.branch_from", Path(config.train.branch_from), world), model, optimizer, config)
+        checkpoint = _verified("train.branch_from", copy or Path(config.train.branch_from), world)
+        return _branch(checkpoint, model, optimizer, config)
     if config.model.init_from is None:
         build.initialise(model, config.seed)
     elif ((source := Path(config.model.init_from)) / "config.json").exists():
         pretrained.load(source, model)
     else:
-        _verified("model.init_from", source, world).load(weights_of(model))
+        _verified("model.init_from", copy or source, world).load(weights_of(model))
         for buffer in model.buffers():
             buffer.zero_()
     optimizer.forget()

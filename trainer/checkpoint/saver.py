@@ -15,7 +15,7 @@ from ..errors import RunError
 from ..optim.shards import local
 from ..parallel import fsdp
 from ..parallel.world import World
-from ..tracking.folder import RunFolder
+from ..tracking.folder import RunFolder, _delete
 from ._files import Checkpoint, fingerprint
 
 
@@ -54,7 +54,25 @@ class Saver:
         state: dict[str, Any],
         spare: Collection[int],
     ) -> None:
-        final = Checkpoint(self._folder.checkpoint(step))
+        """`state["milestone"]` says how the step is kept for good, if it is."""
+        if state.get("milestone") == "weights":
+            milestone = self._folder.path / "milestones" / self._folder.checkpoint(step).name
+            weights = {name: part for name, part in parts.items() if name.startswith("model/")}
+            if self._world.is_main and milestone.exists():  # a restart has come to this step again
+                _delete(milestone)
+            brief = {"progress": state["progress"], "weights_only": True}
+            self._publish(step, Checkpoint(milestone), weights, {name: first_rows[name] for name in weights}, brief)
+        self._publish(step, Checkpoint(self._folder.checkpoint(step)), parts, first_rows, state, spare)
+
+    def _publish(
+        self,
+        step: int,
+        final: Checkpoint,
+        parts: dict[str, Tensor],
+        first_rows: dict[str, str],
+        state: dict[str, Any],
+        spare: Collection[int] | None = None,
+    ) -> None:
         draft = final.draft()
         receipt: dict[str, Any] = {}
         try:
@@ -74,6 +92,7 @@ class Saver:
             try:
                 if not failure:
                     final.publish(listed, state)
+                if not failure and spare is not None:
                     self._retire(spare)
             except OSError as error:
                 failure = str(error)
@@ -86,5 +105,12 @@ class Saver:
 
     def _retire(self, spare: Collection[int]) -> None:
         for step in self._folder.checkpoint_steps()[: -self._keep]:
-            if step not in spare:
+            if step not in spare and not self._is_milestone(step):
                 self._folder.delete_checkpoint(step)
+
+    def _is_milestone(self, step: int) -> bool:
+        """By its own word, so that it outlives a change of checkpoint.keep_every."""
+        try:
+            return Checkpoint(self._folder.checkpoint(step)).state().get("milestone") == "full"
+        except (FileNotFoundError, ValueError):
+            return False

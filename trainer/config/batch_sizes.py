@@ -36,7 +36,7 @@ class Sizes:
 
 def planned(config: Config, grown: list[list[int]] | None = None, first_sample: int = 0) -> Sizes:
     """The explicit schedule, or else the stages that following the noise scale has `grown` so far."""
-    sizes = Sizes(((1, config.train.batch_size),), first_sample)
+    sizes = Sizes(config.train.earlier_batches or ((1, config.train.batch_size),), first_sample)
     for tokens, size in config.ramp.schedule or ():
         sizes = sizes.then(sizes.reaching(math.ceil(round(tokens) / config.model.seq_len)) + 1, size)
     for first, size in grown or ():

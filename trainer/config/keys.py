@@ -35,7 +35,7 @@ class Source:
     """One entry of data.train or data.val. What it leaves unset comes from the `data` section."""
 
     path: str
-    weight: Positive | None = None
+    weight: NonNegative | None = None
     name: str | None = None
     format: Format | None = None
     encoding: str | None = None
@@ -59,11 +59,11 @@ class DataConfig:
     train: Annotated[Sources, Trait.TEXT | Trait.RESUME | Trait.BRANCH]
     val: Annotated[Sources, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL]
     val_fraction: Annotated[float, Gt(0), Lt(1), Trait.RESUME | Trait.BRANCH | Trait.EVAL]
-    tokenizer: Annotated[str, Trait.TEXT]
+    tokenizer: Annotated[str, Trait.TEXT | Trait.FIXED]
     encoding: Annotated[str, Trait.EVAL]
     text_column: Annotated[str | None, Trait.TEXT | Trait.EVAL]
     cache: Annotated[str | None, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL | Trait.INCIDENTAL]
-    weights: tuple[Positive, ...] | None = None
+    weights: tuple[NonNegative, ...] | None = None
     format: Annotated[Format | None, Trait.EVAL] = None
     separator: Annotated[str | None, Trait.TEXT | Trait.EVAL] = None
     quoted: Annotated[bool, Trait.EVAL] = True
@@ -72,9 +72,10 @@ class DataConfig:
     split: Annotated[str, Trait.TEXT] = "train"
     val_split: Annotated[str, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL] = "validation"
     max_tokens: Annotated[Count | None, Trait.EVAL] = None
-    vocab_size: Annotated[int, Ge(258)] = 8192
-    end_token: Text = None
+    vocab_size: Annotated[int, Ge(258), Trait.FIXED] = 8192
+    end_token: Annotated[str | None, Trait.TEXT | Trait.FIXED] = None
     mask_documents: Annotated[bool, Trait.EVAL] = False
+    phases: tuple[tuple[Positive, tuple[NonNegative, ...] | dict[str, NonNegative]], ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,10 @@ class TrainConfig:
     micro_batch_size: Annotated[Count | None, Trait.RESUME | Trait.BRANCH | Trait.EVAL]
     stop_after: Annotated[Count | None, Trait.RESUME]
     attention: Annotated[Literal["auto", "cudnn", "flash", "efficient", "math"], Trait.RESUME]
-    branch_from: Text = None
-    branch_v_scale: Positive = 1.0
+    branch_from: Annotated[str | None, Trait.TEXT | Trait.FIXED] = None
+    branch_v_scale: Annotated[Positive, Trait.FIXED] = 1.0
     until_loss: float | None = None
+    earlier_batches: Annotated[tuple[tuple[Count, Count], ...] | None, Trait.FIXED] = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class RampConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    algorithm: Literal["adamw", "adam_l2", "momentum", "sgd"]
+    algorithm: Annotated[Literal["adamw", "adam_l2", "momentum", "sgd"], Trait.FIXED]
     lr: Annotated[Positive, Trait.RESUME]
     embedding_lr_mult: Positive
     beta1: Beta
@@ -132,8 +134,14 @@ class OptimConfig:
 class ScheduleConfig:
     kind: Literal["cosine", "wsd"]
     warmup: NonNegative | None
-    floor: Share
+    floor: Annotated[float, Ge(0), Le(1)]
     decay_fraction: Share
+    decay: Literal["linear", "sqrt"] = "linear"
+    rewarmup: Annotated[tuple[NonNegative, NonNegative, NonNegative] | None, Trait.FIXED] = None
+
+    def __post_init__(self) -> None:
+        if self.kind == "cosine" and self.decay != "linear":
+            raise ValueError(f"schedule.decay={self.decay} is the shape of a cooldown, so it needs schedule=wsd")
 
 
 @dataclass(frozen=True)
@@ -156,6 +164,10 @@ class EvalConfig:
     sample_tokens: Whole
     prompt: Text
     sample_every: Whole | None = None
+    tasks: Annotated[tuple[str, ...], Trait.INCIDENTAL] = ()
+    task_path: Annotated[str | None, Trait.TEXT | Trait.INCIDENTAL] = None
+    task_limit: Annotated[Count | None, Trait.INCIDENTAL] = None
+    task_shots: Annotated[Whole | None, Trait.INCIDENTAL] = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +175,8 @@ class CheckpointConfig:
     every: Whole | None
     minutes: Positive | None
     keep: Count
+    keep_every: Count | None = None
+    keep_as: Literal["full", "weights"] = "full"
 
 
 @dataclass(frozen=True)
@@ -194,8 +208,8 @@ class WandbConfig:
 
 @dataclass(frozen=True)
 class Fp8Config:
-    scaling: Literal["dynamic", "delayed"]
-    history: Count
+    scaling: Annotated[Literal["dynamic", "delayed"], Trait.FIXED]
+    history: Annotated[Count, Trait.FIXED]
     emulate: bool
 
 
@@ -240,7 +254,7 @@ class Config:
     compile: Annotated[bool | Literal["auto"], Trait.RESUME | Trait.BRANCH | Trait.RETUNE]
     deterministic: Annotated[bool, Trait.RESUME]
     run: Annotated[RunConfig, Trait.INCIDENTAL]
-    model: Shape
+    model: Annotated[Shape, Trait.FIXED]
     data: DataConfig
     train: TrainConfig
     optim: OptimConfig
@@ -263,6 +277,11 @@ class Config:
         if self.ramp.follow:
             return max(first, self.ramp.max_batch_size or 8 * first)
         return max([first, *(size for _, size in self.ramp.schedule or ())])
+
+    @property
+    def _batch_varies(self) -> bool:
+        """If so, `train.steps` is a length in tokens, and not the number of the last step."""
+        return self.ramp.on or bool(self.train.earlier_batches)
 
     @property
     def data_ranks(self) -> int:

@@ -27,13 +27,26 @@ def decay_start(schedule: ScheduleConfig, steps: int) -> int:
 
 def rate_share(schedule: ScheduleConfig, step: float, steps: int) -> float:
     """The share of the peak rate at `step`, which counts from 1. It is never zero."""
+    share = _planned_share(schedule, step, steps)
+    if schedule.rewarmup and (first := schedule.rewarmup[0]) < step < (last := schedule.rewarmup[1]):
+        before = schedule.rewarmup[2]
+        return before + (share - before) * (step - first) / (last - first)
+    return share
+
+
+def _planned_share(schedule: ScheduleConfig, step: float, steps: int) -> float:
     warmup, start = warmup_steps(schedule, steps), decay_start(schedule, steps)
     if step <= warmup:
         return step / warmup
     if step <= start:
         return 1.0
-    done = min(1.0, (step - start) / max(1, steps - start))
-    left = (1 + math.cos(math.pi * done)) / 2 if schedule.kind == "cosine" else 1 - done
+    length = max(1, steps - start)
+    # A step at a learning rate of zero would be wasted, so a floor of zero is reached just after the last one.
+    done = min(step - start, length) / (length + 1 if schedule.floor == 0 else length)
+    if schedule.kind == "cosine":
+        left = (1 + math.cos(math.pi * done)) / 2
+    else:
+        left = 1 - (math.sqrt(done) if schedule.decay == "sqrt" else done)
     return schedule.floor + (1 - schedule.floor) * left
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from ...model.loss import IGNORE
 from ..parallel.world import World
 from ..tracking.corpus import Split
+from ._mixture import Order
 from .order import Mix, sequence_ids
 from .shards import Shards
 
@@ -82,11 +83,18 @@ class Loader:
     def __init__(self, sequences: Sequences, seed: int, rows: int | Callable[[int], int], world: World) -> None:
         self.sequences = sequences
         self._seed, self._rows, self._world = seed, rows, world
+        self._order: Order | None = None
         self._mix = Mix([split.share for split in sequences.splits], seed) if len(sequences.splits) > 1 else None
         self._reader = ThreadPoolExecutor(1, "prefetch", initializer=world.claim_device)
         self._ahead: dict[tuple[int, int], Future[Batch]] = {}
 
+    def _follow(self, order: Order | None) -> None:
+        """For a corpus with phases, whose places depend on what has been skipped."""
+        self._order, self._ahead = order, {}
+
     def ids(self, cursor: int, size: int) -> np.ndarray:
+        if self._order:
+            return self._order.ids(cursor, size)
         samples = np.arange(cursor, cursor + size)
         if self._mix:
             return self._mix.sequence_ids(samples, self.sequences.counts)

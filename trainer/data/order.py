@@ -55,6 +55,14 @@ class Mix:
         for source, turns in enumerate(self._turns):
             self._earlier[pattern == source] = np.arange(turns)
 
+    def _sources(self, samples: np.ndarray) -> np.ndarray:
+        return self._pattern[samples % len(self._pattern)]
+
+    def _taken(self, samples: int) -> np.ndarray:
+        """Each source's turns among that many."""
+        periods, place = divmod(samples, len(self._pattern))
+        return periods * self._turns + np.bincount(self._pattern[:place], minlength=len(self._turns))
+
     def sequence_ids(self, samples: np.ndarray, counts: Sequence[int]) -> np.ndarray:
         """Ids run through the sources one after another. Each source has epochs of its own."""
         periods, places = np.divmod(samples, len(self._pattern))

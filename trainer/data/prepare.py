@@ -76,9 +76,12 @@ def require_enough(corpus: Corpus, seq_len: int, batch_size: int) -> None:
         )
 
 
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "widthwise"
+
+
 def _cache(data: DataConfig) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "widthwise"
-    return Path(data.cache or default).absolute()
+    return Path(data.cache or _default_cache()).absolute()
 
 
 @contextmanager
@@ -131,6 +134,8 @@ def tokenized(found: Sequence[Input], tokenizer: Tokenizer) -> list[Split]:
                 folder.mkdir(exist_ok=True)
                 encode(source, tokenizer, folder)
                 stored = Shards(folder)
-        weight = source.source.weight or len(stored)
+        weight = len(stored) if source.source.weight is None else source.source.weight
         splits.append(Split(str(folder), stored.manifest["digest"], 0, len(stored), source.source.name or "", weight))
+    if splits and not sum(split.share for split in splits):
+        raise UserError("every source has a weight of 0, or no text")
     return [replace(split, share=split.share / sum(one.share for one in splits)) for split in splits]

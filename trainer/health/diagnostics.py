@@ -60,11 +60,11 @@ def worst_sequences(
     ]
 
 
-def _unigram_loss(loader: Loader) -> float:
-    """The entropy of the tokens' frequencies, in the first sequences that the run trains on."""
+def _unigram_loss(loader: Loader, cursor: int) -> float:
+    """The entropy of the tokens' frequencies, in the sequences from that cursor on."""
     sequences = loader.sequences
     count = min(_COUNTED_SEQUENCES, sequences.count, math.ceil(_COUNTED_TOKENS / sequences.seq_len))
-    counts = np.bincount(np.concatenate([sequences.read(int(index)) for index in loader.ids(0, count)]))
+    counts = np.bincount(np.concatenate([sequences.read(int(index)) for index in loader.ids(cursor, count)]))
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from ...model.decoder import Decoder
 from ...model.parametrization import usual_rate
+from ..batch import ramp
 from ..batch.progress import Progress
 from ..config import Config
 from ..config.schedule import last_warmup_step, warmup_steps
@@ -14,6 +15,7 @@ from ..data.batches import Loader
 from ..parallel.world import World
 from ..step import Losses, Measurement
 from ..tokenizer import Tokenizer
+from ..tracking.corpus import Corpus, Split
 from ..tracking.recorder import Recorder
 from ..tracking.recovery import MARGIN, Recovery
 from . import _reference, diagnostics
@@ -34,6 +36,7 @@ class _Checkpoints(Protocol):
     """What the guard needs of `checkpoint.history.History`."""
 
     recovery: Recovery
+    branched_at: int | None
 
     def steps(self) -> list[int]: ...
     def decide(self, recovery: Recovery) -> None: ...
@@ -55,23 +58,52 @@ class Guard:
         self.checkpoints, self.record, self.world = checkpoints, record, world
         self._longest_warmup = warmup_steps(config.schedule, config.train.steps)  # a ramp ends it sooner
         self.detector, self.hard_data = Detector(), HardData()
+        self.shares: dict[Split, float] = {}  # where phases have changed them
 
-    @cached_property
-    def unigram_loss(self) -> float:
+    def unigram_loss(self, progress: Progress) -> float:
         """The loss of guessing each token by its frequency, which any model that learns soon beats."""
-        return diagnostics._unigram_loss(self.loader)
+        return diagnostics._unigram_loss(self.loader, progress.cursor)
 
-    def state(self) -> dict[str, Any]:
+    def _coming_lr(self, progress: Progress) -> float:
+        """The next step's learning rate, or that at the end of a branch's warm-up."""
+        config = self.config
+        position = max(progress.position(config) + 1, config.schedule.rewarmup[1] if config.schedule.rewarmup else 0)
+        return ramp.learning_rate(config, Recovery(), position, progress.sizes(config).at(progress.step + 1))
+
+    def state(self, progress: Progress) -> dict[str, Any]:
         """Its part of a checkpoint."""
-        return {"detector": asdict(self.detector), "hard_data": asdict(self.hard_data), "lr": self.config.optim.lr}
+        return {"detector": asdict(self.detector), "hard_data": asdict(self.hard_data), "lr": self._coming_lr(progress)}
 
-    def restore(self, state: dict[str, Any], step: int) -> None:
+    def restore(self, state: dict[str, Any], progress: Progress) -> None:
         """From a checkpoint's state, or from none at the run's origin."""
         config = self.config
         self.detector, self.hard_data = Detector(**state.get("detector", {})), HardData(**state.get("hard_data", {}))
         trained_before = not state and bool(config.model.init_from or config.train.branch_from)
-        if trained_before or config.optim.lr > state.get("lr", math.inf):
-            self.detector.rewarming_until = max(step, self._longest_warmup) + 2 * config.health.patience
+        if trained_before or self._coming_lr(progress) > 1.1 * state.get("lr", math.inf):
+            first, last, _ = config.schedule.rewarmup or (0, 0, 0)
+            warm = max(progress.step + math.ceil(last - first), self._longest_warmup)
+            self.detector.rewarming_until = warm + 2 * config.health.patience
+
+    def expect_new_data(self, progress: Progress, corpus: Corpus, batch_size: int) -> None:
+        """Losses under one mixture are no baseline for another's, so the detector starts over."""
+        trained = progress.tokens // self.config.model.seq_len
+        before = trained - batch_size
+        self.shares = dict(zip(corpus.trains, corpus._shares_at(trained), strict=True))
+        for phase in corpus.phases:
+            # A ramp's step may straddle the change, and then the next is the first that is all of the new mixture.
+            if phase.first and before - batch_size < phase.first < trained:
+                old = self.detector
+                self.detector = Detector(near_best=old.sound_until, rewarming_until=old.rewarming_until)
+        if before and (new := corpus._shares_at(trained)) != corpus._shares_at(before):
+            shares = {split.name: share for split, share in zip(corpus.trains, new, strict=True)}
+            words = ", ".join(f"{name} {100 * share:.3g}%" for name, share in shares.items())
+            self.record.event(
+                "mixture",
+                progress.step,
+                f"as planned, the mixture is now {words}",
+                shares=shares,
+                unigram_loss=self.unigram_loss(progress),
+            )
 
     def judge(self, progress: Progress, batch_size: int, found: Measurement, losses: Losses) -> Verdict:
         """Of the step `progress.step`, whose batch begins at `progress.cursor`."""
@@ -98,24 +130,25 @@ class Guard:
             self.record.event(verdict.kind, step, message, onset=verdict.onset, alert=alert)
         if self.detector.onset is not None and step == progress.last_step(config):
             return self.detector.at_end(inquiry) or verdict
-        if verdict.kind != "divergence" and step % config.health.patience == 0 and self._is_stuck(step):
-            reason = f"the loss is stuck at {self.detector.level:.3g}, and guessing gives {self.unigram_loss:.3g}"
+        if verdict.kind != "divergence" and step % config.health.patience == 0 and self._is_stuck(progress):
+            guessing = self.unigram_loss(progress)
+            reason = f"the loss is stuck at {self.detector.level:.3g}, and guessing gives {guessing:.3g}"
             return Verdict("divergence", True, 0, reason)
         return verdict
 
-    def _is_stuck(self, step: int) -> bool:
-        config, level = self.config, self.detector.level
-        warm = step >= self._longest_warmup + config.health.patience
+    def _is_stuck(self, progress: Progress) -> bool:
+        config, step, level = self.config, progress.step, self.detector.level
+        warm = step >= max(self._longest_warmup, self.checkpoints.branched_at or 0) + config.health.patience
         too_high = far_above_usual(config, self.checkpoints.recovery.applied_to(config.optim).lr)
-        return warm and too_high and level is not None and no_better_than(self.unigram_loss, level)
+        return warm and too_high and level is not None and no_better_than(self.unigram_loss(progress), level)
 
     def decide_rewind(self, verdict: Verdict, progress: Progress) -> str | None:
         """Store where the run goes back to, and with what changed. If its tries are used up, return advice instead."""
         config, checkpoints = self.config, self.checkpoints
         step, before = progress.step, checkpoints.recovery
-        back_to = last_good(checkpoints.steps(), verdict.onset)
+        back_to = max(last_good(checkpoints.steps(), verdict.onset), checkpoints.branched_at or 0)
         plan = before.after_divergence(verdict.onset, step, back_to, config, progress.sizes(config))
-        if plan and verdict.onset == 0 and self._is_stuck(step):  # other data would not help
+        if plan and verdict.onset == 0 and self._is_stuck(progress):  # other data would not help
             plan = replace(plan, skipped=before.skipped, lr_scale=usual_rate(config.model) / config.optim.lr)
         checkpoints.decide(plan or replace(before, back_to=back_to))
         message = f"diverged since step {verdict.onset}: {verdict.reason}"
@@ -173,12 +206,13 @@ class _Inquiry:
             return False
         known.last_seen[split.name] = step
         # A source that is too rare to be in every batch is sure to come back, since the mixture says so.
-        if not again and (split.share >= 0.5 or split.share * self._batch_size >= 1):
+        share = guard.shares.get(split, split.share)
+        if not again and (share >= 0.5 or share * self._batch_size >= 1):
             return False
         if split.name not in known.named:
             known.named.append(split.name)
             message = (
-                f"text in {worst['source']} is much harder than the rest (loss {worst['loss']:.3g} against a usual "
+                f"some text in {worst['source']} is much harder than most (loss {worst['loss']:.3g} against a usual "
                 f"{guard.detector.level:.3g}) and keeps coming back, so it is trained on, and not counted as spikes"
             )
             guard.record.event("hard_data", step, message, source=worst["source"], sequences=self.worst)

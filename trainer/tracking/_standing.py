@@ -25,3 +25,12 @@ def standing(rows: Iterable[Row], events: Iterable[Row]) -> list[Row]:
 def validations(metrics: Lines, events: Iterable[Row]) -> list[Row]:
     """The latest rows with a validation loss that stand, oldest first."""
     return standing(metrics._last_rows_with(b'"val/loss"', _MOST_VALIDATIONS, _SEARCHED_BYTES), events)
+
+
+def task_scores(metrics: Lines, events: Iterable[Row]) -> list[Row]:
+    """The rows of eval.tasks that stand, by rising step. They may lie anywhere in the file."""
+    if not metrics.path.exists():
+        return []
+    with metrics.path.open("rb") as file:
+        lines = [line for line in file if b'"tasks": ' in line]
+    return sorted(standing(metrics._parsed(lines), events), key=lambda row: row["step"])

@@ -1,6 +1,6 @@
 """Where a run's tokens are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -19,9 +19,31 @@ class Split:
     def tokens(self) -> int:
         return self.stop - self.start
 
+    @property
+    def identity(self) -> str:
+        """The same for the same tokens, wherever they are and whatever they are called."""
+        return f"{self.digest}:{self.start}:{self.stop}"
+
     def sequences(self, seq_len: int) -> int:
         """Each takes one token more than its length, which the next one shares."""
         return max(0, self.tokens - 1) // seq_len
+
+
+@dataclass(frozen=True)
+class _Phase:
+    first: int  # the samples trained on before it
+    shares: tuple[float, ...]
+    number: int  # 0 for data.weights, and from 1 for data.phases
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Where a source stands at the first phase's start, and the order that it is read in."""
+
+    source: str  # its identity
+    read: int  # sequences, over all epochs
+    seed: int
+    reshuffles: tuple[tuple[int, int], ...] = ()  # (position, seed), from each branch with a seed of its own
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,8 @@ class Corpus:
     more_train: tuple[Split, ...] = ()
     more_val: tuple[Split, ...] = ()
     tokenizer: str | None = None  # its folder; none for bytes
+    phases: tuple[_Phase, ...] = ()  # none for one mixture, by the splits' shares, in the order of format 1
+    readings: tuple[_Reading, ...] = ()  # none if every source starts at its beginning
 
     @property
     def trains(self) -> tuple[Split, ...]:
@@ -42,7 +66,23 @@ class Corpus:
     def vals(self) -> tuple[Split, ...]:
         return self.val, *self.more_val
 
+    def _shares_at(self, trained: int) -> tuple[float, ...]:
+        """The mixture of the last of that many samples."""
+        begun = [*self.phases[:1], *(phase for phase in self.phases if phase.first < trained)]
+        return begun[-1].shares if begun else tuple(split.share for split in self.trains)
+
+    def _vals_at(self, trained: int) -> tuple[Split, ...]:
+        """Text that is held out from the training sources counts by the mixture in force."""
+        if [split.digest for split in self.vals] != [split.digest for split in self.trains] or not self.phases:
+            return self.vals
+        return tuple(replace(one, share=share) for one, share in zip(self.vals, self._shares_at(trained), strict=True))
+
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "Corpus":
         more = (tuple(Split(**one) for one in saved.get(key, ())) for key in ("more_train", "more_val"))
-        return cls(Split(**saved["train"]), Split(**saved["val"]), next(more), next(more), saved.get("tokenizer"))
+        splits = cls(Split(**saved["train"]), Split(**saved["val"]), next(more), next(more), saved.get("tokenizer"))
+        phases = [_Phase(**one | {"shares": tuple(one["shares"])}) for one in saved.get("phases", ())]
+        readings = [
+            _Reading(**one | {"reshuffles": tuple(map(tuple, one["reshuffles"]))}) for one in saved.get("readings", ())
+        ]
+        return replace(splits, phases=tuple(phases), readings=tuple(readings))

@@ -21,6 +21,7 @@ from .lines import Lines
 from .recovery import Recovery
 
 VERSION = 1  # of config.yaml, data.json, recovery.json and summary.json
+_PHASED_VERSION = 2  # of a data.json with phases, which a reader of version 1 would take for one plain mixture
 
 
 def read_config(path: Path) -> Config:
@@ -28,6 +29,16 @@ def read_config(path: Path) -> Config:
         return parse(Config, files.versioned(yaml.load(path.read_bytes(), yaml.CSafeLoader), VERSION, path))
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} is not a run's config: {error}") from None
+
+
+def _delete(checkpoint: Path) -> None:
+    # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.deleted")))
+
+
+def _set_aside(checkpoint: Path, why: str) -> None:
+    earlier = any(checkpoint.parent.glob(f"{checkpoint.name}.{why}*"))
+    checkpoint.rename(checkpoint.with_suffix(f".{why}-{time.time_ns()}" if earlier else f".{why}"))
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,8 @@ class RunFolder:
         if corpus.tokenizer and not self._tokenizer.exists():
             draft = shutil.copytree(corpus.tokenizer, self.path / ".tokenizer", dirs_exist_ok=True)
             Path(draft).rename(self._tokenizer)
-        files.write_json(self.path / "data.json", VERSION, asdict(replace(corpus, tokenizer=None)))
+        version = _PHASED_VERSION if corpus.phases else VERSION
+        files.write_json(self.path / "data.json", version, asdict(replace(corpus, tokenizer=None)))
 
     @property
     def _tokenizer(self) -> Path:
@@ -107,7 +119,7 @@ class RunFolder:
         return load_tokenizer(name if name == "bytes" else str(self._tokenizer))
 
     def corpus(self) -> Corpus:
-        saved = Corpus.restored(files.read_json(self.path / "data.json", VERSION))
+        saved = Corpus.restored(files.read_json(self.path / "data.json", _PHASED_VERSION))
         return replace(saved, tokenizer=str(self._tokenizer) if self._tokenizer.exists() else None)
 
     def write_recovery(self, recovery: Recovery) -> None:
@@ -129,20 +141,25 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Oldest first. Drafts and damaged checkpoints have other names."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return list(self._saved_in("checkpoints"))
+
+    def _saved_in(self, place: str) -> dict[int, Path]:
+        """By rising step. `milestones` has weights alone, and `finished` the ends of a run that was then extended."""
+        names = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.path.glob(f"{place}/step-*"))
+        return dict(sorted((int(name[1]), path) for name, path in names if name))
+
+    @property
+    def _origin(self) -> Path:
+        """The run's own copy of the checkpoint that it began from, which its parent cannot delete."""
+        return self.path / "origin"
 
     def delete_checkpoint(self, step: int) -> None:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
-        path = self.checkpoint(step)
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleted")))
+        _delete(self.checkpoint(step))
 
     def set_aside_checkpoint(self, step: int, why: str) -> None:
         """Keep a checkpoint for inspection, under a name that nothing loads."""
-        path = self.checkpoint(step)
-        earlier = len(list(path.parent.glob(f"{path.name}.{why}*")))
-        path.rename(path.with_suffix(f".{why}-{time.time_ns()}" if earlier else f".{why}"))
+        _set_aside(self.checkpoint(step), why)
 
     def clear_drafts(self) -> None:
-        for draft in self.path.glob("checkpoints/.step-*"):
+        for draft in (*self.path.glob("checkpoints/.step-*"), *self.path.glob("milestones/.step-*")):
             shutil.rmtree(draft)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,11 @@ from .. import files
 
 VERSION = 1
 Row = dict[str, Any]
+
+
+def _of_steps(rows: Iterable[Row]) -> list[Row]:
+    """Without the rows of task scores, which come whenever a milestone has been scored."""
+    return [row for row in rows if "train/loss" in row]
 
 
 class Lines:
@@ -27,7 +32,9 @@ class Lines:
         if self.path.exists():
             with self.path.open("rb") as file:
                 whole = sum(len(line) for line in file if line.endswith(b"\n"))
-            os.truncate(self.path, whole)
+                torn = file.tell() > whole
+            if torn:
+                os.truncate(self.path, whole)
 
     def from_now(self) -> "Lines":
         return Lines(self.path, self.path.stat().st_size if self.path.exists() else 0)

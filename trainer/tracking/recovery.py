@@ -1,5 +1,6 @@
 """What has been decided about a run's troubles. It outlives rewinds, so it is not part of a checkpoint."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,6 +58,11 @@ class Recovery:
         return replace(
             optim, lr=optim.lr * self.lr_scale, clip=(optim.clip or 0) * self.clip_scale or None, beta2=beta2
         )
+
+    def _with_typed(self, keys: Collection[str]) -> "Recovery":
+        """A value that the user gives replaces whatever the run had made of that setting by itself."""
+        scales = {"optim.lr": "lr_scale", "optim.clip": "clip_scale", "optim.beta2": "beta2_gap_scale"}
+        return replace(self, **{scale: 1.0 for key, scale in scales.items() if key in keys})  # type: ignore[arg-type]
 
     def after_divergence(
         self, onset: int, step: int, back_to: int, config: Config, sizes: Sizes | None = None

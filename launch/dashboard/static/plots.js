@@ -121,7 +121,7 @@ const resetZoom = () => address.change(Object.fromEntries(zoomKeys(address.query
 function drawCharts(grid, charts, query) {
   const cardOf = (chart) => el("section", { class: "card", "data-id": chart.id },
     el("h2", {}, chart.title), el("div", { class: "plot" }), el("div", { class: "note" }, chart.note));
-  if (!grid.children.length) grid.append(...charts.map(cardOf));
+  if (grid.children.length !== charts.length) grid.replaceChildren(...charts.map(cardOf));
   // One at a time, so that the first is seen at once and the page answers meanwhile.
   const drawFrom = (index) => {
     if (index >= charts.length || !grid.isConnected) return;

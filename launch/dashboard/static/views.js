@@ -7,8 +7,10 @@ const progressBar = (run) => {
   return [el("span", { class: `bar ${run.state}` }, done), el("span", { class: "share" }, show.share(run.progress))];
 };
 
+const runLink = (name) => el("a", { href: address.to("run", { name }) }, name);
+
 const COLUMNS = [
-  ["name", "Run", "name", (run) => el("a", { href: address.to("run", { name: run.name }) }, run.name)],
+  ["name", "Run", "name", (run) => runLink(run.name)],
   ["state", "State", "", (run) => badge(run.state)],
   ["health", "Health", "", healthOf],
   ["progress", "Done", "number", progressBar],
@@ -104,7 +106,9 @@ function runView(main) {
   let opened = null;
   return (view, query) => {
     const { run } = view;
-    fill(title, el("h1", {}, run.name), badge(run.state), run.slurm_id && el("span", { class: "soft" }, `Slurm job ${run.slurm_id}`));
+    fill(title, el("h1", {}, run.name), badge(run.state), run.slurm_id && el("span", { class: "soft" }, `Slurm job ${run.slurm_id}`),
+      run.parent && el("span", { class: "soft" }, "branched from ", view.family.parent ? runLink(view.family.parent) : run.parent, ` at step ${show.whole(run.parent_step)}`),
+      view.family.branches.map((one) => el("span", { class: "soft" }, "branch ", runLink(one.name), ` at step ${show.whole(one.step)}`)));
     fill(verdict, el("section", { class: `card verdict ${view.verdict.tone}` },
       el("h2", {}, view.verdict.headline), view.verdict.details.map((words) => el("p", {}, words))));
     fill(facts, Object.entries({
@@ -135,7 +139,7 @@ function outcomes(runs, configs, hidden) {
   const header = ["Show", "Run", "State", "Health", "Peak learning rate", "Step", "Final loss"];
   const row = (run) => [
     el("input", { type: "checkbox", checked: !hidden.includes(run.name), "aria-label": `Show ${run.name}`, onchange: () => toggleRun(run.name) }),
-    el("a", { href: address.to("run", { name: run.name }) }, run.name), badge(run.state), healthOf(run),
+    runLink(run.name), badge(run.state), healthOf(run),
     [show.rate(run.lr), run.lr !== configs[run.name]["optim.lr"] && el("span", { class: "soft" }, ` (lowered from ${configs[run.name]["optim.lr"]})`)],
     show.whole(run.step),
     [show.loss(run.val_loss), " ", run === best && badge("best"), run.state !== "finished" && run.val_loss != null && el("span", { class: "soft" }, "so far")],
@@ -156,7 +160,7 @@ function compareView(main) {
     const keys = Object.keys(configs[names[0]] ?? {}).filter((key) => !key.startsWith("run."));
     const rows = keys.map((key) => [key, ...names.map((name) => configs[name][key])])
       .filter(([, ...values]) => new Set(values.map(show.setting)).size > 1);
-    const links = names.map((name) => el("a", { href: address.to("run", { name }) }, name));
+    const links = names.map(runLink);
     fill(title, el("h1", {}, `Comparing ${names.length} runs`),
       Object.entries(damaged).map(([name, why]) => el("p", { class: "soft" }, `${name} is left out: ${why}`)));
     fill(differences, el("h2", {}, "How their configs differ"),
@@ -172,7 +176,7 @@ function studyView(main) {
   main.append(title, answer, card, numbers, table);
   return ({ kind, state, answered, finding, command, parent, figure, table: rows, runs }, query) => {
     fill(title, el("h1", {}, query.get("name")), badge(kind), badge(state),
-      parent && el("span", {}, "of ", el("a", { href: address.to("run", { name: parent }) }, parent)));
+      parent && el("span", {}, "of ", runLink(parent)));
     answer.className = `card verdict ${answered || state === "running" ? "" : "warn"}`;
     fill(answer, el("h2", {}, finding[0]), finding.slice(1).map((words) => el("p", {}, words)), command && el("pre", {}, command));
     fill(numbers, rows && el("section", { class: "card" }, settingsTable(rows[0], rows.slice(1))));

@@ -1,0 +1,79 @@
+"""The checkpoint that a new run begins from: held so that its parent cannot delete it, and checked."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ...trainer.batch.progress import Progress
+from ...trainer.checkpoint import Checkpoint
+from ...trainer.config import Config
+from ...trainer.data import _phases
+from ...trainer.data._mixture import Order
+from ...trainer.errors import UserError
+from ...trainer.tracking.corpus import Corpus
+from ...trainer.tracking.folder import RunFolder
+from ..terminal.output import say
+
+HELD = ".held-"
+
+
+@contextmanager
+def held(source: Path | None, near: Path) -> Iterator[Checkpoint | None]:
+    """A copy by hard links, made at once, since tokenizing or an earlier job may take hours."""
+    if source is None or not Checkpoint(source).exists:
+        yield None
+        return
+    place = next(folder for folder in (near, *near.parents) if folder.is_dir())
+    with tempfile.TemporaryDirectory(prefix=HELD, dir=place) as scratch:
+        yield Checkpoint(source).copied_to(Path(scratch, "origin"))
+
+
+def source_of(config: Config) -> Path | None:
+    named = config.train.branch_from or config.model.init_from
+    return Path(named) if named and Path(named).is_absolute() else None
+
+
+def require_fitting(checkpoint: Checkpoint, config: Config, key: str) -> None:
+    """It must hold this model and no other, and the optimizer's state."""
+    from ...trainer.checkpoint.pretrained import whole_sizes  # which imports torch
+
+    if problem := checkpoint.corruption():
+        raise UserError(f"{key}: the checkpoint is corrupt: {problem}")
+    if checkpoint.state().get("weights_only"):
+        raise UserError(f"{key}: that checkpoint holds only weights, with no optimizer state; use model.init_from")
+    stored = {name[6:]: shape for name, shape in checkpoint._shapes().items() if name.startswith("model/")}
+    wanted = {name: list(size) for name, size in whole_sizes(config.model).items()}
+    for name in sorted(stored.keys() | wanted.keys()):
+        if stored.get(name) != wanted.get(name):
+            raise UserError(
+                f"{key}: the checkpoint is of another model: {name} is {stored.get(name, 'absent')} there, and "
+                f"{wanted.get(name, 'absent')} here. Give the model settings of the run that wrote it."
+            )
+
+
+def order_at(parent: RunFolder, progress: Progress) -> Order:
+    saved = parent.config()
+    return Order(parent.corpus(), saved.model.seq_len, saved.seed, progress.first_sample, parent.recovery().skipped)
+
+
+def warn_of_restarts(corpus: Corpus, parent: Corpus) -> None:
+    known = {split.identity for split in parent.trains}
+    for split in corpus.trains:
+        if split.identity not in known and any(split.digest == other.digest for other in parent.trains):
+            say(f"warning: another part of {split.name} is held out now, so it is read again from its beginning")
+
+
+def following(corpus: Corpus, config: Config, parent: RunFolder, progress: Progress) -> Corpus:
+    """For `train.branch_from`: with each source going on from where the parent had read to."""
+    theirs, saved = parent.corpus(), parent.config()
+    if config.model.seq_len != saved.model.seq_len:
+        say("warning: with another model.seq_len the parent's place in the data is lost, so text may be repeated")
+        return corpus
+    same = [(split.identity, split.share) for split in corpus.trains] == [(s.identity, s.share) for s in theirs.trains]
+    if same and config.seed == saved.seed and not (theirs.phases or config.data.phases):
+        return corpus
+    warn_of_restarts(corpus, theirs)
+    order, reshuffle = order_at(parent, progress), config.seed != saved.seed
+    return _phases.continued(replace(corpus, phases=()), config, 0, theirs, order, progress.cursor, reshuffle)
