@@ -90,7 +90,7 @@ ramp:                         # grow the batch size from train.batch_size; the r
   lr_exponent: 0.5            # the learning rate scales as the batch size to this power
 
 optim:
-  algorithm: adamw            # or, for comparison, its ancestors: adam_l2, momentum, sgd
+  algorithm: adamw            # or muon, which optim=muon sets; or, for comparison, adam_l2, momentum or sgd
   lr: 3.0e-3                  # the peak learning rate; under muP, at the base width
   embedding_lr_mult: 1.0      # multiplies the embedding's learning rate
   beta1: 0.9
@@ -98,6 +98,8 @@ optim:
   eps: 1.0e-8
   weight_decay: 0.1
   clip: 1.0                   # gradient clipping threshold, on the global norm; null or 0 turns it off
+  muon_momentum: 0.95         # these two are for Muon; see docs/muon.md
+  adamw_lr_mult: 0.3          # the learning rate of the embedding, the head and the gains, as a multiple of lr
 
 schedule:                     # the learning rate schedule
   kind: cosine                # cosine (annealing) or wsd (warm-up, stable, decay)
@@ -215,7 +217,7 @@ sweep:
   factor: 2.0                 # the ratio between neighbours in that grid
   widen: 8                    # most learning rates added while the best is at an edge of the grid
   seeds: 1
-  knobs: []                   # also tune: init_std, embedding_lr, input_mult, output_mult, weight_decay, warmup
+  knobs: []                   # also tune: init_std, embedding_lr, adamw_lr, input_mult, output_mult, weight_decay, warmup
   knob_trials: 16
   nproc: 1                    # ranks per trial
   parallel: null              # trials at a time; default: one for each idle GPU, or each core

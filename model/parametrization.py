@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from .shape import MupRule, Shape
 
+_USUAL_MUON_RATE = 0.04  # the best rates that were measured lie within a factor of 2 of half this
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -44,13 +46,38 @@ def base_std(shape: Shape) -> float:
     return shape.init_std or (shape.base_width if shape.parametrization == "mup" else shape.width) ** -0.5
 
 
-def usual_rate(shape: Shape) -> float:
-    """The size of a good Adam rate: that at which one step can change a hidden layer's output by about 1."""
+def usual_rate(shape: Shape, muon: bool = False) -> float:
+    """The size of a good rate. Adam's is that at which one step can change a hidden layer's output by about 1."""
+    if muon:
+        return _USUAL_MUON_RATE / _muon_lr(shape)
     return _m(shape, "hidden_lr") / shape.width
 
 
-def rule_for(name: str, shape: Shape) -> Rule:
-    """The rule for the decoder's parameter of that name."""
+def _muon_lr(shape: Shape) -> float:
+    """An orthogonal update changes a layer's output by as much at any width, so the right factor is 1.
+
+    Leaving the rule out applies Adam's 1 / m, to show that it is wrong here.
+    """
+    return shape.base_width / shape.width if shape.parametrization == "mup" and "hidden_lr" in shape.without else 1.0
+
+
+def _hidden_matrices(shape: Shape) -> dict[str, tuple[tuple[int, ...], int]]:
+    """Those that Muon trains: the rows of each part that it orthogonalizes apart, and the columns."""
+    width, keys, mlp = shape.width, shape.kv_heads * shape.head_dim, shape.mlp_width
+    block = {
+        "attention.qkv": ((width, keys, keys), width),
+        "attention.out": ((width,), width),
+        "mlp.gate_up": ((mlp, mlp), width),
+        "mlp.down": ((width,), mlp),
+    }
+    return {f"blocks.{n}.{name}.weight": sizes for n in range(shape.depth) for name, sizes in block.items()}
+
+
+def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
+    """The rule for the decoder's parameter of that name. With `muon`, the hidden matrices are Muon's.
+
+    Neither optimizer's rate depends on the depth: both normalize their update, and `branch_scale` does the rest.
+    """
     in_block = name.startswith("blocks.")
     eps = (branch_scale(shape) if in_block else 1.0) / _m(shape, "eps")
     if name.endswith("norm.weight"):
@@ -61,4 +88,6 @@ def rule_for(name: str, shape: Shape) -> Rule:
     if shape.scale_residual_init and name.endswith(("out.weight", "down.weight")):
         # Under CompleteP the branch scale does this job, so the init stays that of the base depth.
         std /= math.sqrt(2 * (shape.base_depth or shape.depth))
+    if muon:  # lr x weight decay falls as 1 / width (arXiv 2512.05620)
+        return Rule(std, lr=_muon_lr(shape), weight_decay=1 / _m(shape, "hidden_decay"), eps=eps)
     return Rule(std, lr=1 / _m(shape, "hidden_lr"), weight_decay=_m(shape, "hidden_decay"), eps=eps)

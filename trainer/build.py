@@ -7,12 +7,13 @@ import torch
 from ..model import fp8
 from ..model.decoder import Block, Decoder
 from ..model.init import initial_rows
-from ..model.parametrization import rule_for
+from ..model.parametrization import _hidden_matrices, rule_for
 from .config import Config
-from .optim import AdamW, Factors
+from .optim import AdamW, Factors, Muon
 from .optim.ancestors import AdamL2, Momentum
 from .optim.shards import local
 from .parallel import fsdp
+from .parallel._optimizer_cost import orthogonalizes_in_bf16
 from .parallel._strategy import strategy
 from .parallel.world import World
 
@@ -50,9 +51,24 @@ def build_optimizer(model: Decoder, config: Config) -> AdamW:
     optim = config.optim
     factors = {}
     for name, _ in model.named_parameters():
-        rule = rule_for(name, model.shape)
+        rule = rule_for(name, model.shape, optim._is_muon)
         extra = optim.embedding_lr_mult if name == "embedding" else 1.0
         factors[name] = Factors(rule.lr * extra, rule.weight_decay, rule.eps)
     betas = (0.0 if optim.algorithm == "sgd" else optim.beta1, optim.beta2)
+    if optim._is_muon:
+        splits = {name: rows for name, (rows, _) in _hidden_matrices(model.shape).items()}
+        return Muon(
+            model.named_parameters(),
+            splits.keys(),
+            optim.lr,
+            optim.muon_momentum,
+            optim.weight_decay,
+            adamw_lr_mult=optim.adamw_lr_mult,
+            betas=betas,
+            eps=optim.eps,
+            factors=factors,
+            splits=splits,
+            dtype=torch.bfloat16 if orthogonalizes_in_bf16(config) else torch.float32,
+        )
     kind = {"adamw": AdamW, "adam_l2": AdamL2, "momentum": Momentum, "sgd": Momentum}[optim.algorithm]
     return kind(model.named_parameters(), optim.lr, betas, optim.eps, optim.weight_decay, factors=factors)

@@ -4,7 +4,6 @@ import math
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
 
-from ...model.parametrization import usual_rate
 from ...trainer.config import Config
 from ...trainer.config.schedule import warmup_steps
 from ...trainer.health._plateau import far_above_usual, no_better_than
@@ -62,7 +61,7 @@ class Learning:
         self._taken = self._step - self._begun  # steps on this data
         self._warmup = warmup_steps(config.schedule, config.train.steps)
         self._uniform = math.log(config.model.vocab_size or 2)
-        self._usual = usual_rate(config.model) if config.optim.algorithm.startswith("adam") else None
+        self._usual = config._usual_lr
         self._too_high = far_above_usual(config, lr)
         self._continued = bool(config.model.init_from or config.train.branch_from)
 

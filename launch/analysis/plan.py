@@ -4,8 +4,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ...trainer.config import Config, LaunchConfig
+from ...trainer.config.batch_sizes import last_step, planned
 from ...trainer.errors import UserError
 from ...trainer.parallel import hardware, memory
+from ...trainer.parallel._optimizer_cost import muon_cost, second_moments, stored_bytes
 from ...trainer.parallel._strategy import memory_savers, padding, recomputed_flops, stages, strategy, traffic
 from ...trainer.parallel._tuning import MICRO_BATCH, reopened, thriftiest, with_values
 from ...trainer.parallel.hardware import Card
@@ -85,6 +87,12 @@ def _overrides_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> list
     return None
 
 
+def _traffic(config: Config, passes: int) -> dict[str, int]:
+    sent, muon = traffic(config, passes), muon_cost(config)
+    sent = sent._replace(all_gather=sent.all_gather + muon.all_gather)
+    return sent._asdict() | ({"all_to_all": muon.all_to_all} if muon.all_to_all else {})
+
+
 def plan(request: Request) -> dict[str, Any]:
     return plan_for(*requested_with(request, "plan", PlanConfig))
 
@@ -100,7 +108,11 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
     shape, tokens, card_bytes = (config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30)
     mfu, mfu_source = _mfu(settings, config)
     flops = tokens * shape.flops_per_token
-    gpu_hours = flops / (1 - padding(config)) / (mfu * card.tflops * 1e12) / 3600
+    # A step lasts until the rank with the most matrices to orthogonalize is done.
+    orthogonalizing = muon_cost(config).flops * launch.ranks * last_step(config, planned(config))
+    gpu_hours = (
+        (flops / (1 - padding(config)) + orthogonalizing * (settings.run is None)) / (mfu * card.tflops * 1e12) / 3600
+    )
     passes = stages(config)[-1].passes
     fits = memory.fits(config, card_bytes)
     largest = memory.largest_micro_batch(thriftiest(reopened(config)) if config.parallel.tune else config, card_bytes)
@@ -109,9 +121,10 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "tokens": tokens,
         "flops_6nd": 6 * shape.parameters * tokens,
         "flops": flops,
-        "ledger": memory.LEDGER,
-        "state_bytes": sum(memory.LEDGER.values()) * shape.parameters,
-        "checkpoint_bytes": 12 * shape.parameters,
+        "ledger": memory.LEDGER | {"second moment": 4 * second_moments(config) / shape.parameters},
+        "state_bytes": stored_bytes(config) + memory.LEDGER["gradients"] * shape.parameters,
+        "checkpoint_bytes": stored_bytes(config),
+        "optimizer_flops": muon_cost(config).flops,
         "card": card.name,
         "card_bytes": int(card_bytes),
         "gpus": launch.ranks,
@@ -124,7 +137,7 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "parallel": strategy(config)._asdict(),
         "chosen": list(config.parallel.chosen),
         "step": [describe_passes(config), describe_strategy(config)],
-        "traffic_bytes": traffic(config, passes)._asdict(),
+        "traffic_bytes": _traffic(config, passes),
         "step_seconds": gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens,
         "rank_bytes": asdict(memory.rank_memory(config)),
         "fits": fits,
@@ -150,8 +163,8 @@ def _traffic_line(found: dict[str, Any]) -> list[str]:
 
 
 def describe_plan(found: dict[str, Any]) -> str:
-    ledger = [[name, str(size), _gb(size * found["parameters"])] for name, size in found["ledger"].items()]
-    ledger.append(["all", str(sum(found["ledger"].values())), _gb(found["state_bytes"])])
+    ledger = [[name, f"{size:.3g}", _gb(size * found["parameters"])] for name, size in found["ledger"].items()]
+    ledger.append(["all", f"{sum(found['ledger'].values()):.3g}", _gb(found["state_bytes"])])
     parts = [[name.replace("_", " "), _gb(size)] for name, size in found["rank_bytes"].items() if size]
     parts.sort(key=lambda part: part[0] == "peak")
     parts.append(["usable", _gb(memory.USABLE_SHARE * found["card_bytes"])])

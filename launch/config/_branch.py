@@ -12,6 +12,7 @@ from ...trainer.tracking.lines import Row
 from ...trainer.tracking.recovery import Recovery
 from ..terminal.output import say
 from .compose import Request, Values, _typed_groups, override_values
+from .inherit import _require_same_optimizer
 from .resolve import overridden
 
 _GROUPS = ("model", "schedule", "optim", "data")
@@ -120,6 +121,7 @@ def _inherited_plans(config: Config, changes: Values) -> Values:
 
 
 def _require_unchanged(saved: Config, asked: Values) -> None:
+    _require_same_optimizer(saved.optim.algorithm, asked.get("optim.algorithm"), saved.run.dir or "RUN")
     before = flatten(asdict(saved))
     for key in sorted(asked.keys() & set(keys_with(Trait.FIXED)) - {"model.z_loss"}):
         if (tuple(asked[key]) if isinstance(asked[key], list) else asked[key]) != before[key]:

@@ -4,6 +4,7 @@ import math
 import re
 
 from ...trainer.config import Config
+from ...trainer.parallel._optimizer_cost import stored_bytes
 
 KEYS = ("eval.tokens", "checkpoint.every")
 _LEAST_EVAL_TOKENS, _MOST_EVAL_TOKENS, _LEAST_EVAL_SEQUENCES = 2**17, 2**23, 256
@@ -25,6 +26,6 @@ def checkpoint_steps(config: Config) -> int:
     asked = re.search(r"\d+$", launch.gpus or "")
     gpus = launch.nodes * (launch.nproc or (int(asked[0]) if asked else 0) or 8)
     step_seconds = max(_QUICKEST_STEP, config.batch_tokens * config.model.flops_per_token / (gpus * _GPU_FLOPS))
-    seconds = min(_LONGEST_SECONDS, 12 * config.model.parameters / _BYTES_PER_SECOND)
+    seconds = min(_LONGEST_SECONDS, stored_bytes(config) / _BYTES_PER_SECOND)
     steps = min(seconds / step_seconds, config.train.steps / 4)
     return max(_LEAST_STEPS, int(steps / 100) * 100)

@@ -109,6 +109,8 @@ def expand(request: Request) -> list[Request]:
 
 def _composed(request: Request) -> DictConfig:
     overrides = [str(_parse(override).input_line) for override in request.overrides]
+    if "optim.algorithm=muon" in overrides and "optim" not in request.keys() and not request.config_name:  # noqa: SIM118
+        overrides.insert(0, "optim=muon")  # with its learning rate
     primary = _CONF
     if request.config_dir is not None or request.config_name is not None:
         own = Path(request.config_dir or ".").absolute()

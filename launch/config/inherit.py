@@ -1,12 +1,14 @@
 """`model.init_from` and `train.branch_from`: the source decides the model's shape and the tokenizer."""
 
 import json
+import shlex
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ...model.llama import our_keys
+from ...model.parametrization import usual_rate
 from ...trainer import files, hub, tokenizer
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, flatten
@@ -20,18 +22,30 @@ _KEY = "model.init_from"
 _CHOICES = "a run, one of its checkpoints, a model's folder or its name on the hub"
 _FREE = ("seq_len", "z_loss", "init_from")
 _ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
-_PRETRAINED_RATE = 1e-4
+_PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 5e-4
 
 
-def _of_run(run: RunFolder, checkpoint: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _require_same_optimizer(have: str, asked: object, run: object) -> None:
+    if asked is not None and asked != have:
+        word = f"optim={asked}" if asked in ("adamw", "muon") else f"optim.algorithm={asked}"
+        raise UserError(
+            f"optim.algorithm is {have} in that run and cannot become {asked}, which cannot use its optimizer state. "
+            f"To go on from its weights with a fresh state: widthwise train {_KEY}={shlex.quote(str(run))} {word} "
+            "data.train=..."
+        )
+
+
+def _of_run(run: RunFolder, checkpoint: Path | None, muon: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
     saved = run.config()
     fixed = {f"model.{key}": value for key, value in asdict(saved.model).items() if key not in _FREE}
     fixed["data.tokenizer"] = run.corpus().tokenizer or saved.data.tokenizer
     source = checkpoint or _model_checkpoint(run, None, _KEY)
-    return fixed, {_KEY: str(source), "optim.lr": saved.optim.lr / 10, "model.seq_len": saved.model.seq_len}
+    # The two optimizers' learning rates are in different units.
+    lr = saved.optim.lr / 10 * (usual_rate(saved.model, muon) / usual_rate(saved.model, saved.optim._is_muon))
+    return fixed, {_KEY: str(source), "optim.lr": lr, "model.seq_len": saved.model.seq_len}
 
 
-def _of_model(name: str, seq_len: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def _of_model(name: str, seq_len: int, muon: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     local = Path(name).expanduser().absolute()
     folder = local if local.exists() else hub.fetched(_KEY, name, ("config.json", *tokenizer.FILES), _CHOICES)
     try:
@@ -43,19 +57,20 @@ def _of_model(name: str, seq_len: int) -> tuple[dict[str, Any], dict[str, Any]]:
     fixed = {f"model.{key}": value for key, value in keys.items()}
     if (folder / tokenizer.FILES[0]).exists():
         fixed["data.tokenizer"] = str(local) if local.exists() else name
-    return fixed, {_KEY: str(local) if local.exists() else name, "optim.lr": _PRETRAINED_RATE}
+    lr = _PRETRAINED_MUON_RATE if muon else _PRETRAINED_RATE
+    return fixed, {_KEY: str(local) if local.exists() else name, "optim.lr": lr}
 
 
 def inherit(values: Values, request: Request) -> None:
     """Change `values` to the source's. What the user set to something else is refused, or else kept."""
     name, flat = str(values["model"]["init_from"]), flatten(values)
-    path = Path(name).expanduser().absolute()
+    path, muon = Path(name).expanduser().absolute(), flat.get("optim.algorithm") == "muon"
     if Checkpoint(path).exists and RunFolder(path.parent.parent).holds_run:
-        fixed, suggested = _of_run(RunFolder(path.parent.parent), path)
+        fixed, suggested = _of_run(RunFolder(path.parent.parent), path, muon)
     elif RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run:
-        fixed, suggested = _of_run(find_run(name), None)
+        fixed, suggested = _of_run(find_run(name), None, muon)
     else:
-        fixed, suggested = _of_model(name, flat["model.seq_len"])
+        fixed, suggested = _of_model(name, flat["model.seq_len"], muon)
     own = _own_keys(values, request) - {_KEY}
     if "data.tokenizer" not in fixed and "data.tokenizer" not in own:
         raise UserError(f"{_KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
@@ -71,6 +86,8 @@ def _inherit_branch(values: Values, request: Request) -> None:
         return
     saved, own = flatten(files.finite(asdict(run.config()))), _own_keys(values, request)
     fixed = {key: value for key, value in _of_run(run, path)[0].items() if key not in _ONLY_AT_THE_START}
+    if own & {"optim", "optim.algorithm"}:
+        _require_same_optimizer(saved["optim.algorithm"], values["optim"]["algorithm"], run.path)
     fixed["optim.algorithm"] = saved["optim.algorithm"]
     wanted: tuple[str, ...] = (
         "model.seq_len",
@@ -99,6 +116,8 @@ def _inherit_branch(values: Values, request: Request) -> None:
 def _own_keys(values: Values, request: Request) -> set[str]:
     """Those that the user set, by an override, a group or a file."""
     flat, defaults = flatten(values), flatten(compose(Request()))
+    if flat.get("optim.algorithm") == "muon":  # its learning rate is a default too
+        defaults["optim.lr"] = compose(Request(("optim=muon",)))["optim"]["lr"]
     sizes = {"model.width", "model.depth"} if "model" in request.keys() else set()  # noqa: SIM118
     return request.keys() | sizes | {key for key in flat if flat[key] != defaults.get(key)}
 

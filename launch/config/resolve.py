@@ -20,7 +20,7 @@ from ...trainer.tokenizer import load_tokenizer
 from ...trainer.tracking.folder import RunFolder
 from . import _scaled
 from .compose import Request, Values, compose
-from .inherit import _inherit_branch, inherit
+from .inherit import _inherit_branch, _require_same_optimizer, inherit
 from .sections import Sections
 
 # Sections that belong to a command, and not to the run.
@@ -68,6 +68,10 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
     config = parse(Config, values)
     if config.parallel.checkpointed_blocks and config.parallel.activation_checkpointing is False:
         raise UserError("parallel.checkpointed_blocks needs parallel.activation_checkpointing=selective or true")
+    if config.optim._is_muon and config.noise.preconditioned:
+        raise UserError("noise.preconditioned needs Adam's second moments, which Muon does not keep; leave it false")
+    if config.optim.lr * config._largest_decay >= 1:
+        raise UserError("at this width, one step's weight decay would remove all of a weight; lower optim.lr")
     if unknown := set(config.parallel.chosen) - _tuning.UNSET.keys():
         raise UserError(f"parallel.chosen is filled in by tuning, which never sets {min(unknown)}; leave it empty")
     if config.model.vocab_size < vocab:
@@ -178,6 +182,9 @@ def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], wher
     if group := changes.pop("launch", None):  # the place changes, and the rest stays
         chosen = compose(Request((f"launch={group}",)))["launch"]
         changes = {f"launch.{key}": chosen[key] for key in ("engine", "device", "nproc", "nodes")} | changes
+    if group := changes.pop("optim", None):
+        changes.setdefault("optim.algorithm", compose(Request((f"optim={group}",)))["optim"]["algorithm"])
+    _require_same_optimizer(saved.optim.algorithm, changes.get("optim.algorithm"), saved.run.dir or "RUN")
     prefixes = tuple(entry for entry in may_change if entry not in before)
     values = asdict(_open_to(changes, saved, before))
     for key, value in changes.items():

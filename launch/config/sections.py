@@ -30,7 +30,7 @@ class BenchConfig:
     optimizer_parameters: Whole
 
 
-Knob = Literal["init_std", "embedding_lr", "input_mult", "output_mult", "weight_decay", "warmup"]
+Knob = Literal["init_std", "embedding_lr", "adamw_lr", "input_mult", "output_mult", "weight_decay", "warmup"]
 
 
 @strictly
@@ -85,7 +85,7 @@ class CriticalConfig:
     parallel: Count | None
 
 
-Lever = Literal["no-warmup", "no-clipping", "beta2-0.999", "coupled-decay", "sgd", "momentum", "no-depth-init"]
+Lever = Literal["no-warmup", "no-clipping", "beta2-0.999", "coupled-decay", "sgd", "momentum", "no-depth-init", "adamw"]
 
 
 @strictly

@@ -44,8 +44,11 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             "Use schedule.warmup=null."
         )
     if far_above_usual(config, optim.lr):
-        usual = usual_rate(config.model) / 2
+        usual = usual_rate(config.model, optim._is_muon) / 2
         found.append(f"optim.lr={optim.lr:g} is far above this model's usual {usual:.2g}. Try `widthwise sweep`.")
+    from_scratch = not (config.model.init_from or config.train.branch_from)
+    if optim._is_muon and from_scratch and optim.lr < (usual := usual_rate(config.model, muon=True) / 2) / 5:
+        found.append(f"optim.lr={optim.lr:g} is low for Muon, whose usual one is {usual:.2g}. Try `widthwise sweep`.")
     if optim.algorithm == "adam_l2" and optim.weight_decay:
         found.append("coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw.")
     if not optim.clip:

@@ -14,6 +14,7 @@ from ...trainer.data._mixture import Order
 from ...trainer.errors import UserError
 from ...trainer.tracking.corpus import Corpus
 from ...trainer.tracking.folder import RunFolder
+from ..config.inherit import _require_same_optimizer
 from ..terminal.output import say
 
 HELD = ".held-"
@@ -43,7 +44,10 @@ def require_fitting(checkpoint: Checkpoint, config: Config, key: str) -> None:
         raise UserError(f"{key}: the checkpoint is corrupt: {problem}")
     if checkpoint.state().get("weights_only"):
         raise UserError(f"{key}: that checkpoint holds only weights, with no optimizer state; use model.init_from")
-    stored = {name[6:]: shape for name, shape in checkpoint._shapes().items() if name.startswith("model/")}
+    shapes = checkpoint._shapes()
+    if (of_muon := "exp_avg_sq/blocks.0.mlp.down.weight" not in shapes) != config.optim._is_muon:
+        _require_same_optimizer("muon" if of_muon else "adamw", config.optim.algorithm, checkpoint.path)
+    stored = {name[6:]: shape for name, shape in shapes.items() if name.startswith("model/")}
     wanted = {name: list(size) for name, size in whole_sizes(config.model).items()}
     for name in sorted(stored.keys() | wanted.keys()):
         if stored.get(name) != wanted.get(name):

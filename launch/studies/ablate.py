@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any, get_args
 
-from ...trainer.config import Config
+from ...model.parametrization import usual_rate
+from ...trainer.config import Config, OptimConfig
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
 from ..analysis.spikes import judge_run
@@ -16,8 +17,19 @@ from . import _life
 from .trials import open_study
 
 
+def _without_muon(config: Config) -> OptimConfig:
+    """AdamW, as far from its usual learning rate as Muon was from its own."""
+    lr = config.optim.lr * usual_rate(config.model) / usual_rate(config.model, muon=True)
+    unset = {"muon_momentum": OptimConfig.muon_momentum, "adamw_lr_mult": OptimConfig.adamw_lr_mult}
+    return replace(config.optim, algorithm="adamw", lr=lr, **unset)
+
+
 def _variant(config: Config, lever: Lever, sgd_lr_mult: float) -> Config:
     optim = config.optim
+    if optim._is_muon and lever in ("adamw", "coupled-decay", "sgd", "momentum"):
+        optim = _without_muon(config)
+    elif lever == "adamw":
+        raise UserError("the lever adamw takes Muon away, so it needs optim=muon")
     match lever:
         case "no-warmup":
             return replace(config, schedule=replace(config.schedule, warmup=0))
@@ -46,7 +58,8 @@ def ablate(request: Request) -> dict[str, Any]:
 
 @_life.detachable
 def run_ablation(config: Config, settings: AblateConfig) -> dict[str, Any]:
-    levers = get_args(Lever) if settings.levers is None else settings.levers
+    every = [lever for lever in get_args(Lever) if lever != "adamw" or config.optim._is_muon]
+    levers = every if settings.levers is None else settings.levers
     try:
         configs = {"full-recipe": config} | {lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers}
     except ValueError as error:

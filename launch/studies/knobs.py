@@ -18,6 +18,7 @@ _ROUND = 4  # trials asked for at once; fixed, so that a restart asks for the sa
 KEYS = {
     "init_std": ("model", "init_std"),
     "embedding_lr": ("optim", "embedding_lr_mult"),
+    "adamw_lr": ("optim", "adamw_lr_mult"),
     "input_mult": ("model", "input_mult"),
     "output_mult": ("model", "output_mult"),
     "weight_decay": ("optim", "weight_decay"),

@@ -30,6 +30,8 @@ def with_depth_transfer(target: Config, sweep: SweepConfig) -> Config:
 
 
 def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
+    if "adamw_lr" in sweep.knobs and not target.optim._is_muon:
+        raise UserError("the knob adamw_lr is for optim=muon; under AdamW, that learning rate is optim.lr itself")
     shape, unit = target.model, target.model.width_step
     usual = min(shape.width, max(2 * shape.head_dim, 64, min(256, shape.width // 4)))
     width, depth = sweep.width or math.ceil(usual / unit) * unit, sweep.depth or shape.depth
@@ -72,7 +74,8 @@ def corrections(proxy: Config, target: Config) -> list[Correction]:
     """What muP does not cover. Each is a rule of thumb, and is only listed where it is not 1."""
     batch = target.train.batch_size / proxy.train.batch_size
     tokens = batch * target.train.steps / proxy.train.steps
-    width = target.model.width / proxy.model.width if target.model.parametrization == "standard" else 1.0
+    follows_width = target.model.parametrization == "standard" and not target.optim._is_muon
+    width = target.model.width / proxy.model.width if follows_width else 1.0
     found = [
         Correction(f"the batch is {batch:.3g}x the proxy's", "lr ~ sqrt(batch), below the critical batch", batch**0.5),
         Correction(

@@ -81,8 +81,8 @@ def grid(centre: float, count: int, factor: float = 2.0) -> list[float]:
 
 
 def rate_ceiling(config: Config) -> float:
-    """AdamW refuses a rate at which one step's decay would remove the whole weight."""
-    decay = config.optim.weight_decay * max(1.0, config.optim.embedding_lr_mult)
+    """The optimizer refuses a rate at which one step's decay would remove the whole weight."""
+    decay = config._largest_decay
     return 1 / decay if decay else math.inf
 
 
@@ -106,7 +106,7 @@ def _why_no_winner(points: Sequence[Point], config: Config, option: Callable[[li
     """With the next step. `option` gives the words that ask for those learning rates."""
     high = [point.lr for point in points if point.status in ("diverged", "stuck")]
     low = [point.lr for point in points if point.status == "finished"]
-    usual = usual_rate(config.model) / 2
+    usual = usual_rate(config.model, config.optim._is_muon) / 2
     if not high and not low:
         return "Every trial failed. Each one's summary.json gives the cause; repair that, and run this again."
     if not low:

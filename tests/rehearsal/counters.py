@@ -12,7 +12,12 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_COLLECTIVES = {"all_gather": "all_?gather", "reduce_scatter": "reduce_scatter", "all_reduce": "all_?reduce"}
+_COLLECTIVES = {
+    "all_gather": "all_?gather",
+    "reduce_scatter": "reduce_scatter",
+    "all_reduce": "all_?reduce",
+    "all_to_all": "all_?to_?all",
+}
 _PRODUCTS = re.compile(r"\.(addmm_?|mm|bmm|_scaled_mm(_v2)?)\.|^aten.*attention|^triton_tem")
 _NO_TRAFFIC = re.compile(r"empty|c10d|profiler|reinterpret|_unsafe_view|record_stream|\.set_\.")
 _FEW_ENTRIES = re.compile(r"aten\.(gather|scatter_)\.")  # one a row, of tensors that are far larger
@@ -36,7 +41,7 @@ def totals():
 @contextmanager
 def collectives():
     """Yields bytes by kind of collective. Each call counts its largest tensor, which is the whole one."""
-    found = Counter(dict.fromkeys(_COLLECTIVES, 0))
+    found = Counter(all_gather=0, reduce_scatter=0, all_reduce=0)
 
     def counting(kind, method):
         def call(group, *arguments, **options):
@@ -61,6 +66,7 @@ class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.moved = Counter(), Counter()
+        self.batched_flops = 0  # only Muon multiplies stacks of matrices
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -75,6 +81,8 @@ class Operations(TorchDispatchMode):
         result = operator(*arguments, **(options or {}))
         if not (getattr(operator, "is_view", False) or _NO_TRAFFIC.search(str(operator))):
             self._note(str(operator), _bytes((arguments, options)) + _bytes(result))
+        if operator in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
+            self.batched_flops += 2 * result.numel() * arguments[-1].shape[1]
         return result
 
     @contextmanager

@@ -41,6 +41,7 @@ def main(ranks, overrides, path):
         "card_bytes": torch.cuda.get_device_properties(0).total_memory,
         "attention": operations.attention_kernels(),
         "norm_calls": operations.calls["aten.linalg_vector_norm.default"],
+        "batched_flops": operations.batched_flops,
         "bytes_outside_products": operations.moved.total(),
         "most_bytes": dict(operations.moved.most_common(40)),
     }

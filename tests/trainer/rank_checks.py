@@ -25,7 +25,7 @@ from widthwise.trainer.data.batches import Batch, Sequences
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim.shards import local
-from widthwise.trainer.parallel import fsdp
+from widthwise.trainer.parallel import _owners, fsdp
 from widthwise.trainer.parallel.world import World, join
 from widthwise.trainer.step import accumulate, measure
 from widthwise.trainer.tracking.folder import RunFolder
@@ -114,6 +114,45 @@ def the_optimizer_is_one_optimizer(*layout):
             optimizer.step()
         assert raised.value.stage == stage and optimizer.steps == 1
         assert all(map(torch.equal, before, map(local, (table, *optimizer.state["table"].values()))))
+
+
+def muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout):
+    options = ("optim=muon", "model.kv_group=2", "model.depth=1")
+    configs = config_of(*HERE, *options, *layout), config_of(*options, *(w for w in layout if w.startswith("model.")))
+    table = model_of(configs[0], world).embedding
+
+    def laid_out(tensor):
+        return torch.distributed.tensor.distribute_tensor(tensor.to(world.device), table.device_mesh, table.placements)
+
+    with mock.patch.object(_owners, "ROUND", 2000):  # several rounds, in which some ranks own nothing
+        sharded = build.build_optimizer(model_of(configs[0], world), configs[0])
+    alone, random = build.build_optimizer(model_of(configs[1]), configs[1]), torch.Generator().manual_seed(1)
+    # Here the last ranks hold no row at all.
+    few = [optim.Muon([("few", lay(torch.ones(2, 5)).requires_grad_())], ["few"]) for lay in (laid_out, torch.clone)]
+    for ours, theirs, pieces in ((sharded, alone, 7), (*few, 1)):
+        for trace in (False, True, False):
+            for name, weight in theirs.parameters.items():
+                weight.grad = torch.randn(weight.shape, generator=random)
+                ours.parameters[name].grad = laid_out(weight.grad.clone())
+            with mock.patch.object(optim.muon, "orthogonalize", wraps=optim.muon.orthogonalize) as called:
+                ours.step(clip=1.0, trace=trace)
+            theirs.step(clip=1.0)
+            own = sum(len(call.args[0]) for call in called.call_args_list)
+            assert sum(map(int, world.gather_bytes(str(own).encode()))) == pieces
+            assert ours.update_norms() == pytest.approx(theirs.update_norms(), rel=1e-2 if device == "cuda" else 1e-4)
+        for name, weight in theirs.parameters.items():
+            torch.testing.assert_close(
+                whole(ours.parameters[name]), weight, atol=1e-5 if device == "cpu" else 5e-3, rtol=0
+            )
+            assert local(ours.state[name]["exp_avg"]).shape == local(ours.parameters[name]).shape
+
+    before = [local(weight).clone() for weight in sharded.parameters.values()]
+    gradient = sharded.parameters["blocks.0.mlp.down.weight"].grad
+    if 0 in fsdp.held_rows(gradient):
+        local(gradient)[0, 0] = 1e30
+    with pytest.raises(optim.NonFiniteError, match="down"):
+        sharded.step()
+    assert all(map(torch.equal, before, map(local, sharded.parameters.values())))
 
 
 def validation_is_the_single_rank_answer():
@@ -209,6 +248,7 @@ for layout in LAYOUTS:
     uneven_batches_give_the_mean_over_scored_tokens(*layout)
     the_optimizer_is_one_optimizer(*layout)
     the_noise_gauge_sees_each_part_of_the_batch(*layout)
+    muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout)
 validation_is_the_single_rank_answer()
 if ranks == 4 and device == "cpu":
     a_sub_group_gives_up_at_the_launch_timeout()

@@ -21,6 +21,10 @@ PLAN = {
     3: [("moved", None, RUN)],
 }
 PLAN[2] += [("dynamic", None, FP8), ("delayed", None, DELAYED), *(("again", n, DELAYED) for n in (3, None))]
+MUON = ["optim=muon", "train.steps=12", "model.kv_group=2", "model.depth=1", "train.batch_size=12"]
+PLAN[4] += [("muon-moved", 4, MUON), ("muon-hybrid", None, [*MUON, *HYBRID[-2:]])]
+PLAN[2] += [("muon-moved", 8, MUON), ("muon", None, MUON), *(("muon-broken", step, MUON) for step in (5, None))]
+PLAN[3] += [("muon-moved", None, MUON)]
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +78,16 @@ def test_fp8_under_fsdp_follows_bf16_and_its_history_is_resumed(root, tmp_path, 
         assert column(RunFolder(root / name), "train/loss") == pytest.approx(column(plain, "train/loss"), rel=0.01)
     whole = stored(RunFolder(root / "delayed"))
     assert (whole["buffer/fp8.history"][:6] > 0).all() and identical(whole, stored(RunFolder(root / "again")))
+
+
+def test_muon_trains_on_any_ranks_as_on_one_and_resumes_bit_for_bit(root, tmp_path, text):
+    one = train_here(tmp_path / "run", text, *MUON).folder
+    for name in ("muon", "muon-hybrid", "muon-moved"):
+        assert column(RunFolder(root / name), "train/loss") == pytest.approx(column(one, "train/loss"), abs=1e-4)
+        torch.testing.assert_close(stored(RunFolder(root / name)), stored(one), atol=1e-3, rtol=0)
+    assert identical(stored(RunFolder(root / "muon-broken")), stored(RunFolder(root / "muon")))
+    shape = one.config().model
+    assert [note["state"] for note in notes(root, "muon")] == [shape.parameters - shape.block_matmul_parameters / 2] * 2
 
 
 def test_a_nan_on_one_rank_is_explained(root):

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 from pydantic import ConfigDict, with_config
 
+from ...model.parametrization import rule_for, usual_rate
 from ...model.shape import Count, Positive, Shape, Text, Trait
 
 NonNegative = Annotated[float, Ge(0)]
@@ -115,7 +116,7 @@ class RampConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    algorithm: Annotated[Literal["adamw", "adam_l2", "momentum", "sgd"], Trait.FIXED]
+    algorithm: Annotated[Literal["adamw", "muon", "adam_l2", "momentum", "sgd"], Trait.FIXED]
     lr: Annotated[Positive, Trait.RESUME]
     embedding_lr_mult: Positive
     beta1: Beta
@@ -123,11 +124,23 @@ class OptimConfig:
     eps: Positive
     weight_decay: Annotated[NonNegative, Trait.RESUME]
     clip: Annotated[NonNegative | None, Trait.RESUME]
+    muon_momentum: Beta = 0.95
+    adamw_lr_mult: Positive = 0.3
 
     def __post_init__(self) -> None:
-        product = self.lr * max(1.0, self.embedding_lr_mult) * self.weight_decay
-        if product >= 1:
+        if (product := self.lr * self._largest_lr_mult * self.weight_decay) >= 1:
             raise ValueError(f"optim.lr x optim.weight_decay is {product:g} and must be under 1; lower one")
+        for key in () if self._is_muon else ("muon_momentum", "adamw_lr_mult"):
+            if getattr(self, key) != getattr(OptimConfig, key):
+                raise ValueError(f"optim.{key} has no effect on {self.algorithm}; add optim=muon, or leave it unset")
+
+    @property
+    def _is_muon(self) -> bool:
+        return self.algorithm == "muon"
+
+    @property
+    def _largest_lr_mult(self) -> float:
+        return max(1.0, max(1.0, self.embedding_lr_mult) * (self.adamw_lr_mult if self._is_muon else 1.0))
 
 
 @dataclass(frozen=True)
@@ -277,6 +290,17 @@ class Config:
         if self.ramp.follow:
             return max(first, self.ramp.max_batch_size or 8 * first)
         return max([first, *(size for _, size in self.ramp.schedule or ())])
+
+    @property
+    def _usual_lr(self) -> float | None:
+        """The size of a good learning rate. None is known for SGD, whose steps follow the gradient's size."""
+        return None if self.optim.algorithm in ("sgd", "momentum") else usual_rate(self.model, self.optim._is_muon)
+
+    @property
+    def _largest_decay(self) -> float:
+        """The share of a weight that one step's decay removes, over optim.lr, for the parameter where it is most."""
+        hidden = rule_for("blocks.0.mlp.down.weight", self.model, self.optim._is_muon)
+        return self.optim.weight_decay * max(self.optim._largest_lr_mult, hidden.lr * hidden.weight_decay)
 
     @property
     def _batch_varies(self) -> bool:

@@ -149,7 +149,8 @@ class Guard:
         back_to = max(last_good(checkpoints.steps(), verdict.onset), checkpoints.branched_at or 0)
         plan = before.after_divergence(verdict.onset, step, back_to, config, progress.sizes(config))
         if plan and verdict.onset == 0 and self._is_stuck(progress):  # other data would not help
-            plan = replace(plan, skipped=before.skipped, lr_scale=usual_rate(config.model) / config.optim.lr)
+            usual = usual_rate(config.model, config.optim._is_muon)
+            plan = replace(plan, skipped=before.skipped, lr_scale=usual / config.optim.lr)
         checkpoints.decide(plan or replace(before, back_to=back_to))
         message = f"diverged since step {verdict.onset}: {verdict.reason}"
         self.record.event("divergence", step, message, onset=verdict.onset)

@@ -1,4 +1,4 @@
-"""AdamW with all-or-nothing steps, global-norm clipping and update rules."""
+"""AdamW and Muon, with all-or-nothing steps, global-norm clipping and update rules."""
 
 from .adamw import AdamW, Factors, Report, UpdateRule
 from .errors import (
@@ -16,6 +16,7 @@ from .errors import (
     OverlapError,
     PartitionError,
 )
+from .muon import Muon
 from .survey import Survey
 from .update import Trace
 
@@ -30,6 +31,7 @@ __all__ = [
     "LayoutError",
     "MissingGradientError",
     "MissingNameError",
+    "Muon",
     "NameSetError",
     "NonFiniteError",
     "OptimizerError",

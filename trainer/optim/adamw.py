@@ -92,7 +92,7 @@ class AdamW(torch.optim.Optimizer):
         for name, parameter in self.parameters.items():
             own = factors.get(name, Factors())
             own = own._replace(weight_decay=0.0) if name in undecayed else own
-            members[own, self._rules.get(name)].append((name, parameter))
+            members[own, self._rules.get(name), self._has_second_moment(name)].append((name, parameter))
         groups = [
             {
                 "params": pairs,
@@ -101,13 +101,13 @@ class AdamW(torch.optim.Optimizer):
                 "weight_decay": weight_decay * own.weight_decay,
                 "eps": eps * own.eps,
             }
-            for (own, _), pairs in members.items()
+            for (own, *_), pairs in members.items()
         ]
         super().__init__(groups, {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay})
         self._hypers(None)
 
         self.state: dict[str, dict[str, Tensor]] = {  # type: ignore[assignment]
-            name: _fresh_state(parameter) for name, parameter in self.parameters.items()
+            name: _fresh_state(parameter, self._has_second_moment(name)) for name, parameter in self.parameters.items()
         }
         self.steps = 0
         self.report: Report | None = None
@@ -170,9 +170,11 @@ class AdamW(torch.optim.Optimizer):
             # The proof is for AdamW's own rule. Every other parameter's step is tried first.
             bounded = self._provably_finite(survey, transform, hypers)
             proven = {name for name in slots if bounded and self._rule_of(name).fused}
-            if unproven := {name: slot for name, slot in slots.items() if name not in proven}:
-                self._rehearse(unproven, transform, hypers)
-            traces = self._commit(slots, transform, hypers, set() if trace else proven, trace, keep_gradients)
+            traces = self._update(slots, transform, hypers, proven, trace, keep_gradients)
+        # The fused kernel does not do this itself, and a stale graph must refuse to run backward.
+        written = [t for name, p in self.parameters.items() for t in (p, *self.state[name].values())]
+        torch.autograd.graph.increment_version(written + [slot.value for slot in slots.values()])
+        self.steps += 1
         self._known_tame = {name: self._stamp(name) for name in proven}
         rates = {name: hyper.lr for name, hyper in hypers.items()}
         self.report = Report(rates, survey.grad_norm * scale, transform.clipped, traces if trace else None)
@@ -189,12 +191,16 @@ class AdamW(torch.optim.Optimizer):
         """The size of the last step's adaptive delta, by parameter. All ranks must call it together."""
         if self.report is None:
             raise OptimizerError("there has been no step")
-        hypers, squares = self._hypers(None), []
-        for name, slot in self._slots().items():
-            delta = self._rule_of(name).delta(slot, hypers[name]._replace(lr=self.report.rates[name]), self.steps)
-            squares.append(squared_norms([delta], self._spread.device))
+        hypers = {name: hyper._replace(lr=self.report.rates[name]) for name, hyper in self._hypers(None).items()}
+        squares = [self._squared_delta(name, slot, hypers[name]) for name, slot in self._slots().items()]
         sums = self._spread.sum(torch.cat(squares) * self._spread.shares)
         return {name: total**0.5 for name, total in zip(self.parameters, sums, strict=True)}
+
+    def _squared_delta(self, name: str, slot: Slot, hyper: Hyper) -> Tensor:
+        return squared_norms([self._rule_of(name).delta(slot, hyper, self.steps)], self._spread.device)
+
+    def _has_second_moment(self, name: str) -> bool:
+        return True
 
     def _rule_of(self, name: str) -> UpdateRule:
         return self._rules.get(name, self)
@@ -214,8 +220,8 @@ class AdamW(torch.optim.Optimizer):
         for name, p in self.parameters.items():
             state = self.state[name]
             # A missing gradient is reported by the survey, on all ranks at once.
-            parts = (p, p if p.grad is None else p.grad, state["exp_avg"], state["exp_avg_sq"])
-            value, grad, first, second = map(local, parts)
+            value, grad, first = map(local, (p, p if p.grad is None else p.grad, state["exp_avg"]))
+            second = local(state["exp_avg_sq"]) if self._has_second_moment(name) else first.new_empty(0)
             slots[name] = Slot(value, grad, first, second, local(state["master"]) if "master" in state else None)
         return slots
 
@@ -236,6 +242,19 @@ class AdamW(torch.optim.Optimizer):
     def _stages(self, name: str, slot: Slot, transform: Transform, hyper: Hyper) -> Trace:
         gradient = transform.apply(slot.grad.to(slot.first.dtype))
         return self._rule_of(name).rule(slot.before(), gradient, slot, hyper, self.steps + 1)
+
+    def _update(
+        self,
+        slots: dict[str, Slot],
+        transform: Transform,
+        hypers: dict[str, Hyper],
+        proven: Collection[str],
+        trace: bool,
+        keep_gradients: bool,
+    ) -> dict[str, Trace]:
+        if unproven := {name: slot for name, slot in slots.items() if name not in proven}:
+            self._rehearse(unproven, transform, hypers)
+        return self._commit(slots, transform, hypers, set() if trace else proven, trace, keep_gradients)
 
     def _rehearse(self, slots: dict[str, Slot], transform: Transform, hypers: dict[str, Hyper]) -> None:
         """Compute the step one parameter at a time, keeping only whether each stage was finite."""
@@ -269,18 +288,14 @@ class AdamW(torch.optim.Optimizer):
                 batches[hypers[name], slot.value.device, slot.value.dtype].append(slot)
         for (hyper, _, _), batch in batches.items():
             fused_update(batch, transform.scale, hyper, self.steps + 1, keep_gradients)
-        # The fused kernel does not do this itself, and a stale graph must refuse to run backward.
-        written = [t for name, p in self.parameters.items() for t in (p, *self.state[name].values())]
-        torch.autograd.graph.increment_version(written + [slot.value for slot in slots.values()])
-        self.steps += 1
         return traces
 
     @torch.no_grad()
     def forget(self) -> None:
         """Zero the moments and the counter, as before the first step."""
         for tensors in self.state.values():
-            local(tensors["exp_avg"]).zero_()
-            local(tensors["exp_avg_sq"]).zero_()
+            for key in tensors.keys() - {"master"}:
+                local(tensors[key]).zero_()
         self.steps = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -299,6 +314,8 @@ class AdamW(torch.optim.Optimizer):
         if settings.keys() != {tuple(group["param_names"]) for group in self.param_groups}:
             raise NameSetError("the saved state has other decay groups or factors than the optimizer")
         for name, tensors in self.state.items():
+            if ("exp_avg_sq" in saved[name]) != ("exp_avg_sq" in tensors):  # one of the two is Muon's
+                raise LayoutError(name, "exp_avg_sq")
             for key, tensor in tensors.items():
                 if key not in saved[name] or local(saved[name][key]).shape != local(tensor).shape:
                     raise LayoutError(name, key)
@@ -315,9 +332,10 @@ class AdamW(torch.optim.Optimizer):
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}, "_known_tame": {}}
 
 
-def _fresh_state(parameter: Tensor) -> dict[str, Tensor]:
+def _fresh_state(parameter: Tensor, second_moment: bool) -> dict[str, Tensor]:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
-    state = {key: torch.zeros_like(parameter, dtype=dtype) for key in ("exp_avg", "exp_avg_sq")}
+    keys = ("exp_avg", "exp_avg_sq") if second_moment else ("exp_avg",)
+    state = {key: torch.zeros_like(parameter, dtype=dtype) for key in keys}
     if dtype != parameter.dtype:
         state["master"] = parameter.detach().to(dtype)
     return state

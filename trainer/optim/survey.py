@@ -52,8 +52,7 @@ def layout_flag(parameter: Tensor, moment: Tensor, dtype: torch.dtype) -> float:
 
 
 def _wild(slot: Slot) -> Tensor:
-    tame = (slot.first.abs() <= TAME) & (slot.second >= 0) & (slot.second <= TAME**2)
-    return ~tame.all()
+    return ~((slot.first.abs() <= TAME).all() & ((slot.second >= 0) & (slot.second <= TAME**2)).all())
 
 
 def take_survey(

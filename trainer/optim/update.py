@@ -35,7 +35,7 @@ class Slot(NamedTuple):
     value: Tensor
     grad: Tensor
     first: Tensor
-    second: Tensor
+    second: Tensor  # empty where the rule keeps none
     master: Tensor | None = None  # fp32, for a 16-bit parameter
 
     @property

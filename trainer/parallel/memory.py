@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...model.shape import SHORT_CONTEXT, chunk_rows
 from ..config import Config, RampConfig
+from ._optimizer_cost import muon_cost, stored_bytes
 from ._strategy import Stage, memory_savers, stages, strategy
 from .layout import shard_size
 
@@ -112,8 +113,10 @@ def _stage_memory(config: Config, stage: Stage) -> Memory:
         earlier + weights[1] + in_last_block + scratch,
         gradients + weights[2] + in_first_block + scratch,
         gradients + at_embedding,
+        4 * held + muon_cost(config).scratch,
     )
-    return Memory(sum(LEDGER.values()) * held, working, kept, loss, 12 * held + max(moments), whole)
+    stored = held * stored_bytes(config) // shape.parameters
+    return Memory(stored + 4 * held, working, kept, loss, stored + max(moments), whole)
 
 
 def rank_memory(config: Config) -> Memory:

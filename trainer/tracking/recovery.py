@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...model.parametrization import usual_rate
 from ..config import Config, OptimConfig
 from ..config.batch_sizes import Sizes
 
@@ -74,9 +73,9 @@ class Recovery:
             return None
         plan = self.skipping(max(back_to + 1, onset - MARGIN), step + health.skip_batches, batch_size)
         if tries:  # other data did not help, so the settings are at fault
-            lr_scale, usual = self.lr_scale * health.lr_factor, usual_rate(config.model) / config.optim.lr
+            lr_scale, usual = self.lr_scale * health.lr_factor, (config._usual_lr or 0) / config.optim.lr
             # Halving a rate that is far too high only turns a divergence into a plateau, which is not seen.
-            if config.optim.algorithm.startswith("adam") and lr_scale > 2 * usual:
+            if usual and lr_scale > 2 * usual:
                 lr_scale = usual
             plan = replace(
                 plan,

@@ -1,0 +1,3 @@
+# Muon for the hidden matrices, and AdamW for the rest. See docs/muon.md.
+algorithm: muon
+lr: 0.02

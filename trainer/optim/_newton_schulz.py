@@ -1,0 +1,36 @@
+"""Orthogonalization by matrix products alone: the singular vectors stay, and every singular value goes to about 1."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Coefficients = Sequence[tuple[float, float, float]]
+
+# Polar Express (arXiv 2505.16932). A step takes each singular value s to a s + b s^3 + c s^5.
+# Together they take [0.001, 1] to [0.84, 1.15].
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+_MARGIN = 1.02  # so that rounding cannot lift a singular value over 1, where the iteration diverges
+_SMALLEST_NORM = 1e-12
+
+
+def orthogonalize(matrices: Tensor, coefficients: Coefficients = POLAR_EXPRESS) -> Tensor:
+    """Of a stack [count, rows, columns], in its own dtype."""
+    wide = torch.promote_types(matrices.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=wide)
+    # A norm that overflowed must show in the result, and not turn it into zeros.
+    norms = norms.nan_to_num(math.nan, math.nan).clamp(min=_SMALLEST_NORM)
+    x = matrices / (_MARGIN * norms).to(matrices.dtype)
+    tall = x.shape[1] > x.shape[2]
+    for a, b, c in coefficients:
+        gram = x.mT @ x if tall else x @ x.mT  # on the short side, which is cheaper
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+    return x
