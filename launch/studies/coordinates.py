@@ -72,6 +72,11 @@ def _sizes(config: Config, corpus: Corpus, steps: int) -> dict[str, list[float]]
         before = _activations(trainer.model, tokens)
         name = "embedding" if config.model.tie_embeddings else "head"
         first_head = {name: trainer.model.get_parameter(name).detach().clone()}
+        of_adamw = {
+            name: weight.detach().clone()
+            for name, weight in trainer.optimizer.parameters.items()
+            if "exp_avg_sq" in trainer.optimizer.state[name] and config.optim._is_muon
+        }
         for _ in range(steps):
             trainer.update(trainer.backward())
         after = _activations(trainer.model, tokens)
@@ -80,6 +85,11 @@ def _sizes(config: Config, corpus: Corpus, steps: int) -> dict[str, list[float]]
     # What must keep its size is the part that the head has learned.
     learned = after["logits"] - _logits_with_head(trainer.model, tokens, first_head)
     parts["logits"] = (before["logits"], after["logits"], learned)
+    if of_adamw:  # the embedding's change would hide a wrong rule for Muon, so the blocks show Muon's alone
+        trainer.model.load_state_dict(of_adamw, strict=False)
+        for name, by_muon in _activations(trainer.model, tokens).items():
+            if name.startswith("blocks."):
+                parts[name] = (before[name], after[name], by_muon - before[name])
     return {name: [t.square().mean().sqrt().item() for t in tensors] for name, tensors in parts.items()}
 
 

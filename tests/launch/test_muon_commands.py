@@ -62,8 +62,8 @@ def test_the_coordinate_check_passes_and_fails_under_adams_rule(tmp_path, text):
     words = ("optim=muon", f"data.train={text}", "coord_check.widths=[32,64,128,256]", "coord_check.seeds=1")
     words += ("model.head_dim=16", "model.base_width=32", "wandb.mode=disabled", f"run.root={tmp_path}")
     assert widthwise("coord-check", *words)[0]["passed"]
-    wrong = widthwise("coord-check", *words, "model.without=[hidden_lr]")[0]
-    assert not wrong["passed"] and wrong["layers"]["blocks.0.attention"]["change"]["slope"] < -0.25
+    wrong = widthwise("coord-check", *words, "model.without=[hidden_lr]", "optim.adamw_lr_mult=3")[0]
+    assert not wrong["passed"] and wrong["layers"]["blocks.0.attention"]["change"]["slope"] < -0.7
 
 
 def test_plan_counts_what_a_checkpoint_holds(runs):

@@ -206,7 +206,8 @@ def test_it_learns_faster_than_adamw_and_logs_update_ratios_and_the_noise_scale(
     muon, adamw = (train_here(tmp_path / name, text, f"optim={name}", *options).folder for name in ("muon", "adamw"))
     assert muon.summary()["val_loss"] < adamw.summary()["val_loss"] - 0.1
     assert muon.metrics.rows()[-1].keys() == adamw.metrics.rows()[-1].keys()
-    assert all(value is not None for value in muon.metrics.rows()[-1].values())
+    ratios = [value for key, value in muon.metrics.rows()[-1].items() if "update_ratio" in key]
+    assert ratios and all(0 < ratio < 0.1 for ratio in ratios)
 
 
 @pytest.mark.parametrize(
