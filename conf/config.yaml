@@ -99,7 +99,7 @@ optim:
   weight_decay: 0.1
   clip: 1.0                   # gradient clipping threshold, on the global norm; null or 0 turns it off
   muon_momentum: 0.95         # these two are for Muon; see docs/muon.md
-  adamw_lr_mult: 0.3          # the learning rate of the embedding, the head and the gains, as a multiple of lr
+  adamw_lr_mult: 0.5          # the learning rate of the embedding, the head and the gains, as a multiple of lr
 
 schedule:                     # the learning rate schedule
   kind: cosine                # cosine (annealing) or wsd (warm-up, stable, decay)
@@ -234,6 +234,8 @@ transfer:
   dir: null
   widths: [64, 128, 256, 512]
   depths: [2, 8]              # at the first width; [] leaves depth out
+  standard: true              # also try standard parametrization at each width
+  points: 5                   # learning rates to start with at each size
   seeds: 1
   parallel: null
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .shape import MupRule, Shape
 
 _USUAL_MUON_RATE = 0.04  # the best rates that were measured lie within a factor of 2 of half this
+_MUON_EMBEDDING_LR = 6.0  # to keep up with Muon's matrices, the embedding needs a higher rate than the head can take
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
     eps = (branch_scale(shape) if in_block else 1.0) / _m(shape, "eps")
     if name.endswith("norm.weight"):
         return Rule(None, lr=1.0, weight_decay=0.0, eps=eps)
+    if muon and name == "embedding" and not shape.tie_embeddings:
+        # The decay per step stays, or the rows of rare tokens would fade between their updates.
+        return Rule(base_std(shape), lr=_MUON_EMBEDDING_LR, weight_decay=1 / _MUON_EMBEDDING_LR, eps=eps)
     if not in_block:
         return Rule(base_std(shape), lr=1.0, weight_decay=1.0, eps=eps)
     std = base_std(shape) / math.sqrt(_m(shape, "hidden_init"))

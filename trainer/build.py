@@ -19,6 +19,7 @@ from .parallel.world import World
 
 META = torch.device("meta")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+_MOMENTUM_WARMUP = 300  # Muon's, in steps
 
 
 def empty_model(config: Config, world: World) -> Decoder:
@@ -68,6 +69,7 @@ def build_optimizer(model: Decoder, config: Config) -> AdamW:
             eps=optim.eps,
             factors=factors,
             splits=splits,
+            momentum_warmup=_MOMENTUM_WARMUP,
             dtype=torch.bfloat16 if orthogonalizes_in_bf16(config) else torch.float32,
         )
     kind = {"adamw": AdamW, "adam_l2": AdamL2, "momentum": Momentum, "sgd": Momentum}[optim.algorithm]

@@ -22,7 +22,7 @@ _KEY = "model.init_from"
 _CHOICES = "a run, one of its checkpoints, a model's folder or its name on the hub"
 _FREE = ("seq_len", "z_loss", "init_from")
 _ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
-_PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 5e-4
+_PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 3e-4
 
 
 def _require_same_optimizer(have: str, asked: object, run: object) -> None:

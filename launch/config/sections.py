@@ -71,6 +71,8 @@ class TransferConfig:
     depths: tuple[Count, ...]
     seeds: Count
     parallel: Count | None
+    points: Annotated[int, Ge(3), Le(9)] = 5
+    standard: bool = True
 
 
 @strictly

@@ -15,17 +15,16 @@ from . import _life
 from .rates import _why_no_winner, grid, measure_points, rate_curve
 from .trials import Study, open_study
 
-_POINTS, _MOST = 5, 9
+_MOST = 9  # learning rates at one size
 
 
 def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Shape]]:
     """Each family's first model is its proxy."""
     widths, depths = sorted(settings.widths), sorted(settings.depths)
     narrow = replace(shape, width=widths[0], parametrization="mup", base_depth=None)
-    families = {
-        "muP": {f"width {w}": replace(narrow, width=w) for w in widths},
-        "Standard": {f"width {w}": replace(narrow, width=w, parametrization="standard") for w in widths},
-    }
+    families = {"muP": {f"width {w}": replace(narrow, width=w) for w in widths}}
+    if settings.standard:
+        families["Standard"] = {f"width {w}": replace(narrow, width=w, parametrization="standard") for w in widths}
     if len(depths) > 1:
         # At the base depth CompleteP is plain muP, so the two families share those trials.
         families["CompleteP"] = {
@@ -35,16 +34,18 @@ def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Sha
     return families
 
 
-def _family(study: Study, config: Config, shapes: dict[str, Shape], seeds: int) -> dict[str, dict[str, Any]]:
+def _family(
+    study: Study, config: Config, shapes: dict[str, Shape], settings: TransferConfig
+) -> dict[str, dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {}
-    centre, proxy_lr = config.optim.lr, None
+    centre, proxy_lr, seeds = config.optim.lr, None, settings.seeds
     for label, shape in shapes.items():
         kind = "completep" if shape.base_depth else shape.parametrization
         prefix, sized = f"{kind}-w{shape.width}-d{shape.depth}-", replace(config, model=shape)
         if proxy_lr:
             # The grid passes through the proxy's rate, so the loss there is measured and not interpolated.
             centre = proxy_lr * 2 ** round(math.log2(centre / proxy_lr))
-        curve = rate_curve(study, prefix, sized, grid(centre, _POINTS), _MOST, seeds)
+        curve = rate_curve(study, prefix, sized, grid(centre, settings.points), _MOST, seeds)
         if curve.best_lr is None or curve.best_loss is None:
             why = _why_no_winner(curve.points, sized, lambda rates: f"optim.lr={rates[1]:.2g}")
             raise RunError(f"there is no best learning rate at {label}, in {study.path}. {why}")
@@ -70,9 +71,9 @@ def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
     request = _life.request_of(config, settings)
     with open_study("transfer", config, settings.dir, {}, slots=settings.parallel, request=request) as study:
         study._expect(
-            len({shape for shapes in families.values() for shape in shapes.values()}) * _POINTS * settings.seeds
+            len({shape for shapes in families.values() for shape in shapes.values()}) * settings.points * settings.seeds
         )
-        found = {name: _family(study, config, shapes, settings.seeds) for name, shapes in families.items()}
+        found = {name: _family(study, config, shapes, settings) for name, shapes in families.items()}
         return study.conclude({"families": found}, "transfer.html")
 
 

@@ -85,7 +85,7 @@ def test_sweep_tunes_the_adamw_part_as_a_knob(tmp_path, text):
 def test_ablate_takes_muon_away_at_adamws_own_learning_rate(tmp_path, text):
     words = tiny(f"data.train={text}", f"ablate.dir={tmp_path}", "model.depth=1", "ablate.levers=[adamw,sgd]")
     assert "optim=muon" in widthwise("ablate", *words, expect=2)[0]["error"]
-    variants = widthwise("ablate", *words, "optim=muon", "optim.adamw_lr_mult=0.5")[0]["variants"]
+    variants = widthwise("ablate", *words, "optim=muon", "optim.adamw_lr_mult=0.4")[0]["variants"]
     assert [one["status"] for one in variants] == ["finished"] * 3
     without = RunFolder(tmp_path / "adamw").config().optim
     assert (without.algorithm, without.lr) == ("adamw", pytest.approx(0.5 / 32))

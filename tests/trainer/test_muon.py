@@ -59,8 +59,8 @@ def test_it_is_torchs_muon_at_torchs_settings_and_torchs_adamw_on_the_rest(neste
     muon = optim.Muon(ours.items(), MATRICES, nesterov=nesterov, coefficients=classic, dtype=torch.bfloat16)
     references = [
         torch.optim.Muon([theirs[name] for name in MATRICES], lr=0.02, weight_decay=0.1, nesterov=nesterov),
-        torch.optim.AdamW([theirs["table"]], 0.006, (0.9, 0.95), weight_decay=0.1),
-        torch.optim.AdamW([theirs["gain"]], 0.006, (0.9, 0.95), weight_decay=0),
+        torch.optim.AdamW([theirs["table"]], 0.01, (0.9, 0.95), weight_decay=0.1),
+        torch.optim.AdamW([theirs["gain"]], 0.01, (0.9, 0.95), weight_decay=0),
     ]
     for step in range(8):
         for named in (ours, theirs):
@@ -75,18 +75,18 @@ def test_it_is_torchs_muon_at_torchs_settings_and_torchs_adamw_on_the_rest(neste
 @pytest.mark.parametrize("trace", [False, True])
 def test_a_clipped_step_is_the_formula_with_each_part_of_a_fused_matrix_apart(trace):
     named = weights(torch.float64)
-    muon = optim.Muon(named.items(), MATRICES, 0.05, 0.9, 0.2, splits=SPLITS)
+    muon = optim.Muon(named.items(), MATRICES, 0.05, 0.9, 0.2, splits=SPLITS, momentum_warmup=2)
     expected = {name: named[name].detach().clone() for name in MATRICES}
     momenta = dict.fromkeys(MATRICES, 0)
-    for step in range(3):
+    for step, beta in enumerate((0.85, 0.875, 0.9, 0.9)):
         set_gradients(named, step)
         norm = math.hypot(*(weight.grad.norm() for weight in named.values()))
         muon.step(clip=1.0 + step, scale=0.5, trace=trace)
         for name in MATRICES:
             gradient = named[name].grad * (1.0 + step) / norm
-            momenta[name] = 0.9 * momenta[name] + 0.1 * gradient
+            momenta[name] = beta * momenta[name] + (1 - beta) * gradient
             parts = []
-            for part in (0.1 * gradient + 0.9 * momenta[name]).split(SPLITS.get(name, len(gradient))):
+            for part in ((1 - beta) * gradient + beta * momenta[name]).split(SPLITS.get(name, len(gradient))):
                 u, s, v = torch.linalg.svd(part / (1.02 * part.norm()), full_matrices=False)
                 for a, b, c in optim.muon.POLAR_EXPRESS:
                     s = a * s + b * s**3 + c * s**5
@@ -195,7 +195,9 @@ def test_the_rules_for_width_and_depth():
         return {name: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for name in g["param_names"]}
 
     hidden, wide = "blocks.1.mlp.down.weight", groups()
-    assert wide[hidden] == pytest.approx((0.02, 0.1 / 4)) and wide["head"] == pytest.approx((0.006, 0.1))
+    assert wide[hidden] == pytest.approx((0.02, 0.1 / 4)) and wide["head"] == pytest.approx((0.01, 0.1))
+    assert wide["embedding"] == pytest.approx((0.06, 0.1 / 6))
+    assert groups("model.tie_embeddings=true")["embedding"] == wide["head"]
     assert groups("model.depth=8", "model.base_depth=2")[hidden] == wide[hidden]
     assert groups("model.without=[hidden_lr]")[hidden][0] == 0.02 / 4
     assert groups("model.parametrization=standard")[hidden] == (0.02, 0.1)

@@ -125,7 +125,7 @@ class OptimConfig:
     weight_decay: Annotated[NonNegative, Trait.RESUME]
     clip: Annotated[NonNegative | None, Trait.RESUME]
     muon_momentum: Beta = 0.95
-    adamw_lr_mult: Positive = 0.3
+    adamw_lr_mult: Positive = 0.5
 
     def __post_init__(self) -> None:
         if (product := self.lr * self._largest_lr_mult * self.weight_decay) >= 1:

@@ -22,13 +22,16 @@ from .clipping import Transform
 from .errors import HyperparameterError, OptimizerError
 from .update import Hyper, Slot, Trace
 
+_FIRST_MOMENTUM = 0.85
+
 
 class Muon(AdamW):
     """It keeps the contract of `AdamW`, which also explains the arguments that they share.
 
     `matrices` names the parameters that Muon trains. The others have AdamW's rule, at `adamw_lr_mult` times `lr`.
     `splits` gives the rows of each part of a fused matrix, such as queries, keys and values, which are orthogonalized
-    apart. `dtype` is that of the orthogonalization: by default bf16 on a GPU, and else the state's.
+    apart. Over the first `momentum_warmup` steps the momentum rises from 0.85, since early gradients are soon out of
+    date. `dtype` is that of the orthogonalization: by default bf16 on a GPU, and else the state's.
     """
 
     def __init__(
@@ -39,13 +42,14 @@ class Muon(AdamW):
         momentum: float = 0.95,
         weight_decay: float = 0.1,
         *,
-        adamw_lr_mult: float = 0.3,
+        adamw_lr_mult: float = 0.5,
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         no_decay: Collection[str] | None = None,
         decay: Collection[str] | None = None,
         factors: Mapping[str, Factors] | None = None,
         splits: Mapping[str, Sequence[int]] | None = None,
+        momentum_warmup: int = 0,
         nesterov: bool = True,
         coefficients: Coefficients = POLAR_EXPRESS,
         dtype: torch.dtype | None = None,
@@ -61,17 +65,25 @@ class Muon(AdamW):
         for name in given.keys() - named:
             own = factors.get(name, Factors())
             factors[name] = own._replace(lr=own.lr * adamw_lr_mult)
+        self.steps, self._warmup, self._nesterov, self._coefficients = 0, momentum_warmup, nesterov, tuple(coefficients)
         super().__init__(given.items(), lr, betas, eps, weight_decay, no_decay, decay=decay, factors=factors)
         for group in self.param_groups:
             if group["param_names"][0] in self._pieces:
                 group["betas"] = (momentum, betas[1])
-        self._nesterov, self._coefficients = nesterov, tuple(coefficients)
         self._exchanges = self._plan_exchanges(dtype)
         self._directions: dict[str, Tensor] = {}  # during a step that is taken stage by stage
         self._norms: dict[Piece, Tensor] = {}  # of this rank's rows of the last step's X
 
     def _has_second_moment(self, name: str) -> bool:
         return name not in self._pieces
+
+    def _hypers(self, lr: float | None) -> dict[str, Hyper]:
+        hypers = super()._hypers(lr)
+        if self.steps < self._warmup:
+            for name in self._pieces:
+                shortfall = max(0.0, hypers[name].beta1 - _FIRST_MOMENTUM) * (1 - self.steps / self._warmup)
+                hypers[name] = hypers[name]._replace(beta1=hypers[name].beta1 - shortfall)
+        return hypers
 
     def _plan_exchanges(self, dtype: torch.dtype | None) -> list[Exchange]:
         alike: dict[tuple[Axis, Axis, torch.device, torch.dtype], list[Piece]] = defaultdict(list)
@@ -168,7 +180,7 @@ class Muon(AdamW):
         return sum((size.double().square() for size in sizes), self._spread.shares.new_zeros(1))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_pieces", "_nesterov", "_coefficients", "_exchanges", "_directions", "_norms")
+        own = ("_pieces", "_warmup", "_nesterov", "_coefficients", "_exchanges", "_directions", "_norms")
         return super().__getstate__() | {key: getattr(self, key) for key in own}
 
 
