@@ -5,10 +5,11 @@ python benchmarks/muon.py FOLDER [OVERRIDES]
 The overrides name the data. Runs that are already in FOLDER are not repeated.
 """
 
+import itertools
 import json
-import math
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 import widthwise
@@ -37,30 +38,40 @@ def tuned(name):
     return found
 
 
-def measured(name, steps):
-    """The mean over seeds of the validation loss, and of the seconds that the steps took."""
-    losses, seconds = [], []
-    for seed in SEEDS:
-        if not (run := Path(root, f"{name}-{steps}-{seed}")).exists():
-            words = (f"train.steps={steps}", f"seed={seed}", f"run.name={run.name}")
-            widthwise.train(*words, config_dir=f"{root}/sweep-{name}", config_name="target")
-        summary = json.loads((run / "summary.json").read_text())
-        losses.append(summary["val_loss"])
-        seconds.append(summary["tokens"] / summary["tokens_per_s"])
-    shown = ", ".join(f"{loss:.4f}" for loss in losses)
-    print(f"{name}: {steps} steps, {statistics.mean(seconds):.0f} s, loss {statistics.mean(losses):.4f} ({shown})")
-    return statistics.mean(losses), statistics.mean(seconds)
+def trained(name, run, *words):
+    if not run.exists():
+        widthwise.train(*words, f"run.dir={run}", config_dir=f"{root}/sweep-{name}", config_name="target")
+    return widthwise.load_run(run).metrics()
+
+
+def mean_loss(name, steps):
+    runs = [
+        trained(name, Path(root, f"{name}-{steps}-{seed}"), f"train.steps={steps}", f"seed={seed}") for seed in SEEDS
+    ]
+    losses = [rows[-1]["val/loss"] for rows in runs]
+    print(f"{name}: {steps} steps, loss {statistics.mean(losses):.4f} ({', '.join(f'{loss:.4f}' for loss in losses)})")
+    return statistics.mean(losses)
+
+
+def speeds():
+    """Median tokens per second, from short runs that take turns, so that both meet the same load."""
+    found = {name: [] for name in SEARCHES}
+    with tempfile.TemporaryDirectory() as scratch:
+        for turn, name in itertools.product(range(2), SEARCHES):
+            rows = trained(name, Path(scratch, f"{name}-{turn}"), "train.stop_after=15", "eval.tokens=64")
+            found[name] += [row["perf/tokens_per_s"] for row in rows[3:]]
+    return {name: statistics.median(values) for name, values in found.items()}
 
 
 for name in SEARCHES:
     tuned(name)
-goal, adamw_seconds = measured("adamw", STEPS)
-first, first_seconds = measured("muon", STEPS // 2)
+goal, first = mean_loss("adamw", STEPS), mean_loss("muon", STEPS // 2)
 other_steps = STEPS // 3 if first < goal else STEPS * 3 // 4
-other, other_seconds = measured("muon", other_steps)
 # Between two whole runs, each with its own cooldown, on a line in log steps.
-share = (goal - first) / (other - first)
-steps = math.exp(math.log(STEPS // 2) + share * math.log(other_steps / (STEPS // 2)))
-seconds = steps * (first_seconds + other_seconds) / (STEPS // 2 + other_steps)
-how = "interpolated" if 0 <= share <= 1 else "EXTRAPOLATED"
-print(f"muon: {steps:.0f} steps, {how}; {STEPS / steps:.2f}x fewer tokens, {adamw_seconds / seconds:.2f}x less time")
+share = (goal - first) / (mean_loss("muon", other_steps) - first)
+steps = STEPS // 2 * (other_steps / (STEPS // 2)) ** share
+print(
+    f"muon: {steps:.0f} steps, {'interpolated' if 0 <= share <= 1 else 'EXTRAPOLATED'}: {STEPS / steps:.2f}x fewer tokens"
+)
+slower = (speed := speeds())["adamw"] / speed["muon"]
+print(f"a step takes {slower:.2f}x as long, so {STEPS / steps / slower:.2f}x less time")

@@ -30,7 +30,7 @@ def listed(folder):
         (("optim.lr=2e-5", "train.steps=200"), "not_learning", "higher learning rate"),
         (("optim.lr=5", "optim.weight_decay=0", "train.steps=60", OFF), "diverged", "lower learning rate"),
         (("optim.lr=1e12", "optim.weight_decay=0", OFF), "diverged", "not finite"),
-        (("optim.lr=1", "train.steps=100", OFF), "not_learning", "lower learning rate"),
+        (("optim.lr=1", "train.steps=100", "optim.weight_decay=0.9", OFF), "not_learning", "lower learning rate"),
         (("optim.lr=0.16", "train.steps=100", OFF), "high_lr", "lower learning rate"),
     ],
 )
