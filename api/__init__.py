@@ -18,6 +18,8 @@ from ._commands import (
     dashboard,
     eval,  # noqa: F401 (left out of __all__, where it would hide Python's own)
     export,
+    forecast,
+    ladder,
     logs,
     plan,
     prepare,
@@ -52,6 +54,8 @@ __all__ = [
     "critical_batch",
     "dashboard",
     "export",
+    "forecast",
+    "ladder",
     "load_run",
     "logs",
     "plan",

@@ -70,8 +70,7 @@ other_steps = STEPS // 3 if first < goal else STEPS * 3 // 4
 # Between two whole runs, each with its own cooldown, on a line in log steps.
 share = (goal - first) / (mean_loss("muon", other_steps) - first)
 steps = STEPS // 2 * (other_steps / (STEPS // 2)) ** share
-print(
-    f"muon: {steps:.0f} steps, {'interpolated' if 0 <= share <= 1 else 'EXTRAPOLATED'}: {STEPS / steps:.2f}x fewer tokens"
-)
+how = "interpolated" if 0 <= share <= 1 else "EXTRAPOLATED"
+print(f"muon: {steps:.0f} steps, {how}: {STEPS / steps:.2f}x fewer tokens")
 slower = (speed := speeds())["adamw"] / speed["muon"]
 print(f"a step takes {slower:.2f}x as long, so {STEPS / steps / slower:.2f}x less time")

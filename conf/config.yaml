@@ -179,7 +179,7 @@ launch:                       # see docs/jobs.md
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
   options: []                 # more options for sbatch, such as "--qos=high"
-  dry_run: false              # print the job script, and do nothing
+  dry_run: false              # print the job script, or a sweep's or ladder's trials and cost, and do nothing
 
 fp8:                          # with precision=fp8
   scaling: dynamic            # dynamic or delayed
@@ -211,7 +211,7 @@ sweep:
   width: null                 # the proxy model's width; default: a quarter of the target's, from 64 to 256
   depth: null                 # set it for a shallower proxy, using CompleteP
   steps: null                 # default: the target's, or 20 tokens per parameter if the target is long
-  batch_size: null            # default: the target's, or smaller so that the proxy takes 1,000 steps
+  batch_size: null            # default: the target's, or a smaller one that suits the proxy's tokens
   lrs: null                   # the learning rates to start with; default: a grid around optim.lr
   points: 5                   # learning rates in that grid
   factor: 2.0                 # the ratio between neighbours in that grid
@@ -222,7 +222,16 @@ sweep:
   nproc: 1                    # ranks per trial
   parallel: null              # trials at a time; default: one for each idle GPU, or each core
   correct: true               # correct the learning rate for batch size, run length and standard parametrization
+  tokens_exponent: null       # that correction's powers, if `transfer` has measured your own; see docs/transfer.md
+  batch_exponent: null
   launch: false               # train the target straight away
+
+ladder:                       # see docs/forecast.md
+  dir: null
+  shapes: null                # pairs of width and depth; default: four, up to 8% of the target's parameters
+  tokens_per_parameter: null  # the lengths of each size; default: half the target's, the same, and twice
+  nproc: 1                    # ranks per trial
+  parallel: null
 
 coord_check:
   dir: null
@@ -235,6 +244,8 @@ transfer:
   widths: [64, 128, 256, 512]
   depths: [2, 8]              # at the first width; [] leaves depth out
   standard: true              # also try standard parametrization at each width
+  targets: []                 # longer runs, as [[30,1],[30,4,4]]: multiples of the tokens, the batch and the width
+  decay_exponents: [0]        # their weight decay falls as steps to this power; 1 holds its timescale
   points: 5                   # learning rates to start with at each size
   seeds: 1
   parallel: null

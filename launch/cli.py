@@ -91,8 +91,19 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
     export.add_argument("dir", metavar="DIR", help="a new or empty folder")
     export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
     command("sweep", "tune the learning rate on a narrow proxy model, and write the config of the wide model")
+    command("ladder", "train small sizes with the target's recipe, fit a scaling law, and forecast the target's loss")
+    forecast = command(
+        "forecast", "give the loss of any size and length, or the best size for a budget", composes=False
+    )
+    forecast.add_argument("table", metavar="TABLE_OR_STUDY", help="a ladder, or a CSV of parameters, tokens and loss")
+    forecast.add_argument("--parameters", type=float, metavar="N", help="as 7e9; default: those of a ladder's target")
+    forecast.add_argument("--tokens", type=float, metavar="D")
+    forecast.add_argument(
+        "--flops", type=float, metavar="C", help="a budget of 6 N D; alone, it asks for the best size"
+    )
+    forecast.add_argument("--encoding", default="utf-8-sig", help="the file's, if it is not UTF-8")
     command("coord-check", "check that activations keep their size as the model widens")
-    command("transfer", "plot loss against learning rate at several widths and depths")
+    command("transfer", "plot loss against learning rate at several widths, depths and lengths")
     spikes = command("spikes", "find the loss spikes and divergences in a loss curve", composes=False)
     spikes.add_argument("file", metavar="FILE", help="a run, a CSV or JSON Lines file, or a trainer_state.json")
     for option, what in (("--step", "steps"), ("--loss", "training loss"), ("--grad-norm", "gradient norms")):

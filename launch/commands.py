@@ -63,7 +63,11 @@ def _of_study(kind: str, result: dict[str, Any]) -> Outcome:
         case "sweep":
             from .studies.sweep import describe_sweep
 
-            return Outcome(result, describe_sweep(result), result["best_lr"] is not None)
+            return Outcome(result, describe_sweep(result), "dry_run" in result or result["best_lr"] is not None)
+        case "ladder":
+            from .studies._ladder import describe_ladder
+
+            return Outcome(result, describe_ladder(result), not result.get("message"))
         case "critical-batch":
             from .studies.critical import describe_critical
 
@@ -210,6 +214,11 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
 
             options = (args.tokens, args.temperature, args.top_k, args.seed, args.step, overrides)
             return Outcome(result := sample(args.run, args.prompt, *options), printable(result["text"]))
+        case "forecast":
+            from .analysis._forecast import describe_forecast, forecast
+
+            result = forecast(args.table, args.parameters, args.tokens, args.flops, args.encoding)
+            return Outcome(result, describe_forecast(result))
         case "export":
             from .use.export import export
 
@@ -250,6 +259,10 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             from .studies.sweep import sweep
 
             return _of_study(args.command, sweep(request))
+        case "ladder":
+            from .studies._ladder import ladder
+
+            return _of_study(args.command, ladder(request))
         case "prepare":
             from .runs.prepare import describe_corpus, prepare_ahead
 

@@ -12,7 +12,7 @@ from ...trainer.parallel._strategy import memory_savers, padding, recomputed_flo
 from ...trainer.parallel._tuning import MICRO_BATCH, reopened, thriftiest, with_values
 from ...trainer.parallel.hardware import Card
 from ...trainer.parallel.layout import micro_batch, shard_size
-from ..config._layout_text import describe_passes, describe_strategy
+from ..config._layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.compose import Request
 from ..config.resolve import requested_with, settled
 from ..config.sections import PlanConfig
@@ -146,6 +146,8 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "mfu_source": mfu_source,
         "hours": gpu_hours / launch.ranks,
         "gpu_hours": gpu_hours,
+        "hidden_lr": config._hidden_lr,
+        "optimizer": describe_optimizer(config),
         "schedule": config.schedule.kind,
         "warnings": hazards(config, card.has_bf16),
     }
@@ -184,6 +186,7 @@ def describe_plan(found: dict[str, Any]) -> str:
         + (f" and {found['padding']:.0%} padding" if found["padding"] >= 0.005 else ""),
         f"Batch       each GPU takes {found['step'][0]}",
         f"Step        {found['step'][1]}",
+        f"Optimizer   {found['optimizer']}",
         *_traffic_line(found),
         f"Checkpoint  {_gb(found['checkpoint_bytes'])}",
         "",

@@ -33,3 +33,11 @@ def describe_strategy(config: Config) -> str:
         what = "all but the matrix products" if how.recompute == "selective" else "everything"
         parts.append(f"{what} recomputed in {how.recomputed_blocks} of {config.model.depth} blocks")
     return ", ".join(parts if how.recompute else [*parts, "nothing recomputed"])
+
+
+def describe_optimizer(config: Config) -> str:
+    optim = config.optim
+    words = f"{optim.algorithm} at a peak learning rate of {optim.lr:.3g}"
+    if config._hidden_lr != optim.lr:
+        words += f", of which muP makes {config._hidden_lr:.3g} for the hidden matrices"
+    return words + (f", and adamw at {optim.lr * optim.adamw_lr_mult:.3g} for the head" if optim._is_muon else "")

@@ -52,6 +52,18 @@ class SweepConfig:
     parallel: Count | None
     correct: bool
     launch: bool
+    tokens_exponent: Annotated[float, Ge(-1), Le(1)] | None = None
+    batch_exponent: Annotated[float, Ge(-1), Le(1)] | None = None
+
+
+@strictly
+@dataclass(frozen=True)
+class _LadderConfig:
+    dir: Text
+    shapes: Annotated[tuple[tuple[Count, Count], ...], MinLen(1)] | None
+    tokens_per_parameter: Annotated[tuple[Positive, ...], MinLen(1)] | None
+    nproc: Count
+    parallel: Count | None
 
 
 @strictly
@@ -67,12 +79,14 @@ class CheckConfig:
 @dataclass(frozen=True)
 class TransferConfig:
     dir: Text
-    widths: Annotated[tuple[Count, ...], MinLen(2)]
+    widths: Annotated[tuple[Count, ...], MinLen(1)]
     depths: tuple[Count, ...]
     seeds: Count
     parallel: Count | None
     points: Annotated[int, Ge(3), Le(9)] = 5
     standard: bool = True
+    targets: tuple[tuple[Positive, Positive] | tuple[Positive, Positive, Positive], ...] = ()
+    decay_exponents: Annotated[tuple[Annotated[float, Ge(0), Le(1)], ...], MinLen(1)] = (0.0,)
 
 
 @strictly
@@ -108,3 +122,4 @@ class Sections:
     transfer: TransferConfig
     critical_batch: CriticalConfig
     ablate: AblateConfig
+    ladder: _LadderConfig = _LadderConfig(None, None, None, 1, None)

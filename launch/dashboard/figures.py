@@ -161,6 +161,35 @@ def critical_batch(result: Mapping[str, Any], columns: int = 3) -> go.Figure:
     return figure
 
 
+def _ladder(result: Mapping[str, Any]) -> go.Figure:
+    """Each size's cooled-down losses and the law through them, and the target's forecast with its interval."""
+    figure, _ = _panels([""], "Validation loss against tokens (lines: the fitted law)", 1)
+    rungs, found = [rung for rung in result["rungs"] if rung["loss"]], result["forecast"]
+
+    def draw_law(parameters: int, tokens: Sequence[int], name: str, colour: str) -> None:
+        law, span = found["law"], np.geomspace(min(tokens) / 1.5, max(tokens) * 1.5, 30)
+        excess = law["of_parameters"] * parameters ** -law["exponent"] + law["of_tokens"] * span ** -law["exponent"]
+        line = {"mode": "lines", "line": {"color": colour, "width": 1}, "showlegend": False, "hoverinfo": "skip"}
+        figure.add_scatter(x=span.tolist(), y=(law["floor"] + excess).tolist(), legendgroup=name, **line)
+
+    sizes = sorted({rung["parameters"] for rung in rungs})
+    for size, colour in zip(sizes, qualitative.D3 * len(sizes), strict=False):
+        x, y = ([rung[key] for rung in rungs if rung["parameters"] == size] for key in ("tokens", "loss"))
+        name = f"{size:,} parameters"
+        figure.add_scatter(x=x, y=y, mode="markers", marker={"color": colour, "size": 8}, name=name, legendgroup=name)
+        if found:
+            draw_law(size, x, name, colour)
+    if found:
+        name, loss = f"target, {found['parameters']:,} parameters (90% interval)", found["loss"]
+        bar = {"array": [found["high"] - loss], "arrayminus": [loss - found["low"]]}
+        star = {"mode": "markers", "marker": {"symbol": "star", "size": 14, "color": "#777"}, "error_y": bar}
+        figure.add_scatter(x=[found["tokens"]], y=[loss], name=name, legendgroup=name, **star)
+        draw_law(found["parameters"], [found["tokens"]], name, "#777")
+    figure.update_xaxes(type="log", title="tokens", dtick="D2", minorloglabels="complete")
+    figure.update_yaxes(title="validation loss")
+    return figure
+
+
 def of_study(path: Path, kind: str, result: Mapping[str, Any], narrow: bool = False) -> go.Figure | None:
     """The one picture of a finished study, from what its folder holds. If `narrow`, its panels are stacked."""
     figure = _of_study(path, kind, result, {"columns": 1} if narrow else {})
@@ -175,6 +204,8 @@ def _of_study(path: Path, kind: str, result: Mapping[str, Any], layout: dict[str
         case "sweep" if result["best_lr"]:
             curves = result.get("curves") or {f"width {result['proxy']['width']}": result}
             return loss_against_rate({f"Proxy for width {result['target']['width']} (★ the winner)": curves}, **layout)
+        case "ladder" if any(rung["loss"] for rung in result["rungs"]):
+            return _ladder(result)
         case "transfer":
             return loss_against_rate(result["families"], **layout)
         case "coord-check":

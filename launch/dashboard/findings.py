@@ -30,10 +30,24 @@ def _transfer(result: Result) -> list[str]:
     for name, curves in result["families"].items():
         rates = [curve["best_lr"] for curve in curves.values()]
         line = f"{name}: the best learning rate moves by a factor of {max(rates) / min(rates):.2f}."
+        if lost := [curve["loss_lost"] for curve in curves.values() if "advised_lr" in curve]:
+            worst = "diverges" if None in lost else f"loses at most {max(lost):.4f}"
+            line = f"{name}: the learning rate that `sweep` would advise {worst}."
         if edges := [label for label, curve in curves.items() if not curve["bracketed"]]:
             line += f" At {', '.join(edges)} it is at the edge of those tried; run this again with optim.lr near it."
         lines.append(line)
     return lines
+
+
+def _ladder(result: Result) -> list[str]:
+    if not (found := result["forecast"]):
+        return [result["message"], *result["notes"]]
+    return [
+        f"The target's loss is forecast at {found['loss']:.3f}, within {found['low']:.3f} to {found['high']:.3f}.",
+        f"It has {found['reach']['compute']:.3g}x the compute of the ladder's largest run.",
+        *result["notes"],
+        *found["cautions"],
+    ]
 
 
 def _slope(found: Result) -> str:
@@ -84,6 +98,8 @@ def finding(saved: dict[str, Any]) -> list[str]:
     match saved["kind"]:
         case "sweep":
             return _sweep(result)
+        case "ladder":
+            return _ladder(result)
         case "transfer":
             return _transfer(result)
         case "coord-check":

@@ -13,7 +13,7 @@ from ...trainer.parallel import hardware, memory
 from ...trainer.tracking._lineage import lineage_of
 from ...trainer.tracking.corpus import Corpus, Split
 from ...trainer.tracking.folder import RunFolder
-from ..config._layout_text import describe_passes, describe_strategy
+from ..config._layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.warnings import hazards
 
 _MANY_EPOCHS = 4
@@ -71,10 +71,10 @@ def introduction(config: Config, folder: RunFolder) -> str:
         )
     begun = f", from {config.model.init_from} at optim.lr={config.optim.lr:.3g}" if config.model.init_from else ""
     begun = f", from {lineage.parent} at step {lineage.step:,}" if (lineage := lineage_of(folder.path)) else begun
-    how = f"{config.model.parametrization}, {config.precision}{', Muon' if config.optim._is_muon else ''}"
     lines = [
         f"Run    {folder.path}",
-        f"Model  {config.model.parameters:,} parameters, {how}{begun}",
+        f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}{begun}",
+        f"Optim  {describe_optimizer(config)}",
         *(line for line, _ in sources),
         *_phases(config, corpus),
         f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each taking {describe_passes(config)}",

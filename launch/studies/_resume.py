@@ -8,9 +8,10 @@ from ...trainer.config import Config, Trait, keys_with, parse
 from ...trainer.errors import UserError
 from ..config.compose import Request, compose, override_values, quoted
 from ..config.resolve import overridden
-from ..config.sections import AblateConfig, SweepConfig, TransferConfig
+from ..config.sections import AblateConfig, SweepConfig, TransferConfig, _LadderConfig
 from ..stored import STUDY_VERSION
 from ..terminal.output import say
+from ._ladder import run_ladder
 from .ablate import run_ablation
 from .critical import critical_batch
 from .sweep import run_sweep
@@ -38,6 +39,8 @@ def resume(path: Path, overrides: tuple[str, ...]) -> tuple[str, dict[str, Any]]
     if kind == "sweep":
         settings["launch"] = asked.get("launch", settings["launch"] and not finished)  # the target is trained once
         return kind, run_sweep(config, parse(SweepConfig, settings, "sweep."))
+    if kind == "ladder":
+        return kind, run_ladder(config, parse(_LadderConfig, settings, "ladder."))
     if kind == "transfer":
         return kind, run_transfer(config, parse(TransferConfig, settings, "transfer."))
     return kind, run_ablation(config, parse(AblateConfig, settings, "ablate."))

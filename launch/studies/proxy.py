@@ -10,7 +10,8 @@ from ..config.sections import SweepConfig
 
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
-_LENGTH_EXPONENT = -0.32
+_TESTED_TOKENS, _TESTED_BATCH = 30, 4
+_EXPONENTS = {"adamw": (-0.2, 0.55), "muon": (-0.2, 0.55)}  # of the best learning rate, in tokens and in batch
 
 
 @dataclass(frozen=True)
@@ -48,39 +49,64 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
     budget = min(target.train.steps * target.train.batch_size, _TOKENS_A_PARAMETER * narrow.parameters // shape.seq_len)
     if target.train.steps <= _FEWEST_STEPS:
         budget = target.train.steps * target.train.batch_size
+    suited = _suited_batch(budget * shape.seq_len) // shape.seq_len if steps < target.train.steps else math.inf
     batch = sweep.batch_size or (
-        target.train.batch_size if sweep.steps else min(target.train.batch_size, max(1, budget // steps))
+        target.train.batch_size if sweep.steps else int(max(1, min(target.train.batch_size, budget // steps, suited)))
     )
-    steps = sweep.steps or max(1, budget // batch)
-    warmup = target.schedule.warmup or 0
-    total = target.train.steps * target.batch_tokens
-    phases = tuple((when if when < 1 else when / total, weights) for when, weights in target.data.phases or ())
-    proxy = replace(
-        target,
-        model=narrow,
-        data=replace(target.data, phases=phases or None),
-        train=replace(target.train, steps=steps, batch_size=batch),
-        # The same share of the run, but a short proxy still gets the steps that Adam needs to settle.
-        schedule=replace(
-            target.schedule, warmup=max(round(warmup * steps / target.train.steps), min(warmup, 100, steps // 5))
-        ),
-    )
+    proxy = _resized(replace(target, model=narrow), sweep.steps or max(1, budget // batch), batch)
     if target.eval.tokens == _scaled.eval_tokens(target):  # the wide model's validation would outweigh a trial
         proxy = replace(proxy, eval=replace(proxy.eval, tokens=_scaled.eval_tokens(proxy)))
     return proxy
 
 
-def corrections(proxy: Config, target: Config) -> list[Correction]:
-    """What muP does not cover. Each is a rule of thumb, and is only listed where it is not 1."""
+def _suited_batch(tokens: float) -> float:
+    """The best batch, in tokens, for a run so long, as Step Law fitted it (arXiv 2503.04715)."""
+    return float(0.58 * tokens**0.571)
+
+
+def _resized(config: Config, steps: int, batch: int) -> Config:
+    """The same recipe at another length and batch size. What is planned in tokens keeps its share of the run."""
+    train, ramp, warmup = config.train, config.ramp, config.schedule.warmup or 0
+    total, larger = train.steps * config.batch_tokens, batch / train.batch_size
+    longer = larger * steps / train.steps
+    phases = tuple((when if when < 1 else when / total, weights) for when, weights in config.data.phases or ())
+    stages = tuple((max(1.0, when * longer), max(1, round(size * larger))) for when, size in ramp.schedule or ())
+    # The same share of the run, but a short one still gets the steps that Adam needs to settle.
+    warmup = max(round(warmup * steps / train.steps), min(warmup, 100, steps // 5))
+    largest = ramp.max_batch_size and max(batch, round(ramp.max_batch_size * larger))
+    return replace(
+        config,
+        data=replace(config.data, phases=phases or None),
+        train=replace(train, steps=steps, batch_size=batch),
+        ramp=replace(ramp, schedule=stages or None, max_batch_size=largest),
+        schedule=replace(config.schedule, warmup=warmup),
+    )
+
+
+def corrections(proxy: Config, target: Config, sweep: SweepConfig | None = None) -> list[Correction]:
+    """What muP does not cover. Each is only listed where it is not 1. docs/transfer.md has the evidence."""
     batch = target.train.batch_size / proxy.train.batch_size
     tokens = batch * target.train.steps / proxy.train.steps
     follows_width = target.model.parametrization == "standard" and not target.optim._is_muon
     width = target.model.width / proxy.model.width if follows_width else 1.0
+    of_tokens, of_batch = _EXPONENTS["muon" if target.optim._is_muon else "adamw"]
+    if sweep and sweep.tokens_exponent is not None:
+        of_tokens = sweep.tokens_exponent
+    if sweep and sweep.batch_exponent is not None:
+        of_batch = sweep.batch_exponent
     found = [
-        Correction(f"the batch is {batch:.3g}x the proxy's", "lr ~ sqrt(batch), below the critical batch", batch**0.5),
-        Correction(
-            f"the tokens are {tokens:.3g}x the proxy's", f"lr ~ tokens^{_LENGTH_EXPONENT}", tokens**_LENGTH_EXPONENT
-        ),
-        Correction(f"the width is {width:.3g}x the proxy's", "lr ~ 1 / sqrt(width), without muP", width**-0.5),
+        Correction(f"the batch is {batch:.3g}x the proxy's", f"lr ~ batch^{of_batch:g}", batch**of_batch),
+        Correction(f"the tokens are {tokens:.3g}x the proxy's", f"lr ~ tokens^{of_tokens:g}", tokens**of_tokens),
+        Correction(f"the width is {width:.3g}x the proxy's", "lr ~ 1 / width, without muP", 1 / width),
     ]
     return [correction for correction in found if abs(correction.factor - 1) > 1e-9]
+
+
+def _beyond_evidence(proxy: Config, target: Config) -> list[str]:
+    batch = target.train.batch_size / proxy.train.batch_size
+    if batch * target.train.steps / proxy.train.steps <= 2 * _TESTED_TOKENS and batch <= 2 * _TESTED_BATCH:
+        return []
+    return [
+        f"The corrections were tested up to {_TESTED_TOKENS}x the proxy's tokens and {_TESTED_BATCH}x its batch, and "
+        "this target lies well beyond. A longer proxy (sweep.steps, sweep.batch_size) is surer."
+    ]

@@ -20,7 +20,7 @@ from ..terminal.output import say
 from ..terminal.table import table
 from . import _life
 from .knobs import KEYS, prefix_of, search_knobs, with_knobs
-from .proxy import corrections, derive_proxy, with_depth_transfer
+from .proxy import _beyond_evidence, corrections, derive_proxy, with_depth_transfer
 from .rates import (
     Curve,
     Point,
@@ -101,6 +101,27 @@ def _cautions(curve: Curve, proxy: Config, settings: SweepConfig, study: Study) 
     return found
 
 
+def _dry_run(proxy: Config, target: Config, rates: list[float], settings: SweepConfig) -> dict[str, Any]:
+    """The most trials are those of a search that has to go outwards for as long as it may."""
+    rates = [rate for rate in rates if rate < rate_ceiling(proxy)]
+    fewest = len(rates) + (settings.knob_trials if settings.knobs else 0)
+    most = fewest + settings.widen + (3 + settings.widen if settings.knobs else 0)
+    each, whole = (one.train.steps * one.batch_tokens * one.model.flops_per_token for one in (proxy, target))
+    return {
+        "dry_run": True,
+        "proxy": _size(proxy),
+        "target": _size(target),
+        "lrs": rates,
+        "fewest_trials": fewest * settings.seeds,
+        "most_trials": most * settings.seeds,
+        "trial_flops": each,
+        "cost_share": fewest * settings.seeds * each / whole,
+        "corrections": [asdict(correction) for correction in corrections(proxy, target, settings)],
+        "corrected": settings.correct,
+        "cautions": _beyond_evidence(proxy, target),
+    }
+
+
 @_life.detachable
 def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
     target = with_depth_transfer(require_from_scratch(config, "sweep"), settings)
@@ -110,6 +131,8 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
         raise UserError(
             f"every learning rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs"
         )
+    if config.launch.dry_run:
+        return _dry_run(proxy, target, rates, settings)
     if settings.launch:
         require_unused(named_folder(target))
     say(f"Proxy: width {proxy.model.width}, depth {proxy.model.depth}, {proxy.model.parameters:,} parameters")
@@ -125,7 +148,7 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
             curve = rate_curve(study, prefix_of(knobs), tuned, around, 3 + settings.widen, settings.seeds)
             curves["with the best knobs"] = curve
         target_flops = target.train.steps * target.batch_tokens * target.model.flops_per_token
-        found = corrections(proxy, target)
+        found = corrections(proxy, target, settings)
         result: dict[str, Any] = {
             **asdict(curve),
             "proxy": _size(proxy),
@@ -139,7 +162,7 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
             "corrected": settings.correct,
             "target_lr": None,
             "message": None if curve.best_lr else _why_no_winner(curve.points, proxy, _lrs_option),
-            "cautions": _cautions(curve, proxy, settings, study),
+            "cautions": _cautions(curve, proxy, settings, study) + _beyond_evidence(proxy, target),
         }
         (study.path / "target.yaml").unlink(missing_ok=True)
         if curve.best_lr:
@@ -150,6 +173,7 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
                 raise UserError(f"at the corrected learning rate, {error}, or use sweep.correct=false") from None
             result |= {
                 "target_lr": lr,
+                "target_hidden_lr": winner._hidden_lr,
                 "command": _write_target(winner, study.path),
                 "config": str(study.path / "target.yaml"),
                 "curves": {name: asdict(one) for name, one in curves.items()},
@@ -167,9 +191,27 @@ def _size(config: Config) -> dict[str, int]:
     return sizes | {"batch_size": run.batch_size, "steps": run.steps}
 
 
+def _correction_lines(result: dict[str, Any]) -> list[str]:
+    state = "applied; sweep.correct=false turns it off" if result["corrected"] else "not applied"
+    return [
+        f"Correction            x{one['factor']:.3g}: {one['what']}; {one['rule']} ({state})"
+        for one in result["corrections"]
+    ]
+
+
 def describe_sweep(result: dict[str, Any]) -> str:
     sizes = [[name, *(f"{value:,}" for value in result[name].values())] for name in ("proxy", "target")]
     lines = [table(["", "width", "depth", "parameters", "batch", "steps"], sizes), ""]
+    if result.get("dry_run"):
+        lines += [
+            f"Learning rates        {', '.join(f'{lr:.3g}' for lr in result['lrs'])}",
+            f"Trials                {result['fewest_trials']}, of {result['trial_flops']:.3g} FLOPs each; "
+            f"up to {result['most_trials']} if the best is at an edge",
+            f"Cost                  {result['cost_share']:.1%} of the target's FLOPs, or more with more trials",
+            *_correction_lines(result),
+            *(f"warning: {caution}" for caution in result["cautions"]),
+        ]
+        return "\n".join([*lines, "This was a dry run, so nothing was trained."])
     lines += [table(["learning rate", "log2", "validation loss"], point_rows(result["points"])), ""]
     if result["best_lr"] is None:
         return "\n".join(
@@ -184,14 +226,12 @@ def describe_sweep(result: dict[str, Any]) -> str:
         )
     if result["base_depth"]:
         lines.append(f"Depth                 CompleteP, with model.base_depth={result['base_depth']} in the target too")
-    state = "applied; sweep.correct=false turns it off" if result["corrected"] else "not applied"
-    for correction in result["corrections"]:
-        lines.append(
-            f"Correction            x{correction['factor']:.3g}: {correction['what']}; {correction['rule']} ({state})"
-        )
+    hidden = result.get("target_hidden_lr", result["target_lr"])
     lines += [
+        *_correction_lines(result),
         f"Target learning rate  {result['target_lr']:.3g}"
-        + ("" if result["corrections"] else ", with no correction needed"),
+        + ("" if result["corrections"] else ", with no correction needed")
+        + (f"; the hidden matrices get {hidden:.3g}" if hidden != result["target_lr"] else ""),
         f"Cost                  {result['cost_share']:.1%} of the target's FLOPs, in {len(result['trials'])} trials",
         f"Plot                  {result['plot']}",
         f"Launch                {result['command']}",

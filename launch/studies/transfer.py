@@ -1,21 +1,18 @@
-"""`widthwise transfer`: loss against rate at several sizes, to see whether the best rate stays put."""
+"""`widthwise transfer`: loss against rate at several sizes and lengths, to see whether the best rate stays put."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from ...model.shape import Shape
 from ...trainer.config import Config
-from ...trainer.errors import RunError, UserError
+from ...trainer.errors import UserError
 from ..config.compose import Request
 from ..config.resolve import requested_with
 from ..config.sections import TransferConfig
 from ..terminal.table import table
-from . import _life
-from .rates import _why_no_winner, grid, measure_points, rate_curve
+from . import _horizons, _life
 from .trials import Study, open_study
-
-_MOST = 9  # learning rates at one size
 
 
 def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Shape]]:
@@ -23,7 +20,7 @@ def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Sha
     widths, depths = sorted(settings.widths), sorted(settings.depths)
     narrow = replace(shape, width=widths[0], parametrization="mup", base_depth=None)
     families = {"muP": {f"width {w}": replace(narrow, width=w) for w in widths}}
-    if settings.standard:
+    if settings.standard and len(widths) > 1:
         families["Standard"] = {f"width {w}": replace(narrow, width=w, parametrization="standard") for w in widths}
     if len(depths) > 1:
         # At the base depth CompleteP is plain muP, so the two families share those trials.
@@ -38,23 +35,17 @@ def _family(
     study: Study, config: Config, shapes: dict[str, Shape], settings: TransferConfig
 ) -> dict[str, dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {}
-    centre, proxy_lr, seeds = config.optim.lr, None, settings.seeds
+    centre, proxy_lr = config.optim.lr, None
     for label, shape in shapes.items():
         kind = "completep" if shape.base_depth else shape.parametrization
         prefix, sized = f"{kind}-w{shape.width}-d{shape.depth}-", replace(config, model=shape)
         if proxy_lr:
             # The grid passes through the proxy's rate, so the loss there is measured and not interpolated.
             centre = proxy_lr * 2 ** round(math.log2(centre / proxy_lr))
-        curve = rate_curve(study, prefix, sized, grid(centre, settings.points), _MOST, seeds)
-        if curve.best_lr is None or curve.best_loss is None:
-            why = _why_no_winner(curve.points, sized, lambda rates: f"optim.lr={rates[1]:.2g}")
-            raise RunError(f"there is no best learning rate at {label}, in {study.path}. {why}")
+        curve = _horizons.best_of(study, prefix, sized, centre, settings, label)
+        assert curve.best_lr is not None
         centre, proxy_lr = curve.best_lr, proxy_lr or curve.best_lr
-        (transferred,) = measure_points(study, [(prefix, sized, proxy_lr)], seeds)
-        best = min(curve.best_loss, transferred.loss, *(point.loss for point in curve.points))
-        drift = math.log2(curve.best_lr / proxy_lr)
-        found = {"drift_octaves": drift, "loss_at_proxy_lr": transferred.loss, "loss_lost": transferred.loss - best}
-        results[label] = {**asdict(curve), "parameters": shape.parameters, **found}
+        results[label] = _horizons.against(study, prefix, sized, curve, proxy_lr, settings.seeds)
     return results
 
 
@@ -66,15 +57,20 @@ def transfer(request: Request) -> dict[str, Any]:
 def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
     try:
         families = _families(config.model, settings)
+        proxy = replace(config, model=next(iter(families["muP"].values())))
+        targets = _horizons.targets_of(proxy, settings, 0)
     except ValueError as error:
         raise UserError(f"transfer.widths: {error}") from None
+    if len(shapes := {shape for family in families.values() for shape in family.values()}) + len(targets) < 2:
+        raise UserError("one model has nothing to transfer to; give more transfer.widths, or transfer.targets")
     request = _life.request_of(config, settings)
     with open_study("transfer", config, settings.dir, {}, slots=settings.parallel, request=request) as study:
-        study._expect(
-            len({shape for shapes in families.values() for shape in shapes.values()}) * settings.points * settings.seeds
-        )
+        study._expect((len(shapes) + len(targets) * len(settings.decay_exponents)) * settings.points * settings.seeds)
         found = {name: _family(study, config, shapes, settings) for name, shapes in families.items()}
-        return study.conclude({"families": found}, "transfer.html")
+        first = next(iter(found["muP"].values()))
+        found |= _horizons.longer_runs(study, proxy, first, settings)
+        exponents = _horizons.fitted_exponents(found.get("Longer runs", {}), first["best_lr"])
+        return study.conclude({"families": found, "exponents": exponents}, "transfer.html")
 
 
 def describe_transfer(result: dict[str, Any]) -> str:
@@ -94,5 +90,7 @@ def describe_transfer(result: dict[str, Any]) -> str:
         for family, members in result["families"].items()
         for label, one in members.items()
     ]
-    header = ["", "parameters", "best log2 lr", "drift (log2)", "best loss", "at the proxy's lr", "lost"]
-    return f"{table(header, rows)}\n\nPlot  {result['plot']}"
+    header = ["", "parameters", "best log2 lr", "drift (log2)", "best loss", "at the advised lr", "lost"]
+    words = " ".join(f"{key}={value:g}" for key, value in result.get("exponents", {}).items())
+    fitted = f"\nThe best learning rates of the longer runs follow {words}" if words else ""
+    return f"{table(header, rows)}\n{fitted}\nPlot  {result['plot']}"

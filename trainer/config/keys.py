@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 from pydantic import ConfigDict, with_config
 
-from ...model.parametrization import rule_for, usual_rate
+from ...model.parametrization import Rule, rule_for, usual_rate
 from ...model.shape import Count, Positive, Shape, Text, Trait
 
 NonNegative = Annotated[float, Ge(0)]
@@ -297,9 +297,18 @@ class Config:
         return None if self.optim.algorithm in ("sgd", "momentum") else usual_rate(self.model, self.optim._is_muon)
 
     @property
+    def _hidden_rule(self) -> Rule:
+        return rule_for("blocks.0.mlp.down.weight", self.model, self.optim._is_muon)
+
+    @property
+    def _hidden_lr(self) -> float:
+        """The peak learning rate that the hidden matrices really get."""
+        return self.optim.lr * self._hidden_rule.lr
+
+    @property
     def _largest_decay(self) -> float:
         """The share of a weight that one step's decay removes, over optim.lr, for the parameter where it is most."""
-        hidden = rule_for("blocks.0.mlp.down.weight", self.model, self.optim._is_muon)
+        hidden = self._hidden_rule
         return self.optim.weight_decay * max(self.optim._largest_lr_mult, hidden.lr * hidden.weight_decay)
 
     @property
