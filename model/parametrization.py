@@ -50,16 +50,16 @@ def base_std(shape: Shape) -> float:
 def usual_rate(shape: Shape, muon: bool = False) -> float:
     """The size of a good rate. Adam's is that at which one step can change a hidden layer's output by about 1."""
     if muon:
-        return _USUAL_MUON_RATE / _muon_lr(shape)
+        return _USUAL_MUON_RATE / _muon_factor(shape, "hidden_lr")
     return _m(shape, "hidden_lr") / shape.width
 
 
-def _muon_lr(shape: Shape) -> float:
+def _muon_factor(shape: Shape, rule: MupRule) -> float:
     """An orthogonal update changes a layer's output by as much at any width, so the right factor is 1.
 
-    Leaving the rule out applies Adam's 1 / m, to show that it is wrong here.
+    Leaving a rule out applies Adam's instead, to show that it is wrong here.
     """
-    return shape.base_width / shape.width if shape.parametrization == "mup" and "hidden_lr" in shape.without else 1.0
+    return shape.base_width / shape.width if shape.parametrization == "mup" and rule in shape.without else 1.0
 
 
 def _hidden_matrices(shape: Shape) -> dict[str, tuple[tuple[int, ...], int]]:
@@ -92,6 +92,8 @@ def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
     if shape.scale_residual_init and name.endswith(("out.weight", "down.weight")):
         # Under CompleteP the branch scale does this job, so the init stays that of the base depth.
         std /= math.sqrt(2 * (shape.base_depth or shape.depth))
-    if muon:  # lr x weight decay falls as 1 / width (arXiv 2512.05620)
-        return Rule(std, lr=_muon_lr(shape), weight_decay=1 / _m(shape, "hidden_decay"), eps=eps)
+    if muon:  # as under Adam, lr x weight decay is the same at every width
+        return Rule(
+            std, lr=_muon_factor(shape, "hidden_lr"), weight_decay=1 / _muon_factor(shape, "hidden_decay"), eps=eps
+        )
     return Rule(std, lr=1 / _m(shape, "hidden_lr"), weight_decay=_m(shape, "hidden_decay"), eps=eps)

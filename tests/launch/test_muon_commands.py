@@ -50,7 +50,7 @@ def test_settings_that_would_do_nothing_or_harm_are_named():
         (["optim.muon_momentum=0.9"], "no effect on adamw"),
         (["optim.adamw_lr_mult=1"], "no effect on adamw"),
         (["optim=muon", "noise.preconditioned=true"], "second moments"),
-        (["optim=muon", "optim.lr=3", "model.base_width=128"], "remove all of a weight"),
+        (["optim=muon", "optim.lr=15", "model.base_width=128", "model.without=[hidden_lr]"], "remove all of a weight"),
     ]:
         with pytest.raises(UserError, match=message):
             config_of(*words)

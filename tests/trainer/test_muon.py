@@ -56,7 +56,9 @@ def test_bf16_rounding_does_not_make_the_iteration_diverge(rank):
 def test_it_is_torchs_muon_at_torchs_settings_and_torchs_adamw_on_the_rest(nesterov):
     ours, theirs, start = weights(), weights(), weights()
     classic = [(3.4445, -4.7750, 2.0315)] * 5
-    muon = optim.Muon(ours.items(), MATRICES, nesterov=nesterov, coefficients=classic, dtype=torch.bfloat16)
+    muon = optim.Muon(
+        ours.items(), MATRICES, 0.02, 0.95, 0.1, nesterov=nesterov, coefficients=classic, dtype=torch.bfloat16
+    )
     references = [
         torch.optim.Muon([theirs[name] for name in MATRICES], lr=0.02, weight_decay=0.1, nesterov=nesterov),
         torch.optim.AdamW([theirs["table"]], 0.01, (0.9, 0.95), weight_decay=0.1),
@@ -195,12 +197,12 @@ def test_the_rules_for_width_and_depth():
         return {name: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for name in g["param_names"]}
 
     hidden, wide = "blocks.1.mlp.down.weight", groups()
-    assert wide[hidden] == pytest.approx((0.02, 0.1 / 4)) and wide["head"] == pytest.approx((0.01, 0.1))
-    assert wide["embedding"] == pytest.approx((0.06, 0.1 / 6))
+    assert wide[hidden] == pytest.approx((0.02, 0.02)) and wide["head"] == pytest.approx((0.01, 0.02))
+    assert wide["embedding"] == pytest.approx((0.06, 0.02 / 6))
     assert groups("model.tie_embeddings=true")["embedding"] == wide["head"]
     assert groups("model.depth=8", "model.base_depth=2")[hidden] == wide[hidden]
     assert groups("model.without=[hidden_lr]")[hidden][0] == 0.02 / 4
-    assert groups("model.parametrization=standard")[hidden] == (0.02, 0.1)
+    assert groups("model.parametrization=standard")[hidden] == (0.02, 0.02)
 
 
 def test_it_learns_faster_than_adamw_and_logs_update_ratios_and_the_noise_scale(tmp_path, text):

@@ -40,7 +40,7 @@ class Muon(AdamW):
         matrices: Collection[str],
         lr: float = 0.02,
         momentum: float = 0.95,
-        weight_decay: float = 0.1,
+        weight_decay: float = 0.02,
         *,
         adamw_lr_mult: float = 0.5,
         betas: tuple[float, float] = (0.9, 0.95),
