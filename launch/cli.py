@@ -122,7 +122,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, overrides = parser.parse_known_args(argv)
     if flags := [word for word in overrides if word.startswith("-")]:
-        parser.error(f"unknown option {flags[0]}; settings are written KEY=VALUE, with no dashes")
+        hint = "; a config file is -cd FOLDER -cn NAME" if flags[0].startswith("--config") else ""
+        parser.error(f"unknown option {flags[0]}; settings are written KEY=VALUE, with no dashes{hint}")
     from .commands import dispatch
 
     try:

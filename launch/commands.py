@@ -184,7 +184,8 @@ def _look(args: Namespace) -> Outcome:
 def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
     """The commands that compose no config of their own."""
     if overrides and args.command not in ("resume", "branch", "critical-batch", "eval", "sample"):
-        raise UserError(f"{args.command} takes no overrides, but got {overrides[0]}")
+        hint = "; --steps takes commas, as in 20,30" if args.command == "average" and overrides[0].isdecimal() else ""
+        raise UserError(f"{args.command} takes no overrides, but got {overrides[0]}{hint}")
     bare = next((word for word in overrides if "=" not in word), None)
     if bare and (option := {"sample": "--prompt ", "eval": "data.val="}.get(args.command)):
         raise UserError(f"cannot read {bare!r} as KEY=VALUE; did you mean {option}{shlex.quote(bare)}?")

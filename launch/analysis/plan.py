@@ -147,6 +147,7 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "hours": gpu_hours / launch.ranks,
         "gpu_hours": gpu_hours,
         "hidden_lr": config._hidden_lr,
+        "optimizer_share": orthogonalizing / flops,
         "optimizer": describe_optimizer(config),
         "schedule": config.schedule.kind,
         "warnings": hazards(config, card.has_bf16),
@@ -186,7 +187,8 @@ def describe_plan(found: dict[str, Any]) -> str:
         + (f" and {found['padding']:.0%} padding" if found["padding"] >= 0.005 else ""),
         f"Batch       each GPU takes {found['step'][0]}",
         f"Step        {found['step'][1]}",
-        f"Optimizer   {found['optimizer']}",
+        f"Optimizer   {found['optimizer']}"
+        + (f"; orthogonalizing adds {share:.1%} to the FLOPs" if (share := found["optimizer_share"]) else ""),
         *_traffic_line(found),
         f"Checkpoint  {_gb(found['checkpoint_bytes'])}",
         "",

@@ -109,8 +109,6 @@ def expand(request: Request) -> list[Request]:
 
 def _composed(request: Request) -> DictConfig:
     overrides = [str(_parse(override).input_line) for override in request.overrides]
-    if "optim.algorithm=muon" in overrides and "optim" not in request.keys() and not request.config_name:  # noqa: SIM118
-        overrides.insert(0, "optim=muon")  # with its learning rate
     primary = _CONF
     if request.config_dir is not None or request.config_name is not None:
         own = Path(request.config_dir or ".").absolute()
@@ -119,7 +117,17 @@ def _composed(request: Request) -> DictConfig:
         primary, other = (own, _CONF) if request.config_name else (_CONF, own)
         overrides.append(f"hydra.searchpath=[{quoted(f'file://{other}')}]")
     with hydra.initialize_config_dir(str(primary), version_base="1.3"):
-        return hydra.compose(request.config_name or "config", overrides)
+        name = request.config_name or "config"
+        composed = hydra.compose(name, overrides)
+        if _names_muon(composed) and "optim" not in request.keys():  # noqa: SIM118
+            chosen = hydra.compose(name, overrides, return_hydra_config=True).hydra.runtime.choices
+            if chosen.get("optim") == "adamw":  # Muon's own defaults belong beneath the user's keys
+                return hydra.compose(name, ["optim=muon", *overrides])
+        return composed
+
+
+def _names_muon(composed: DictConfig) -> bool:
+    return bool(OmegaConf.select(composed, "optim.algorithm", throw_on_resolution_failure=False) == "muon")
 
 
 def _typed_groups(request: Request, groups: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
@@ -179,7 +187,7 @@ def compose(request: Request) -> Values:
     try:
         composed = _composed(request)
         if request.config_name:  # a user's own file need name only what it changes
-            OmegaConf.set_struct(base := _composed(Request()), False)
+            OmegaConf.set_struct(base := _composed(Request(("optim=muon",) * _names_muon(composed))), False)
             composed = OmegaConf.merge(base, composed)  # type: ignore[assignment]
             for _, key, value in _typed_groups(request, ("launch",)):  # where it runs is the command's to say
                 OmegaConf.update(composed, key, value)

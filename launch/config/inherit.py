@@ -64,14 +64,17 @@ def _of_model(name: str, seq_len: int, muon: bool) -> tuple[dict[str, Any], dict
 def inherit(values: Values, request: Request) -> None:
     """Change `values` to the source's. What the user set to something else is refused, or else kept."""
     name, flat = str(values["model"]["init_from"]), flatten(values)
-    path, muon = Path(name).expanduser().absolute(), flat.get("optim.algorithm") == "muon"
-    if Checkpoint(path).exists and RunFolder(path.parent.parent).holds_run:
-        fixed, suggested = _of_run(RunFolder(path.parent.parent), path, muon)
-    elif RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run:
-        fixed, suggested = _of_run(find_run(name), None, muon)
+    path, own = Path(name).expanduser().absolute(), _own_keys(values, request) - {_KEY}
+    muon, checkpoint = flat.get("optim.algorithm") == "muon", path if Checkpoint(path).exists else None
+    if checkpoint and RunFolder(path.parent.parent).holds_run:
+        run: RunFolder | None = RunFolder(path.parent.parent)
     else:
-        fixed, suggested = _of_model(name, flat["model.seq_len"], muon)
-    own = _own_keys(values, request) - {_KEY}
+        run = find_run(name) if RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run else None
+    if run and run.config().optim._is_muon and not own & {"optim", "optim.algorithm"}:
+        fixed, suggested = _of_run(run, checkpoint, muon=True)
+        suggested |= {"optim.algorithm": "muon", "optim.weight_decay": run.config().optim.weight_decay}
+    else:
+        fixed, suggested = _of_run(run, checkpoint, muon) if run else _of_model(name, flat["model.seq_len"], muon)
     if "data.tokenizer" not in fixed and "data.tokenizer" not in own:
         raise UserError(f"{_KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
     _take(values, name, own, fixed, suggested)
@@ -116,8 +119,8 @@ def _inherit_branch(values: Values, request: Request) -> None:
 def _own_keys(values: Values, request: Request) -> set[str]:
     """Those that the user set, by an override, a group or a file."""
     flat, defaults = flatten(values), flatten(compose(Request()))
-    if flat.get("optim.algorithm") == "muon":  # its learning rate is a default too
-        defaults["optim.lr"] = compose(Request(("optim=muon",)))["optim"]["lr"]
+    if flat.get("optim.algorithm") == "muon":  # which has defaults of its own
+        defaults = flatten(compose(Request(("optim=muon",)))) | {"optim.algorithm": defaults["optim.algorithm"]}
     sizes = {"model.width", "model.depth"} if "model" in request.keys() else set()  # noqa: SIM118
     return request.keys() | sizes | {key for key in flat if flat[key] != defaults.get(key)}
 

@@ -99,6 +99,9 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
 def _require_phases_in_order(config: Config) -> None:
     total = config.train.steps * config.batch_tokens
     starts = [when * total if when < 1 else when for when, _ in config.data.phases or ()]
+    for when, _ in config.data.phases or ():
+        if 1 <= when < min(100, config.batch_tokens):
+            raise UserError(f"data.phases: {when:g} would be read as so many tokens; write {when:g}% as {when / 100:g}")
     if any(a >= b for a, b in pairwise([*starts, total])):
         raise UserError(
             "data.phases is [[WHEN,WEIGHTS],...] with each WHEN later than the last: a share of the run "

@@ -110,6 +110,9 @@ class _Pen:
         """Each event at the last finite value up to it. `customdata` is its place among the run's events."""
         (name, symbol, colour), (rows, values) = _MARKS[kind], self.series.column(key)
         found = [(index, self.series.row_of(e)) for index, e in enumerate(self.series.events) if e["kind"] == kind]
+        if kind == "mixture":  # one that a rewind or an extension undid would look as if it still held
+            held = standing([self.series.events[index] for index, _ in found], self.series.events)
+            found = [(index, row) for index, row in found if self.series.events[index] in held]
         places = {index: row for index, row in found if row is not None and self._inside[row] and len(rows)}
         at = np.array(list(places.values()), int)
         y = values[np.maximum(0, np.searchsorted(rows, at, "right") - 1)]

@@ -20,7 +20,9 @@ def verdict(run: dict[str, Any], series: Series, config: Config, studies: Iterab
     found = run.get("verdict") or judge(history, config, history.folder.summary() | run)
     details = list(found["details"])
     if lost := int(series.abandoned.sum()):
-        details.append(f"{lost / series.count:.0%} of the logged steps were abandoned at a rewind or a restart.")
+        details.append(
+            f"{lost / series.count:.0%} of the logged steps were abandoned at a rewind, a restart or an extension."
+        )
     if found["tone"] != "bad" and (note := batch_note(history, config, studies)) and note[1] not in details:
         details.append(note[1])
     return found | {"details": details}

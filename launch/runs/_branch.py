@@ -82,6 +82,13 @@ def _corpus(config: Config, parent: RunFolder, progress: Progress) -> tuple[Corp
     return _phases.continued(corpus, config, trained, theirs, order, progress.cursor, reshuffle), False
 
 
+def _phases_begun(parent: RunFolder, progress: Progress) -> list[Any] | None:
+    """A cooldown stays on the mixture in force. Later phases would move into it, as shares of a shorter run."""
+    config = parent.config()
+    begun = [phase.number for phase in parent.corpus().phases if phase.first <= progress.tokens // config.model.seq_len]
+    return list(config.data.phases or ())[: max(begun, default=0)] or None
+
+
 def _curve(parent: RunFolder, step: int) -> list[Row]:
     """Every validation, and an even share of the other rows."""
     earlier = lineage.curve if (lineage := lineage_of(parent.path)) else []
@@ -106,7 +113,10 @@ def _warn_of_a_jump(saved: Config, before: Recovery, config: Config, after: Reco
         return ramp.learning_rate(one, recovery, progress.position(one) + 1, progress.sizes(one).at(progress.step + 1))
 
     if (new := rate(config, after)) > 2 * (old := rate(saved, before)) and not config.schedule.rewarmup:
-        say(f"warning: the learning rate jumps from {old:.3g} to {new:.3g}. schedule.warmup=100 smooths that.")
+        steps = min(100, math.ceil((config.train.steps - progress.position(config)) / 10))
+        say(f"warning: the learning rate jumps from {old:.3g} to {new:.3g}. schedule.warmup={steps} smooths that.")
+    if config.schedule.rewarmup and config.schedule.rewarmup[1] > config.train.steps:
+        say("warning: the warm-up is longer than the branch, which never reaches its schedule's learning rate.")
 
 
 def branch(
@@ -122,6 +132,8 @@ def branch(
         assert source
         progress = source.progress()
         saved, inherited = _branch.as_it_stood(parent.config(), parent.recovery(), parent.events.rows(), step)
+        if cooldown and saved.data.phases and not asked.keys() & {"data.phases", "data.weights", "data.train"}:
+            asked["data.phases"] = _phases_begun(parent, progress)
         config = _branch.branched(
             saved, progress, asked, bool(cooldown), None if cooldown is True else cooldown or None
         )

@@ -111,6 +111,8 @@ def describe_clean(result: dict[str, Any]) -> str:
     if not result["items"]:
         return "There is nothing to remove."
     lines = [f"{_size(item['bytes']):>9}  {item['kind']}: {item['name']}" for item in result["items"]]
+    caches = sorted({str(Path(item["path"]).parent) for item in result["items"] if item["kind"] == "unused tokens"})
+    lines += [f"Those tokens are in {' and '.join(caches)}, which your other folders may share."] if caches else []
     total = _size(result["bytes"])
     last = f"Removed {total}." if result["removed"] else f"Nothing was removed. Add --remove to free {total}."
     return printable("\n".join([*lines, last]))

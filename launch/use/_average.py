@@ -44,6 +44,10 @@ def _parts(name: str, steps: list[int] | None, last: int) -> list[_Part]:
     trained = [step for step in found if step]
     if not steps and not trained:
         raise UserError(f"{run.path} has no checkpoint after step 0 yet")
+    if not steps and len(trained) < last:
+        say(f"warning: {run.path.name} has only {len(trained)} of the {last} checkpoints wanted")
+    for step in (step for step in steps or () if found[step].parent.name == "finished"):
+        say(f"Taking the model that finished at step {step:,}, before the run was extended.")
     return [_Part(run, found[step]) for step in steps or trained[-last:]]
 
 

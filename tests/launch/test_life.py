@@ -296,3 +296,32 @@ def test_clean_lists_and_removes_only_what_nothing_needs(tmp_path, text, loud, h
     assert not widthwise(*words)[0]["items"] and all(
         Path(one.corpus().train.folder).exists() for one in (folder, elsewhere)
     )
+
+
+@pytest.fixture
+def phased(tmp_path, text):
+    (other := tmp_path / "other.txt").write_text(text.read_text().upper())
+    words = ("data.weights=[1,1]", "data.phases=[[0.25,[1,3]],[0.8,[0,1]]]", "schedule=wsd")
+    return train_here(tmp_path / "parent", f"[{text},{other}]", *KEPT, *words).folder
+
+
+def test_a_cooldown_stays_on_the_mixture_in_force(phased, tmp_path, here):
+    here.kind = Reading
+    for step, sources in ((20, 2), (32, 1)):  # the last phase begins after step 32
+        widthwise("branch", phased.path, "--step", step, "--cooldown", f"run.dir={tmp_path / str(step)}")
+        assert len({name for name, _ in read(RunFolder(tmp_path / str(step)))}) == sources
+
+
+def test_the_charts_of_an_extended_run_mark_only_the_mixtures_that_stand(phased, tmp_path, here):
+    widthwise("resume", phased.path, "train.steps=50")
+    assert [event["step"] for event in events(phased, "mixture")] == [11, 33, 41]
+    traces = Library(tmp_path).run("parent")["charts"][0]["figure"]["data"]
+    assert [list(trace["x"]) for trace in traces if trace.get("name") == "new mixture"] == [[11, 41]]
+
+
+def test_a_percentage_as_a_phase_and_a_warm_up_past_the_end_are_named(phased, text, here):
+    words = tiny(f"data.train={text}", "data.phases=[[80,[1]]]")
+    assert "write 80% as 0.8" in widthwise("train", *words, expect=2)[0]["error"]
+    here.kind = None
+    assert "schedule.warmup=2 smooths" in widthwise("branch", phased.path, "train.steps=60")[1]
+    assert "longer than the branch" in widthwise("branch", phased.path, "train.steps=60", "schedule.warmup=100")[1]

@@ -5,6 +5,8 @@ import shlex
 import pytest
 
 from support import column, config_of, identical, stored, tiny, train_here, widthwise
+from widthwise.launch.config.compose import Request
+from widthwise.launch.config.resolve import requested
 from widthwise.launch.config.warnings import hazards
 from widthwise.trainer.errors import UserError
 from widthwise.trainer.tracking.folder import RunFolder
@@ -41,7 +43,17 @@ def test_changing_the_optimizer_is_refused_with_a_way_that_works(runs, text, hav
 
 def test_a_muon_run_is_continued_at_its_own_learning_rate(runs):
     assert config_of("optim=muon", f"model.init_from={runs['muon'].path}").optim.lr == pytest.approx(0.001)
+    inherited = config_of(f"model.init_from={runs['muon'].path}").optim
+    assert inherited == config_of("optim=muon", f"model.init_from={runs['muon'].path}").optim
     assert config_of("optim=muon", f"train.branch_from={runs['muon'].checkpoint(10)}").optim.lr == 0.01
+
+
+@pytest.mark.parametrize("head", ["", "defaults: [config, _self_]\n"])
+def test_a_config_file_that_names_muon_gets_its_defaults_beneath_its_own_keys(tmp_path, head):
+    for own, expected in (("", (0.02, 0.02)), (", lr: 0.003, weight_decay: 0.1", (0.003, 0.1))):
+        (tmp_path / "my.yaml").write_text(f"{head}optim: {{algorithm: muon{own}}}\n")
+        optim = requested(Request((), str(tmp_path), "my")).optim
+        assert (optim.lr, optim.weight_decay) == expected
 
 
 def test_settings_that_would_do_nothing_or_harm_are_named():
@@ -73,17 +85,23 @@ def test_plan_counts_what_a_checkpoint_holds(runs):
         assert planned["state_bytes"] == pytest.approx(sum(planned["ledger"].values()) * planned["parameters"])
 
 
-def test_sweep_tunes_the_adamw_part_as_a_knob(tmp_path, text):
+def test_sweep_tunes_the_adamw_part_as_a_knob(tmp_path, text, in_process):
     words = tiny(f"data.train={text}", f"run.root={tmp_path}", "train.steps=30", "model.depth=1")
-    words += ("sweep.points=3", "sweep.widen=0", "sweep.knobs=[adamw_lr]", "sweep.knob_trials=2")
+    words += ("sweep.points=3", "sweep.widen=0", "sweep.knobs=[adamw_lr]", "sweep.knob_trials=2", "sweep.parallel=1")
     assert "optim=muon" in widthwise("sweep", *words, expect=2)[0]["error"]
     widthwise("sweep", *words, "optim=muon", f"sweep.dir={tmp_path / 'sweep'}")
     tried = [RunFolder(path).config().optim for path in (tmp_path / "sweep").glob("*lr-*")]
     assert {one.algorithm for one in tried} == {"muon"} and len({one.adamw_lr_mult for one in tried}) == 3
 
 
-def test_ablate_takes_muon_away_at_adamws_own_learning_rate(tmp_path, text):
-    words = tiny(f"data.train={text}", f"ablate.dir={tmp_path}", "model.depth=1", "ablate.levers=[adamw,sgd]")
+def test_ablate_takes_muon_away_at_adamws_own_learning_rate(tmp_path, text, in_process):
+    words = tiny(
+        f"data.train={text}",
+        f"ablate.dir={tmp_path}",
+        "model.depth=1",
+        "ablate.levers=[adamw,sgd]",
+        "ablate.parallel=1",
+    )
     assert "optim=muon" in widthwise("ablate", *words, expect=2)[0]["error"]
     variants = widthwise("ablate", *words, "optim=muon", "optim.adamw_lr_mult=0.4")[0]["variants"]
     assert [one["status"] for one in variants] == ["finished"] * 3

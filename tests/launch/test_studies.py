@@ -11,7 +11,7 @@ from support import CLI, config_of, model_of, tiny, train_here, wait_for, widthw
 from widthwise.launch.config.compose import Request, compose
 from widthwise.launch.config.resolve import requested
 from widthwise.launch.config.sections import SweepConfig
-from widthwise.launch.studies import knobs
+from widthwise.launch.studies import _horizons, knobs
 from widthwise.launch.studies.ablate import AblateConfig, ablate, describe_ablation, run_ablation
 from widthwise.launch.studies.coordinates import coordinate_check, describe_check
 from widthwise.launch.studies.proxy import corrections, derive_proxy
@@ -94,18 +94,74 @@ def test_a_proxy_for_1b_keeps_the_heads_and_states_its_corrections():
     assert (proxy.model.heads, proxy.model.kv_heads, proxy.model.mlp_width, proxy.model.depth) == (2, 1, 768, 16)
     tokens = proxy.train.steps * proxy.batch_tokens
     assert tokens == pytest.approx(20 * proxy.model.parameters, rel=0.01) and proxy.train.steps >= 1000
-    expected = [(512 / proxy.train.batch_size) ** 0.5, (2e10 / tokens) ** -0.32]
-    assert [correction.factor for correction in corrections(proxy, target)] == pytest.approx(expected, rel=1e-3)
+    assert proxy.batch_tokens == pytest.approx(0.58 * tokens**0.571, rel=0.05)  # the best batch, by Step Law
+    asked = parse(SweepConfig, compose(request.plus("sweep.batch_exponent=0.4", "sweep.tokens_exponent=-0.1"))["sweep"])
+    expected = [(512 / proxy.train.batch_size) ** 0.4, (2e10 / tokens) ** -0.1]
+    assert [correction.factor for correction in corrections(proxy, target, asked)] == pytest.approx(expected, rel=1e-3)
+
+
+def test_standard_parametrization_is_corrected_by_the_width_and_muon_is_not():
+    for optim, factors in (("adamw", [1 / 4]), ("muon", [])):
+        request = Request(("model.width=256", "model.parametrization=standard", f"optim={optim}"))
+        proxy = derive_proxy(target := requested(request), parse(SweepConfig, compose(request)["sweep"]))
+        assert [correction.factor for correction in corrections(proxy, target)] == factors
+
+
+def test_a_proxys_ramp_keeps_its_share_of_the_run_and_its_multiple_of_the_batch():
+    words = ("train.steps=10000", "train.batch_size=64", "sweep.steps=500", "sweep.batch_size=8")
+    request = Request((*words, "ramp.schedule=[[20480000,128]]"))  # after a quarter of the tokens
+    settings = parse(SweepConfig, compose(request)["sweep"])
+    proxy = derive_proxy(requested(request), settings)
+    assert proxy.ramp.schedule == ((pytest.approx(500 * proxy.batch_tokens / 4), 16),)
+    following = requested(Request((*words, "ramp.follow=true", "ramp.max_batch_size=256")))
+    assert derive_proxy(following, settings).ramp.max_batch_size == 32
+
+
+def test_transfer_tries_the_sweeps_advice_on_longer_runs(tmp_path, text, in_process):
+    short = (f"data.train={text}", "model.depth=1", "eval.tokens=256", "model.width=16", "schedule.warmup=0")
+    words = ("transfer.widths=[16]", "transfer.depths=[]", "transfer.parallel=1", "transfer.points=3", "optim.lr=0.03")
+    words += (
+        "train.steps=8",
+        "transfer.targets=[[4,2]]",
+        "transfer.decay_exponents=[1]",
+        f"transfer.dir={tmp_path / 't'}",
+    )
+    result = transfer(Request(tiny(*short, *words)))
+    (proxy,), (longer,) = (members.values() for members in result["families"].values())
+    request = Request(tiny(*short, "train.steps=16", "train.batch_size=16", "sweep.steps=8", "sweep.batch_size=8"))
+    advised = corrections(
+        derive_proxy(requested(request), parse(SweepConfig, compose(request)["sweep"])), requested(request)
+    )
+    assert longer["advised_lr"] == pytest.approx(proxy["best_lr"] * advised[0].factor * advised[1].factor)
+    same = ("train.steps=16", "train.batch_size=16", f"optim.lr={longer['advised_lr']!r}", "optim.weight_decay=0.05")
+    assert (
+        longer["loss_at_proxy_lr"] == train_here(tmp_path / "one", text, *short[1:], *same).folder.summary()["val_loss"]
+    )
+    assert "4x tokens, 2x batch" in describe_transfer(result)
+
+
+def test_exponents_are_fitted_only_where_the_targets_tell_them_apart():
+    def fitted(*ratios):
+        members = [{"tokens": d, "batch": b, "best_lr": 0.01 * d**-0.3 * b**0.6, "bracketed": True} for d, b in ratios]
+        return _horizons.fitted_exponents(dict(enumerate(members)), 0.01)
+
+    assert fitted((30, 1), (30, 4)) == {"sweep.tokens_exponent": -0.3, "sweep.batch_exponent": 0.6}
+    assert fitted((8, 1)) == {"sweep.tokens_exponent": -0.3} and fitted((30, 4)) == fitted() == {}
 
 
 def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in_process):
     options = ("model.width=64", "model.depth=4", "train.steps=16", "sweep.width=16", "sweep.depth=1", "sweep.steps=8")
-    options += (f"sweep.knobs=[{','.join(knobs.KEYS)}]", "sweep.knob_trials=4", "sweep.seeds=2", "sweep.parallel=1")
-    options += ("sweep.lrs=[0.01,0.04]", "sweep.widen=2", f"data.train={text}", f"sweep.dir={tmp_path}")
-    result = sweep(Request(tiny(*options)))
-    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.32) and "tokens^-0.32" in describe_sweep(
-        result
+    options += (
+        f"sweep.knobs=[{','.join(key for key in knobs.KEYS if key != 'adamw_lr')}]",
+        "sweep.knob_trials=4",
+        "sweep.seeds=2",
+        "sweep.parallel=1",
     )
+    options += ("sweep.lrs=[0.01,0.04]", "sweep.widen=2", f"data.train={text}", f"sweep.dir={tmp_path}")
+    options += ("sweep.tokens_exponent=-0.3",)
+    result = sweep(Request(tiny(*options)))
+    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.3) and "tokens^-0.3" in describe_sweep(result)
+    assert result["target_hidden_lr"] == result["target_lr"] / 2 and "hidden matrices get" in describe_sweep(result)
     target = requested(Request((), str(tmp_path), "target"))
     assert (target.optim.lr, target.model.width, target.model.base_depth) == (result["target_lr"], 64, 1)
     assert target.optim.weight_decay == result["knobs"].get("optim.weight_decay", 0.1)

@@ -57,6 +57,10 @@ class Muon(AdamW):
         given, splits, factors = checks.by_name(named_parameters), splits or {}, dict(factors or {})
         named = checks.known(matrices, given, "matrices")
         checks.known(splits.keys(), named, "splits")
+        if not named:
+            raise OptimizerError("matrices is empty, which would leave every parameter to AdamW")
+        if not coefficients or not all(isinstance(step, Sequence) and len(step) == 3 for step in coefficients):
+            raise HyperparameterError("coefficients holds a triple for each step, as in [(a, b, c)] * 5")
         if not 0 <= momentum < 1:
             raise HyperparameterError(f"momentum must be in [0, 1), not {momentum}")
         self._pieces = {
@@ -193,6 +197,8 @@ def _pieces(name: str, matrix: Tensor, splits: Sequence[int] | None) -> list[Pie
     if matrix.ndim != 2 or not matrix.numel():
         raise OptimizerError(f"{name}: Muon trains matrices, and this has the shape {list(matrix.shape)}")
     splits = (len(matrix),) if splits is None else splits
-    if sum(splits) != len(matrix) or min(splits) < 1:
-        raise OptimizerError(f"{name}: splits must be positive and add up to its {len(matrix)} rows, not {splits}")
+    if not isinstance(splits, Sequence) or sum(splits) != len(matrix) or min(splits) < 1:
+        raise OptimizerError(
+            f"{name}: splits must list positive counts that add up to its {len(matrix)} rows, not {splits}"
+        )
     return list(pieces_of(name, splits, matrix.shape[1]))
