@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .shape import MupRule, Shape
 
-_USUAL_MUON_RATE = 0.04  # the best rates that were measured, in short runs, lie from 0.02 to 0.05
+_USUAL_MUON_RATE = 0.04  # the best rates that were measured, in short runs, lie from 0.02 to 0.1
 _MUON_EMBEDDING_LR = 6.0  # to keep up with Muon's matrices, the embedding needs a higher rate than the head can take
 
 

@@ -11,7 +11,7 @@ from ..config.sections import SweepConfig
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
 _TESTED_TOKENS, _TESTED_BATCH = 30, 4
-_EXPONENTS = {"adamw": (-0.2, 0.55), "muon": (-0.2, 0.55)}  # of the best learning rate, in tokens and in batch
+_EXPONENTS = {"adamw": (-0.23, 0.6), "muon": (-0.2, 0.55)}  # of the best learning rate, in tokens and in batch
 
 
 @dataclass(frozen=True)
