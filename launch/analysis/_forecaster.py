@@ -178,7 +178,8 @@ class Forecaster:
                 f"It has {tokens / parameters:.3g} tokens per parameter, and the runs have {ratios.min():.3g} to "
                 f"{ratios.max():.3g}. Add a small run with as many."
             )
-        if np.abs(self.errors).mean() > _LOOSE_FIT:
+        held_out = np.abs(self._backtest.errors).mean() if self._backtest else 0
+        if np.abs(self.errors).mean() > _LOOSE_FIT or held_out > 2 * _LOOSE_FIT:
             found.append(
                 "The runs follow the law only loosely, so the interval may be too narrow. Leave out any that were "
                 "too short to train properly, or had another recipe."

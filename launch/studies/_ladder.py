@@ -18,7 +18,7 @@ from ._rungs import Plan, going_on, plan_ladder
 from .trials import Study, Trial, open_study
 
 Result = dict[str, Any]
-_MANY_EPOCHS = 4  # up to here, repeated text is nearly as good as new (arXiv 2305.16264)
+_MANY_EPOCHS = 4  # up to here, repeated text is nearly as good as new
 
 
 def ladder(request: Request) -> Result:

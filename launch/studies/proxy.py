@@ -60,7 +60,7 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
 
 
 def _suited_batch(tokens: float) -> float:
-    """The best batch, in tokens, for a run so long, as Step Law fitted it (arXiv 2503.04715)."""
+    """The best batch, in tokens, for a run so long, by Step Law's published fit."""
     return float(0.58 * tokens**0.571)
 
 

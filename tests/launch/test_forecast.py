@@ -71,6 +71,11 @@ def test_it_says_how_far_it_reaches(tmp_path):
     assert "the compute of the largest run" in far["cautions"][0] and "tokens per parameter" in far["cautions"][1]
 
 
+def test_a_largest_size_that_leaves_the_law_is_warned_of(tmp_path):
+    bent = table(tmp_path, law=lambda n, d: true_loss(n, d) * (1 + 0.05 * (n > 2e8)))
+    assert "only loosely" in " ".join(forecast(bent)["cautions"])
+
+
 @pytest.mark.parametrize("tokens", [lambda n: 20 * n, lambda n: 3e10])
 def test_runs_on_one_line_forecast_along_it_and_nowhere_else(tmp_path, tokens):
     path = table(tmp_path, [(n, tokens(n)) for n in (2e7, 5e7, 1.2e8, 3e8, 7e8)])

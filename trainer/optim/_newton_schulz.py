@@ -8,7 +8,7 @@ from torch import Tensor
 
 Coefficients = Sequence[tuple[float, float, float]]
 
-# Polar Express (arXiv 2505.16932). A step takes each singular value s to a s + b s^3 + c s^5.
+# The Polar Express coefficients. A step takes each singular value s to a s + b s^3 + c s^5.
 # Together they take [0.001, 1] to [0.84, 1.15].
 POLAR_EXPRESS = (
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
