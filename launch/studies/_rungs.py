@@ -15,7 +15,7 @@ from .proxy import _resized, corrections
 from .rates import at_rate
 
 _SIZES = 4
-_LENGTHS = (0.5, 1.0, 2.0)  # times the target's tokens per parameter
+_LONG_ENOUGH = 20  # tokens per parameter; in far shorter runs the size hardly matters, so its effect cannot be fitted
 _LARGEST = 0.08  # of the target's parameters; the ladder then costs about 2% of the target
 _LEAST_DEPTH = 2
 _BATCH_EXPONENT = 0.5  # the best batch size grows about as this power of the tokens
@@ -84,7 +84,8 @@ def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> 
 
 def plan_ladder(target: Config, settings: _LadderConfig) -> Plan:
     own = target.train.steps * target.batch_tokens / target.model.parameters
-    ratios = sorted(set(settings.tokens_per_parameter or [own * times for times in _LENGTHS]))
+    usual = [own / 2, own, 2 * own] if 2 * own >= _LONG_ENOUGH else [own, math.sqrt(own * _LONG_ENOUGH), _LONG_ENOUGH]
+    ratios = sorted(set(settings.tokens_per_parameter or usual))
     plan = Plan([], [{} for _ in range(len(ratios) + 1)])
     for width, depth in sorted(set(settings.shapes or _shapes(target.model))):
         runs = list({run.train.steps: run for run in _whole_runs(target, width, depth, ratios)}.values())
