@@ -11,7 +11,7 @@ from ..config.sections import SweepConfig
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
 _TESTED_TOKENS, _TESTED_BATCH = 30, 4
-_EXPONENTS = {"adamw": (-0.23, 0.6), "muon": (-0.2, 0.55)}  # of the best learning rate, in tokens and in batch
+_EXPONENTS = (-0.23, 0.6)  # of the best learning rate, in tokens and in batch
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def corrections(proxy: Config, target: Config, sweep: SweepConfig | None = None)
     tokens = batch * target.train.steps / proxy.train.steps
     follows_width = target.model.parametrization == "standard" and not target.optim._is_muon
     width = target.model.width / proxy.model.width if follows_width else 1.0
-    of_tokens, of_batch = _EXPONENTS["muon" if target.optim._is_muon else "adamw"]
+    of_tokens, of_batch = _EXPONENTS
     if sweep and sweep.tokens_exponent is not None:
         of_tokens = sweep.tokens_exponent
     if sweep and sweep.batch_exponent is not None:
