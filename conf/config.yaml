@@ -208,7 +208,7 @@ bench:
 
 sweep:
   dir: null                   # default: a folder under run.root, named by the settings
-  width: null                 # the proxy model's width; default: a quarter of the target's, from 64 to 256
+  width: null                 # the proxy model's width; default: a quarter of the target's, from 64 (Muon: 128) to 256
   depth: null                 # set it for a shallower proxy, using CompleteP
   steps: null                 # default: the target's, or 20 tokens per parameter if the target is long
   batch_size: null            # default: the target's, or a smaller one that suits the proxy's tokens

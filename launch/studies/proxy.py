@@ -10,8 +10,9 @@ from ..config.sections import SweepConfig
 
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
+_NARROWEST, _NARROWEST_FOR_MUON = 64, 128  # under the second, Muon's best learning rate is higher
 _TESTED_TOKENS, _TESTED_BATCH = 30, 4
-_EXPONENTS = (-0.23, 0.6)  # of the best learning rate, in tokens and in batch
+_EXPONENTS = (-0.3, 0.7)  # of the best learning rate, in tokens and in batch
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
     if "adamw_lr" in sweep.knobs and not target.optim._is_muon:
         raise UserError("the knob adamw_lr is for optim=muon; under AdamW, that learning rate is optim.lr itself")
     shape, unit = target.model, target.model.width_step
-    usual = min(shape.width, max(2 * shape.head_dim, 64, min(256, shape.width // 4)))
+    narrowest = _NARROWEST_FOR_MUON if target.optim._is_muon else _NARROWEST
+    usual = min(shape.width, max(2 * shape.head_dim, narrowest, min(256, shape.width // 4)))
     width, depth = sweep.width or math.ceil(usual / unit) * unit, sweep.depth or shape.depth
     if width % unit:
         raise UserError(
@@ -103,10 +105,15 @@ def corrections(proxy: Config, target: Config, sweep: SweepConfig | None = None)
 
 
 def _beyond_evidence(proxy: Config, target: Config) -> list[str]:
-    batch = target.train.batch_size / proxy.train.batch_size
-    if batch * target.train.steps / proxy.train.steps <= 2 * _TESTED_TOKENS and batch <= 2 * _TESTED_BATCH:
-        return []
-    return [
-        f"The corrections were tested up to {_TESTED_TOKENS}x the proxy's tokens and {_TESTED_BATCH}x its batch, and "
-        "this target lies well beyond. A longer proxy (sweep.steps, sweep.batch_size) is surer."
-    ]
+    batch, found = target.train.batch_size / proxy.train.batch_size, []
+    if batch * target.train.steps / proxy.train.steps > 2 * _TESTED_TOKENS or batch > 2 * _TESTED_BATCH:
+        found.append(
+            f"The corrections were tested up to {_TESTED_TOKENS}x the proxy's tokens and {_TESTED_BATCH}x its batch, "
+            "and this target lies well beyond. A longer proxy (sweep.steps, sweep.batch_size) is surer."
+        )
+    if target.optim._is_muon and proxy.model.width < min(_NARROWEST_FOR_MUON, target.model.width):
+        found.append(
+            f"So narrow a proxy has overstated Muon's best learning rate by 1.5x. "
+            f"Use sweep.width={_NARROWEST_FOR_MUON} or more."
+        )
+    return found

@@ -85,6 +85,12 @@ def test_plan_counts_what_a_checkpoint_holds(runs):
         assert planned["state_bytes"] == pytest.approx(sum(planned["ledger"].values()) * planned["parameters"])
 
 
+def test_a_proxy_is_wide_enough_for_muon_or_warned_of():
+    words = ("sweep", "optim=muon", "model.width=256", "launch.dry_run=true")
+    usual, narrow = widthwise(*words)[0], widthwise(*words, "sweep.width=64")[0]
+    assert usual["proxy"]["width"] == 128 and not usual["cautions"] and "sweep.width=128" in narrow["cautions"][0]
+
+
 def test_sweep_tunes_the_adamw_part_as_a_knob(tmp_path, text, in_process):
     words = tiny(f"data.train={text}", f"run.root={tmp_path}", "train.steps=30", "model.depth=1")
     words += ("sweep.points=3", "sweep.widen=0", "sweep.knobs=[adamw_lr]", "sweep.knob_trials=2", "sweep.parallel=1")

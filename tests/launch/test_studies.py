@@ -158,9 +158,9 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
         "sweep.parallel=1",
     )
     options += ("sweep.lrs=[0.01,0.04]", "sweep.widen=2", f"data.train={text}", f"sweep.dir={tmp_path}")
-    options += ("sweep.tokens_exponent=-0.3",)
+    options += ("sweep.tokens_exponent=-0.2",)
     result = sweep(Request(tiny(*options)))
-    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.3) and "tokens^-0.3" in describe_sweep(result)
+    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.2) and "tokens^-0.2" in describe_sweep(result)
     assert result["target_hidden_lr"] == result["target_lr"] / 2 and "hidden matrices get" in describe_sweep(result)
     target = requested(Request((), str(tmp_path), "target"))
     assert (target.optim.lr, target.model.width, target.model.base_depth) == (result["target_lr"], 64, 1)
