@@ -39,7 +39,8 @@ def answer(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
         "cautions": forecaster.cautions(parameters, tokens),
         "best_for_budget": None,
     }
-    if not forecaster.on_a_line:
+    # Far from the runs' own lengths, the law's best size is a guess, and is given only if it is asked for.
+    if not forecaster.on_a_line and forecaster.has_seen(forecaster.law.best_tokens_per_parameter):
         size, length = forecaster.best_size(6 * parameters * tokens)
         lowest = float(forecaster.law.loss(size, length))
         result["best_for_budget"] = {"parameters": round(size), "tokens": round(length), "loss": lowest}

@@ -158,6 +158,11 @@ class Forecaster:
         parameters = math.sqrt(flops / 6 / self.law.best_tokens_per_parameter)
         return parameters, flops / 6 / parameters
 
+    def has_seen(self, tokens_per_parameter: float) -> bool:
+        """Whether the runs come within a factor of two of so long a run."""
+        ratios = self.runs.tokens / self.runs.parameters
+        return bool(ratios.min() / 2 <= tokens_per_parameter <= 2 * ratios.max())
+
     def _one_line(self) -> str:
         return f"in {self._where}, a run's size determines its tokens"
 
@@ -173,7 +178,7 @@ class Forecaster:
             found.append(
                 f"This is {compute:,.0f}x the compute of the largest run. Add a larger size before you rely on it."
             )
-        if not (self.on_a_line or ratios.min() / 2 <= tokens / parameters <= 2 * ratios.max()):
+        if not (self.on_a_line or self.has_seen(tokens / parameters)):
             found.append(
                 f"It has {tokens / parameters:.3g} tokens per parameter, and the runs have {ratios.min():.3g} to "
                 f"{ratios.max():.3g}. Add a small run with as many."
@@ -185,7 +190,7 @@ class Forecaster:
                 "too short to train properly, or had another recipe."
             )
         if not self._backtest:
-            found.append("The runs are too few to hold any out, so the interval's width is assumed. Add a fourth size.")
+            found.append("The runs are too few to hold any out, so the interval's width is assumed. Add a larger size.")
         if self.law.exponent in (EXPONENTS[0], EXPONENTS[-1]):
             found.append(
                 f"The exponent, {self.law.exponent:.2g}, is at the edge of its range: the law's form fits badly."

@@ -64,6 +64,13 @@ def test_the_best_size_for_a_budget_is_that_of_a_brute_force_search(tmp_path):
     assert forecast(table(tmp_path), "--flops", 6e20, "--parameters", 1e9)["tokens"] == 1e11
 
 
+def test_a_best_size_far_from_the_runs_is_not_volunteered(tmp_path):
+    assert forecast(table(tmp_path))["best_for_budget"]
+    path = table(tmp_path, law=lambda n, d: 1.8 + 100 / n**0.3 + 700 / d**0.3)  # best at 650 tokens per parameter
+    assert not forecast(path)["best_for_budget"]
+    assert "tokens per parameter" in " ".join(forecast(path, "--flops", 1e21)["cautions"])
+
+
 def test_it_says_how_far_it_reaches(tmp_path):
     near, far = forecast(table(tmp_path)), forecast(table(tmp_path), "--parameters", 7e10, "--tokens", 1.4e14)
     assert near["reach"] == pytest.approx({"parameters": 10, "tokens": 2.5, "compute": 25}) and not near["cautions"]
