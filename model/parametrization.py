@@ -55,7 +55,7 @@ def usual_rate(shape: Shape, muon: bool = False) -> float:
 
 
 def _muon_factor(shape: Shape, rule: MupRule) -> float:
-    """An orthogonal update changes a layer's output by as much at any width, so the right factor is 1.
+    """An orthogonal update changes a layer's output by as much at any width, so the factor is 1.
 
     Leaving a rule out applies Adam's instead, to show that it is wrong here.
     """

@@ -10,7 +10,7 @@ from ..config.sections import SweepConfig
 
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
-_NARROWEST, _NARROWEST_FOR_MUON = 64, 128  # under the second, Muon's best learning rate is higher
+_NARROWEST, _NARROWEST_FOR_MUON = 64, 128  # Muon's best learning rate drifts most under the second
 _TESTED_TOKENS, _TESTED_BATCH = 30, 4
 _EXPONENTS = (-0.3, 0.7)  # of the best learning rate, in tokens and in batch
 
@@ -111,9 +111,10 @@ def _beyond_evidence(proxy: Config, target: Config) -> list[str]:
             f"The corrections were tested up to {_TESTED_TOKENS}x the proxy's tokens and {_TESTED_BATCH}x its batch, "
             "and this target lies well beyond. A longer proxy (sweep.steps, sweep.batch_size) is surer."
         )
-    if target.optim._is_muon and proxy.model.width < min(_NARROWEST_FOR_MUON, target.model.width):
+    narrow = proxy.model.width < min(_NARROWEST_FOR_MUON, target.model.width)
+    if target.optim._is_muon and (narrow or target.model.width > 4 * proxy.model.width):
         found.append(
-            f"So narrow a proxy has overstated Muon's best learning rate by 1.5x. "
-            f"Use sweep.width={_NARROWEST_FOR_MUON} or more."
+            "Muon's best learning rate has fallen with the width: by 1.9x from 64 to 512, and 1.4x from 128. "
+            f"Err on the low side, or use sweep.width={max(_NARROWEST_FOR_MUON, 2 * proxy.model.width)} or more."
         )
     return found
