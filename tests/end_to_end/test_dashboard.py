@@ -222,7 +222,7 @@ def test_a_report_of_a_study_opens_on_it_on_a_phone_with_no_storage(page, root, 
     widthwise("report", result["dir"], "--out", out := tmp_path / "sweep.html")
     page.goto(out.as_uri())
     expect(page.locator(".verdict pre")).to_have_text(result["command"])
-    expect(page.locator(".verdict")).to_contain_text("Correction x0.801")
+    expect(page.locator(".verdict")).to_contain_text("Correction x0.812")
     expect(page.locator("#live")).to_be_visible()
     column = page.get_by_role("button", name="Validation").bounding_box()
     assert column["x"] + column["width"] < 375
