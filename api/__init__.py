@@ -9,6 +9,7 @@ from . import _released
 from ._commands import (
     FailedError,
     ablate,
+    auto,
     average,
     bench,
     branch,
@@ -46,6 +47,7 @@ __all__ = [
     "RunError",
     "UserError",
     "ablate",
+    "auto",
     "average",
     "bench",
     "branch",

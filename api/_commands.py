@@ -64,6 +64,7 @@ def _function(command: str) -> Callable[..., dict[str, Any]]:
     return call
 
 
+auto = _function("auto")
 train = _function("train")
 resume = _function("resume")
 branch = _function("branch")

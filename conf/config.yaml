@@ -179,7 +179,7 @@ launch:                       # see docs/jobs.md
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
   options: []                 # more options for sbatch, such as "--qos=high"
-  dry_run: false              # print the job script, or a sweep's or ladder's trials and cost, and do nothing
+  dry_run: false              # print the job script, or the cost of a sweep, a ladder or auto, and do nothing
 
 fp8:                          # with precision=fp8
   scaling: dynamic            # dynamic or delayed
@@ -189,7 +189,22 @@ fp8:                          # with precision=fp8
 profile:
   steps: null                 # trace this many steps after warm-up, or the steps [first,last]
 
+forecast:                     # filled in by `auto` and `ladder`; the run warns if it rises above this band
+  curve: null                 # rows of tokens, and the low, expected and high validation loss; null turns it off
+  made_for: null              # a hash of the model, data, length and schedule; any other run ignores the curve
+
 # The sections below belong to the commands of those names, and are not saved with a run.
+
+auto:                         # see docs/auto.md; `plan` takes these budgets too
+  dir: null
+  gpu_hours: null             # the budget, studies included, on plan.gpus GPUs of the type plan.card
+  flops: null                 # or in FLOPs
+  minutes: null               # or in minutes of this machine, whose speed is measured
+  parameters: null            # fixes the model's size, and leaves its width and depth to be chosen
+  epochs: 4                   # the most times that the target may read any source
+  launch: false               # train the target straight away
+  nproc: 1                    # ranks per trial
+  parallel: null
 
 plan:
   card: null                  # the GPU type: h100, a100, ...; default: this machine's, or else an 80 GB H100

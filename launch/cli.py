@@ -30,6 +30,7 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
             sub.add_argument("--config-name", "-cn", metavar="NAME", help="a config file in that folder")
         return sub
 
+    command("auto", "from a budget to a model: tune, choose the size and the length, and forecast the loss")
     train = command("train", "train a model")
     train.add_argument("--multirun", "-m", action="store_true", help="one run for each value of KEY=A,B,C")
     resume = command("resume", "continue a run from its last complete checkpoint, or a study", composes=False)
@@ -113,7 +114,7 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
     critical = command("critical-batch", "measure a run's critical batch size by branching from it", composes=False)
     critical.add_argument("run", metavar="RUN", help="a run; overrides such as critical_batch.step=200 may follow")
     command("ablate", "train with each part of the training recipe removed in turn")
-    command("plan", "say whether a run fits in GPU memory, and how long it will take")
+    command("plan", "say whether a run fits in GPU memory, and how long it will take, or what a budget buys")
     command("bench", "time the training step beside transformers' Llama")
     return parser
 

@@ -58,7 +58,7 @@ def _of_study(kind: str, result: dict[str, Any]) -> Outcome:
     if result.get("status") == "running":
         return _of_run(result | {"slurm_id": None})._replace(data=result)
     match kind:
-        case "sweep" if "run" in result:
+        case "sweep" | "auto" if "run" in result:
             return _of_run(result["run"])._replace(data=result)
         case "sweep":
             from .studies.sweep import describe_sweep
@@ -68,6 +68,10 @@ def _of_study(kind: str, result: dict[str, Any]) -> Outcome:
             from .studies._ladder import describe_ladder
 
             return Outcome(result, describe_ladder(result), not result.get("message"))
+        case "auto":
+            from .studies._auto_report import describe_auto
+
+            return Outcome(result, describe_auto(result), not result.get("message"))
         case "critical-batch":
             from .studies.critical import describe_critical
 
@@ -264,6 +268,10 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             from .studies._ladder import ladder
 
             return _of_study(args.command, ladder(request))
+        case "auto":
+            from .studies._auto import auto
+
+            return _of_study(args.command, auto(request))
         case "prepare":
             from .runs.prepare import describe_corpus, prepare_ahead
 
@@ -274,9 +282,9 @@ def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
             result = workspace(parse(WandbConfig, compose(request)["wandb"], "wandb."))
             return Outcome(result, f"The workspace is at {result['url']}")
         case "plan":
-            from .analysis.plan import describe_plan, plan
+            from .analysis._budget.first_answer import describe_plan_within, plan_within
 
-            return Outcome(result := plan(request), describe_plan(result))
+            return Outcome(result := plan_within(request), describe_plan_within(result))
         case "bench":
             from .bench.report import describe_bench
             from .bench.run import bench

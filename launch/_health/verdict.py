@@ -8,6 +8,7 @@ from ...trainer.config import Config
 from ...trainer.tracking.folder import RunFolder
 from ..stored import DAMAGE
 from ..terminal.output import _duration
+from .band import above_band, below_band
 from .history import History
 from .learning import FEWEST_STEPS, Finding, Learning
 from .waste import batch_note
@@ -88,6 +89,7 @@ def _findings(history: History, config: Config, summary: dict[str, Any], state: 
     else:
         found += [_in_a_spike(history, state), learning.rising(), learning.unstable(), learning.high_learning_rate()]
         found.append(learning.validation())
+        found.append(above_band(history, config, state == "finished"))
     return sorted(filter(None, found), key=lambda finding: finding.tone != "bad") or [_all_well(history)]
 
 
@@ -97,6 +99,7 @@ def judge(history: History, config: Config, summary: dict[str, Any], frozen: boo
     findings = _findings(history, config, summary, state, frozen)
     health, tone, headline, _ = findings[0]
     details = [summary.get("message"), *(finding.detail for finding in findings)]
+    details.append(below_band(history, config, state == "finished"))
     if (lr := peak_learning_rate(history.folder, config)) != config.optim.lr:
         details.append(f"Rewinds lowered the learning rate from optim.lr={config.optim.lr:g} to {lr:.3g}.")
     details += [f"Some text in {e['source']} is much harder than most." for e in history.standing_events("hard_data")]

@@ -54,11 +54,11 @@ def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
             raise UserError(f"{name} is neither a table nor a ladder's folder")
         return *read_runs(path, encoding), None
     saved = files.read_json(study / "study.json", STUDY_VERSION)
-    if saved["kind"] != "ladder":
+    if saved["kind"] not in ("ladder", "auto"):
         raise UserError(f"{study} is a {saved['kind']} study; a forecast needs a `widthwise ladder`, or a table")
     if not (result := saved.get("result")):
         raise UserError(f"{study} has not finished; `widthwise resume` goes on with it")
-    return runs_of(result["rungs"]), result["notes"], result["target"]
+    return runs_of(result["rungs"]), result["notes"], result.get("target")
 
 
 def forecast(

@@ -43,6 +43,13 @@ def _spread_over(launch: LaunchConfig, gpus: int) -> LaunchConfig:
     return replace(launch, device="cuda", nproc=per_node, nodes=gpus // per_node)
 
 
+def _launch_planned(launch: LaunchConfig, settings: PlanConfig) -> LaunchConfig:
+    if settings.gpus:
+        return _spread_over(launch, settings.gpus)
+    default = _GPUS_A_NODE if launch.nodes > 1 else hardware.gpu_count() or 1
+    return replace(launch, device="cuda", nproc=launch.nproc or gpus_a_node(launch) or default)
+
+
 def _mfu(settings: PlanConfig, config: Config) -> tuple[float, str]:
     """Of a step with no padding."""
     if settings.mfu and settings.run is None:
@@ -98,12 +105,7 @@ def plan(request: Request) -> dict[str, Any]:
 
 
 def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
-    card = _card(settings)
-    if settings.gpus:
-        launch = _spread_over(asked.launch, settings.gpus)
-    else:
-        default = _GPUS_A_NODE if asked.launch.nodes > 1 else hardware.gpu_count() or 1
-        launch = replace(asked.launch, device="cuda", nproc=asked.launch.nproc or gpus_a_node(asked.launch) or default)
+    card, launch = _card(settings), _launch_planned(asked.launch, settings)
     config = settled(asked, launch, card)
     shape, tokens, card_bytes = (config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30)
     mfu, mfu_source = _mfu(settings, config)

@@ -155,6 +155,20 @@ def overruled(request: Request) -> list[str]:
     return [f"{request.config_name} overrules {name}; to have it, add {' '.join(keys)}" for name, keys in lost.items()]
 
 
+def _keys_set(request: Request, values: Values) -> set[str]:
+    """The keys and groups that the user has set, by an override, a group or a config file, even to their defaults."""
+    usual = flatten(compose(Request(("optim=muon",) if values["optim"]["algorithm"] == "muon" else ())))
+    keys = request.keys() | {key for key, value in flatten(values).items() if value != usual.get(key)}
+    keys |= {key for _, key, _ in _typed_groups(request, ("model", "schedule"))}
+    if request.config_name and (path := _config_file(request)).is_file():
+        keys |= flatten(yaml.safe_load(path.read_bytes()) or {}).keys()
+    return keys
+
+
+def _config_file(request: Request) -> Path:
+    return Path(request.config_dir or ".", f"{(request.config_name or '').removesuffix('.yaml')}.yaml")
+
+
 def as_config_file(config: Config) -> str:
     """A file for --config-name that gives this config."""
     text = as_yaml({"defaults": ["config", "_self_"], **files.finite(asdict(config))})
@@ -163,7 +177,7 @@ def as_config_file(config: Config) -> str:
 
 def _saved_by_a_run(request: Request) -> Config | None:
     """If the request's config file is a run's config.yaml: that config, without what belonged to that launch."""
-    path = Path(request.config_dir or ".", f"{(request.config_name or '').removesuffix('.yaml')}.yaml")
+    path = _config_file(request)
     if not (request.config_name and path.is_file() and path.read_bytes().startswith(b"version:")):
         return None
     if "experiment" in request.keys():  # noqa: SIM118

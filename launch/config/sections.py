@@ -1,6 +1,6 @@
 """The config sections that belong to a command, and are not saved with a run. conf/config.yaml explains each key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, MinLen
@@ -68,6 +68,20 @@ class _LadderConfig:
 
 @strictly
 @dataclass(frozen=True)
+class _AutoConfig:
+    dir: Text = None
+    gpu_hours: Annotated[float, Gt(0), Le(1e9)] | None = None
+    flops: Annotated[float, Gt(0), Le(1e28)] | None = None
+    minutes: Annotated[float, Gt(0), Le(1e7)] | None = None
+    parameters: Annotated[float, Ge(1000), Le(1e13)] | None = None
+    epochs: Positive = 4.0
+    launch: bool = False
+    nproc: Count = 1
+    parallel: Count | None = None
+
+
+@strictly
+@dataclass(frozen=True)
 class CheckConfig:
     dir: Text
     widths: Annotated[tuple[Count, ...], MinLen(4)] | None
@@ -123,3 +137,4 @@ class Sections:
     critical_batch: CriticalConfig
     ablate: AblateConfig
     ladder: _LadderConfig = _LadderConfig(None, None, None, 1, None)
+    auto: _AutoConfig = field(default_factory=_AutoConfig)

@@ -14,6 +14,7 @@ from plotly.colors import qualitative
 from ...trainer.config import Config
 from ...trainer.tracking._standing import standing
 from ...trainer.tracking.lines import Row
+from .._health.band import band_rows
 from .series import Column, Series
 from .thinning import extremes, means
 
@@ -98,6 +99,17 @@ class _Pen:
         trace = self._of_rows(lineage.curve if lineage else (), key, "parent", colour, 1.2, opacity=0.45, **more)
         return trace | {"legendgroup": "parent"}
 
+    def forecast(self, config: Config) -> list[Trace]:
+        """The expected validation loss to the end of the run, and its band."""
+        rows = band_rows(self.series._folder, config)
+        low, line, high = (
+            self._of_rows(rows, f"forecast/{key}", "forecast", GREY, 1.5, legendgroup="forecast")
+            for key in ("low", "loss", "high")
+        )
+        band = high | {"x": high["x"] + low["x"][::-1], "y": high["y"] + low["y"][::-1], "showlegend": False}
+        band |= {"fill": "toself", "fillcolor": "rgba(156,163,175,0.3)", "mode": "none", "hoverinfo": "skip"}
+        return [band, line | {"line": line["line"] | {"dash": "dash"}}]
+
     def scores(self) -> list[Trace]:
         rows = sorted(standing(self.series._scores, self.series.events), key=lambda row: row["step"])
         keys = dict.fromkeys(key for row in rows for key in row if key.startswith("tasks/"))
@@ -129,8 +141,9 @@ def _chart(key: str, title: str, pen: _Pen, traces: Sequence[Trace], note: str =
     return {"id": key, "title": title, "figure": {"data": data, "layout": layout}, "note": note or "Nothing yet."}
 
 
-def _loss(pen: _Pen) -> Chart:
-    traces = [pen.parent("train/loss", BLUE, meta={"smooth": True}), pen.parent("val/loss", ORANGE, showlegend=False)]
+def _loss(pen: _Pen, config: Config) -> Chart:
+    traces = pen.forecast(config)
+    traces += [pen.parent("train/loss", BLUE, meta={"smooth": True}), pen.parent("val/loss", ORANGE, showlegend=False)]
     traces += [pen.abandoned("train/loss"), *pen.noisy("train/loss", "training", BLUE)]
     traces.append(pen.exact("val/loss", "validation", ORANGE, mode="lines+markers", marker={"size": 5}))
     for key, colour in zip(pen.series.keys("val/loss/"), qualitative.Set2 * 99, strict=False):
@@ -220,7 +233,7 @@ def of_run(series: Series, config: Config, axis: Axis = "step", span: Span = Non
     tasks = _chart("tasks", "Task scores at milestones", pen, pen.scores(), "None yet, or none on this axis.")
     tasks["figure"]["layout"]["showlegend"] = True
     return [
-        _loss(pen),
+        _loss(pen, config),
         *([tasks] if config.eval.tasks else []),
         _gradient(pen, config),
         _noise(pen),

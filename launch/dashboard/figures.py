@@ -190,6 +190,13 @@ def _ladder(result: Mapping[str, Any]) -> go.Figure:
     return figure
 
 
+def _of_auto(result: Mapping[str, Any]) -> list[go.Figure]:
+    found = [_ladder(result)] if any(rung["loss"] for rung in result["rungs"]) else []
+    if sweep := result.get("sweep"):
+        found.append(loss_against_rate({"The proxy": sweep["curves"]}))
+    return found
+
+
 def of_study(path: Path, kind: str, result: Mapping[str, Any], narrow: bool = False) -> go.Figure | None:
     """The one picture of a finished study, from what its folder holds. If `narrow`, its panels are stacked."""
     figure = _of_study(path, kind, result, {"columns": 1} if narrow else {})
@@ -204,7 +211,7 @@ def _of_study(path: Path, kind: str, result: Mapping[str, Any], layout: dict[str
         case "sweep" if result["best_lr"]:
             curves = result.get("curves") or {f"width {result['proxy']['width']}": result}
             return loss_against_rate({f"Proxy for width {result['target']['width']} (★ the winner)": curves}, **layout)
-        case "ladder" if any(rung["loss"] for rung in result["rungs"]):
+        case "ladder" | "auto" if any(rung["loss"] for rung in result["rungs"]):
             return _ladder(result)
         case "transfer":
             return loss_against_rate(result["families"], **layout)

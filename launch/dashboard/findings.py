@@ -50,6 +50,10 @@ def _ladder(result: Result) -> list[str]:
     ]
 
 
+def _auto(result: Result) -> list[str]:
+    return [*_ladder(result), *filter(None, [result.get("spent")])]
+
+
 def _slope(found: Result) -> str:
     return "not finite" if found["slope"] is None else f"{found['slope']:+.2f}"
 
@@ -100,6 +104,8 @@ def finding(saved: dict[str, Any]) -> list[str]:
             return _sweep(result)
         case "ladder":
             return _ladder(result)
+        case "auto":
+            return _auto(result)
         case "transfer":
             return _transfer(result)
         case "coord-check":
@@ -118,3 +124,9 @@ def _slopes(result: Result) -> list[list[str]]:
         for name, layer in result["layers"].items()
     ]
     return [["Slope against width", *_KINDS.values()], *rows]
+
+
+def _table(kind: str, result: Result) -> list[list[str]] | None:
+    if kind == "auto" and "choices" in result:
+        return [["Choice", "Value", "Reason"], *([*choice.values()] for choice in result["choices"])]
+    return _slopes(result) if kind == "coord-check" else None

@@ -17,7 +17,7 @@ from ..jobs import _studies
 from ..jobs.overview import overviews
 from ..stored import DAMAGE, STUDY_VERSION, walk
 from . import charts, figures
-from .findings import _slopes, finding
+from .findings import _table, finding
 from .series import Series
 from .verdict import responses, verdict
 
@@ -197,7 +197,7 @@ class Library:
         parent = result and result.get("run")
         return self._study_heading(path, saved) | {
             "figure": json.loads(figure.update_layout(template=None).to_json()) if figure else None,
-            "table": _slopes(result) if result and saved["kind"] == "coord-check" else None,
+            "table": _table(saved["kind"], result) if result else None,
             "parent": next((run for run, folder in runs.items() if str(folder) == parent), None),
             "runs": self._overviews(trials),
         }

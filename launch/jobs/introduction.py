@@ -13,6 +13,7 @@ from ...trainer.parallel import hardware, memory
 from ...trainer.tracking._lineage import lineage_of
 from ...trainer.tracking.corpus import Corpus, Split
 from ...trainer.tracking.folder import RunFolder
+from .._health.band import band_of
 from ..config._layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.warnings import hazards
 
@@ -80,4 +81,8 @@ def introduction(config: Config, folder: RunFolder) -> str:
         f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each taking {describe_passes(config)}",
         f"Step   {describe_strategy(config)}",
     ]
+    if band := band_of(folder, config):
+        lines.append(f"Loss   forecast to end at {band[-1].loss:.3f}, within {band[-1].low:.3f} to {band[-1].high:.3f}")
+    elif config.forecast.curve and not lineage:
+        warnings.append("the forecast was made for another model, data, length or schedule, so the run ignores it.")
     return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])

@@ -3,8 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from ...trainer.config import Config
+from ...trainer.data import _phases
 from ...trainer.errors import UserError
+from ...trainer.tracking.corpus import Corpus
 from ..analysis._forecast import answer, describe_forecast, runs_of
 from ..analysis._forecaster import Forecaster, what_is_lacking
 from ..config.compose import Request
@@ -14,7 +18,9 @@ from ..config.sections import _LadderConfig
 from ..terminal.output import say
 from ..terminal.table import table
 from . import _life
+from ._expected import held_to_forecast
 from ._rungs import Plan, going_on, plan_ladder
+from .sweep import _write_target
 from .trials import Study, Trial, open_study
 
 Result = dict[str, Any]
@@ -67,15 +73,24 @@ def _outcome(trial: Trial) -> Result:
     return {"status": status, "loss": trial.loss if status == "finished" and math.isfinite(trial.loss) else None}
 
 
-def _notes(study: Study, target: Config, result: Result) -> list[str]:
-    notes, rungs = [], result["rungs"]
+def epoch_tokens(corpus: Corpus, config: Config) -> float:
+    """The length of a run with that mixture, and those phases, that just uses up one of its sources."""
+    phases, total = _phases.planned(corpus, config).phases, config.train.steps * config.train.batch_size
+    shares = np.array([split.share for split in corpus.trains])
+    if phases:
+        shares = np.diff([*(phase.first for phase in phases), total]) @ [phase.shares for phase in phases] / total
+    return float(1 / max(shares / [split.tokens for split in corpus.trains]))
+
+
+def ladder_notes(study: Study, target: Config, rungs: list[Result]) -> list[str]:
+    notes = []
     if lost := [rung for rung in rungs if rung["loss"] is None]:
         causes = " or ".join(sorted({rung["status"] for rung in lost}))
         notes.append(
             f"{len(lost)} of the {len(rungs)} runs are left out, as {causes}. "
             "`widthwise sweep` finds a learning rate at which all learn."
         )
-    epochs = result["target"]["tokens"] * max(split.share / split.tokens for split in study.corpus.trains)
+    epochs = target.train.steps * target.batch_tokens / epoch_tokens(study.corpus, target)
     if epochs > _MANY_EPOCHS:
         notes.append(
             f"The target reads some of its text {epochs:.0f} times, and the law knows nothing of repeats, so its real "
@@ -86,30 +101,46 @@ def _notes(study: Study, target: Config, result: Result) -> list[str]:
     return notes
 
 
+def checked_plan(target: Config, settings: _LadderConfig) -> Plan:
+    try:
+        plan = plan_ladder(target, settings)
+    except ValueError as error:
+        raise UserError(f"at a small size's learning rate, {error}") from None
+    if lacking := what_is_lacking(runs_of([rung | {"loss": 1.0} for rung in _outline(target, plan)["rungs"]])):
+        raise UserError(f"this ladder could not support a fit: {lacking}. See ladder.shapes")
+    return plan
+
+
+def climbed(study: Study, plan: Plan, target: Config) -> list[Result]:
+    """Each rung's size, length and loss."""
+    trials = _climb(study, plan)
+    return [rung | _outcome(trials[rung["trial"]]) for rung in _outline(target, plan)["rungs"]]
+
+
 @_life.detachable
 def run_ladder(config: Config, settings: _LadderConfig) -> Result:
     if require_from_scratch(config, "ladder").train.branch_from:
         raise UserError("ladder trains from scratch, so it cannot take train.branch_from")
-    try:
-        plan = plan_ladder(config, settings)
-    except ValueError as error:
-        raise UserError(f"at a small size's learning rate, {error}") from None
+    plan = checked_plan(config, settings)
     result = _outline(config, plan)
-    if lacking := what_is_lacking(runs_of([rung | {"loss": 1.0} for rung in result["rungs"]])):
-        raise UserError(f"this ladder could not support a fit: {lacking}. See ladder.shapes")
     if config.launch.dry_run:
         return result | {"dry_run": True}
     say(f"The ladder has {len(plan.rungs)} runs, and costs {result['cost_share']:.1%} of the target's FLOPs.")
     request = _life.request_of(config, settings)
     with open_study("ladder", config, settings.dir, {}, settings.nproc, settings.parallel, request=request) as study:
         study._expect(sum(map(len, plan.stages)))
-        trials = _climb(study, plan)
-        result["rungs"] = [rung | _outcome(trials[rung["trial"]]) for rung in result["rungs"]]
-        result |= {"notes": _notes(study, config, result), "forecast": None, "message": None}
+        result["rungs"] = climbed(study, plan, config)
+        result |= {"notes": ladder_notes(study, config, result["rungs"]), "forecast": None, "message": None}
+        (study.path / "target.yaml").unlink(missing_ok=True)
         try:
-            result["forecast"] = answer(Forecaster(runs_of(result["rungs"]), "the ladder"), **result["target"])
+            forecaster = Forecaster(runs_of(result["rungs"]), "the ladder")
+            result["forecast"] = answer(forecaster, **result["target"])
         except UserError as error:
             result["message"] = f"There is no forecast: {error}."
+        else:
+            result["command"] = _write_target(
+                held_to_forecast(config, study, plan, result["rungs"], forecaster), study.path
+            )
         return study.conclude(result, "ladder.html")
 
 
@@ -133,4 +164,5 @@ def describe_ladder(result: Result) -> str:
         return "\n".join([*lines, cost, "This was a dry run, so nothing was trained."])
     lines.append(result["message"] or describe_forecast(result["forecast"]))
     lines += [f"warning: {note}" for note in result["notes"]]
-    return "\n".join([*lines, cost, f"Plot      {result.get('plot') or 'none'}"])
+    lines += [cost, f"Plot      {result.get('plot') or 'none'}"]
+    return "\n".join([*lines, *([f"Launch    {result['command']}"] if "command" in result else [])])

@@ -11,6 +11,7 @@ from ..config.resolve import overridden
 from ..config.sections import AblateConfig, SweepConfig, TransferConfig, _LadderConfig
 from ..stored import STUDY_VERSION
 from ..terminal.output import say
+from ._auto import resume_auto
 from ._ladder import run_ladder
 from .ablate import run_ablation
 from .critical import critical_batch
@@ -23,7 +24,8 @@ def resume(path: Path, overrides: tuple[str, ...]) -> tuple[str, dict[str, Any]]
     saved = files.read_json(path / "study.json", STUDY_VERSION)
     kind, request = saved["kind"], saved.get("request")
     finished = "result" in saved and saved.get("status", "finished") == "finished"
-    if finished and not overrides:
+    launches = kind == "auto" and request and request["settings"]["launch"]  # so its target may be what was cut off
+    if finished and not overrides and not launches:
         say("This study has finished already.")
         return kind, saved["result"]
     if not request:
@@ -31,14 +33,18 @@ def resume(path: Path, overrides: tuple[str, ...]) -> tuple[str, dict[str, Any]]
     if kind == "critical-batch":
         words = Request((*overrides, f"critical_batch.dir={quoted(str(path))}")).beneath(*request["overrides"])
         return kind, critical_batch(request["run"], words.overrides)
-    own = Request(tuple(word for word in overrides if word.startswith(f"{kind}.")))
-    asked = {key: value for key, value in compose(own)[kind].items() if f"{kind}.{key}" in own.keys()}  # noqa: SIM118
+    sections = ("auto", "sweep", "ladder") if kind == "auto" else (kind,)
+    own = Request(tuple(word for word in overrides if word.partition(".")[0] in sections))
+    values, typed = compose(own), own.keys()
+    asked, *others = ({key: value for key, value in values[one].items() if f"{one}.{key}" in typed} for one in sections)
     changes = override_values(tuple(word for word in overrides if word not in own.overrides))
     config = overridden(parse(Config, request["config"]), changes, keys_with(Trait.INCIDENTAL), "on a study's resume")
     settings = request["settings"] | asked | {"dir": str(path)}
     if kind == "sweep":
         settings["launch"] = asked.get("launch", settings["launch"] and not finished)  # the target is trained once
         return kind, run_sweep(config, parse(SweepConfig, settings, "sweep."))
+    if kind == "auto":
+        return kind, resume_auto(request["order"], config, settings, *others)
     if kind == "ladder":
         return kind, run_ladder(config, parse(_LadderConfig, settings, "ladder."))
     if kind == "transfer":

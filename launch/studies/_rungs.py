@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...model.shape import Shape
-from ...trainer.config import Config
+from ...trainer.config import Config, ScheduleConfig
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
+from ..analysis._forecaster import _SAME_SIZE
 from ..config import _scaled
 from ..config.sections import _LadderConfig
 from .proxy import _resized, corrections
 from .rates import at_rate
 
-_SIZES = 4
+_SIZES, _LEAST_SPAN = 4, 5
 _LONG_ENOUGH = 20  # tokens per parameter; in far shorter runs the size hardly matters, so its effect cannot be fitted
 _LARGEST = 0.08  # of the target's parameters; the ladder then costs about 2% of the target
 _LEAST_DEPTH = 2
 _BATCH_EXPONENT = 0.5  # the best batch size grows about as this power of the tokens
 _FEWEST_STEPS = 200  # of the shortest length, where a smaller batch can give it so many
+_VALIDATIONS = 10  # in the shortest length; they give the shape of the target's expected curve
 _COOLDOWN = 0.2  # of a run; it stands in for a cosine, whose loss it matches
 
 
@@ -41,29 +43,42 @@ class Plan(NamedTuple):
     ]  # trials that can run side by side, and the one each goes on from
 
     @property
+    def follows_the_schedule(self) -> bool:
+        """Whether its runs have the target's learning rate schedule all the way."""
+        return self.rungs[0].config.schedule.kind == "wsd" or not any(self.stages[1:])
+
+    def parts(self, trial: str) -> list[str]:
+        """The trials that together make one whole run, from its start to the end of this one."""
+        parent = next(stage[trial][1] for stage in self.stages if trial in stage)
+        return [*(self.parts(parent) if parent else ()), trial]
+
+    @property
     def flops(self) -> float:
         configs = [config for stage in self.stages for config, _ in stage.values()]
         return sum(one.train.steps * one.batch_tokens * one.model.flops_per_token for one in configs)
 
 
-def _shape_of(target: Shape, parameters: float) -> tuple[int, int]:
-    """The width and depth that come nearest to that size, and to the target's ratio of width to depth."""
+def _shape_of(target: Shape, parameters: float, least: float) -> Shape:
+    """The one nearest to that size and to the target's ratio of width to depth, of those with over `least`."""
 
-    def misfit(shape: Shape) -> float:
+    def misfit(shape: Shape) -> tuple[bool, float]:
         stretch = shape.width / shape.depth / (target.width / target.depth)
-        return 4 * abs(math.log(shape.parameters / parameters)) + abs(math.log(stretch))
+        return shape.parameters <= least, 4 * abs(math.log(shape.parameters / parameters)) + abs(math.log(stretch))
 
     widths = range(target.width_step, max(target.width, _SIZES * target.width_step) + 1, target.width_step)
     depths = range(min(_LEAST_DEPTH, target.depth), target.depth + 1)
-    best = min((replace(target, width=width, depth=depth) for width in widths for depth in depths), key=misfit)
-    return best.width, best.depth
+    return min((replace(target, width=width, depth=depth) for width in widths for depth in depths), key=misfit)
 
 
 def _shapes(target: Shape) -> list[tuple[int, int]]:
     least = replace(target, width=target.width_step, depth=min(_LEAST_DEPTH, target.depth)).parameters
     smallest = max(least, _LARGEST * target.parameters / 2 ** (_SIZES - 1))
-    span = max(4, _LARGEST * target.parameters / smallest)
-    return [_shape_of(target, smallest * span ** (n / (_SIZES - 1))) for n in range(_SIZES)]
+    span, found, last = max(_LEAST_SPAN, _LARGEST * target.parameters / smallest), [], 0
+    for number in range(_SIZES):
+        shape = _shape_of(target, smallest * span ** (number / (_SIZES - 1)), _SAME_SIZE * last)
+        found.append((shape.width, shape.depth))
+        last = shape.parameters
+    return found
 
 
 def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> list[Config]:
@@ -79,7 +94,8 @@ def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> 
     runs = [_resized(narrow, max(2, round(count / batch)), batch) for count in sequences]
     lr = target.optim.lr / math.prod(one.factor for one in corrections(runs[len(runs) // 2], target))
     tokens = _scaled.eval_tokens(runs[0]) if target.eval.tokens == _scaled.eval_tokens(target) else target.eval.tokens
-    return [replace(at_rate(run, lr), eval=replace(run.eval, every=None, tokens=tokens)) for run in runs]
+    every = max(_FEWEST_STEPS // _VALIDATIONS, runs[0].train.steps // _VALIDATIONS)
+    return [replace(at_rate(run, lr), eval=replace(run.eval, every=every, tokens=tokens)) for run in runs]
 
 
 def plan_ladder(target: Config, settings: _LadderConfig) -> Plan:
@@ -98,6 +114,12 @@ def plan_ladder(target: Config, settings: _LadderConfig) -> Plan:
     return plan
 
 
+def _part_of(run: Config, schedule: ScheduleConfig, steps: int, stage: int) -> Config:
+    """Later parts are validated less often, since the loss changes more slowly there."""
+    every = (run.eval.every or 1) * 2**stage
+    return replace(run, schedule=schedule, train=replace(run.train, steps=steps), eval=replace(run.eval, every=every))
+
+
 def _add_cooldowns(plan: Plan, runs: list[Config], names: list[str]) -> None:
     """One run at a constant learning rate, in stretches, with a cooldown branched off the end of each."""
     own = runs[0].schedule
@@ -109,10 +131,10 @@ def _add_cooldowns(plan: Plan, runs: list[Config], names: list[str]) -> None:
         if stable > done:
             history += f"-{stable}"  # so that a trial's name says all that came before it
             constant = replace(cooling, floor=1.0, warmup=0 if parent else min(stable, own.warmup or 0))
-            stretch = replace(run, schedule=constant, train=replace(run.train, steps=stable - done))
+            stretch = _part_of(run, constant, stable - done, stage)
             plan.stages[stage][trial := f"{name.rpartition('-')[0]}-stable{history}"] = (stretch, parent)
             done, parent = stable, trial
-        cooldown = replace(run, schedule=cooling, train=replace(run.train, steps=run.train.steps - done))
+        cooldown = _part_of(run, cooling, run.train.steps - done, stage)
         plan.stages[stage + 1][trial := f"{parent}-cooled-{run.train.steps}"] = (cooldown, parent)
         plan.rungs.append(Rung(run, trial))
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ...trainer.config import Config
+from ...trainer.config.batch_sizes import _suited_batch
 from ...trainer.errors import UserError
 from ..config import _scaled
 from ..config.sections import SweepConfig
@@ -59,11 +60,6 @@ def derive_proxy(target: Config, sweep: SweepConfig) -> Config:
     if target.eval.tokens == _scaled.eval_tokens(target):  # the wide model's validation would outweigh a trial
         proxy = replace(proxy, eval=replace(proxy.eval, tokens=_scaled.eval_tokens(proxy)))
     return proxy
-
-
-def _suited_batch(tokens: float) -> float:
-    """The best batch, in tokens, for a run so long, by Step Law's published fit."""
-    return float(0.58 * tokens**0.571)
 
 
 def _resized(config: Config, steps: int, batch: int) -> Config:

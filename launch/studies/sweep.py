@@ -4,7 +4,7 @@ import math
 import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...trainer import files
 from ...trainer.config import Config
@@ -122,15 +122,49 @@ def _dry_run(proxy: Config, target: Config, rates: list[float], settings: SweepC
     }
 
 
-@_life.detachable
-def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
-    target = with_depth_transfer(require_from_scratch(config, "sweep"), settings)
-    proxy = derive_proxy(target, settings)
+def _first_rates(proxy: Config, settings: SweepConfig) -> list[float]:
     rates = sorted(set(settings.lrs or grid(proxy.optim.lr, settings.points, settings.factor)))
     if rates[0] >= rate_ceiling(proxy):
         raise UserError(
             f"every learning rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs"
         )
+    return rates
+
+
+class _Tuning(NamedTuple):
+    curve: Curve  # at the best knobs
+    curves: dict[str, Curve]
+    knobs: dict[str, float]
+    knob_trials: list[dict[str, Any]]
+
+
+def _tune(study: Study, proxy: Config, settings: SweepConfig) -> _Tuning:
+    settings = _with_earlier_seeds(study, proxy, settings)
+    curve = _with_earlier_trials(study, proxy, _first_rates(proxy, settings), settings)
+    curves = {f"width {proxy.model.width}": curve}
+    tried = _knob_trials(study, proxy, settings, curve) if curve.best_lr else []
+    if knobs := tried[0]["knobs"] if tried else {}:
+        tuned, around = with_knobs(at_rate(proxy), knobs), grid(tried[0]["lr"], 3, settings.factor)
+        curve = rate_curve(study, prefix_of(knobs), tuned, around, 3 + settings.widen, settings.seeds)
+        curves["with the best knobs"] = curve
+    return _Tuning(curve, curves, knobs, tried)
+
+
+def _carried_to(target: Config, proxy: Config, tuning: _Tuning, settings: SweepConfig) -> Config:
+    """The target with the proxy's best settings."""
+    assert tuning.curve.best_lr
+    factor = math.prod(one.factor for one in corrections(proxy, target, settings)) if settings.correct else 1
+    try:
+        return at_rate(with_knobs(at_rate(target), tuning.knobs), tuning.curve.best_lr * factor)
+    except ValueError as error:
+        raise UserError(f"at the corrected learning rate, {error}, or use sweep.correct=false") from None
+
+
+@_life.detachable
+def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
+    target = with_depth_transfer(require_from_scratch(config, "sweep"), settings)
+    proxy = derive_proxy(target, settings)
+    rates = _first_rates(proxy, settings)
     if config.launch.dry_run:
         return _dry_run(proxy, target, rates, settings)
     if settings.launch:
@@ -139,14 +173,7 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
     # The rate is in each trial's name, so a sweep can be run again in its folder with other rates.
     request, ranks, slots = _life.request_of(config, settings), settings.nproc, settings.parallel
     with open_study("sweep", at_rate(proxy), settings.dir, {}, ranks, slots, request=request) as study:
-        settings = _with_earlier_seeds(study, proxy, settings)
-        curve = _with_earlier_trials(study, proxy, rates, settings)
-        curves = {f"width {proxy.model.width}": curve}
-        tried = _knob_trials(study, proxy, settings, curve) if curve.best_lr else []
-        if knobs := tried[0]["knobs"] if tried else {}:
-            tuned, around = with_knobs(at_rate(proxy), knobs), grid(tried[0]["lr"], 3, settings.factor)
-            curve = rate_curve(study, prefix_of(knobs), tuned, around, 3 + settings.widen, settings.seeds)
-            curves["with the best knobs"] = curve
+        curve, curves, knobs, tried = tuning = _tune(study, proxy, settings)
         target_flops = target.train.steps * target.batch_tokens * target.model.flops_per_token
         found = corrections(proxy, target, settings)
         result: dict[str, Any] = {
@@ -166,13 +193,9 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
         }
         (study.path / "target.yaml").unlink(missing_ok=True)
         if curve.best_lr:
-            lr = curve.best_lr * (math.prod(c.factor for c in found) if settings.correct else 1)
-            try:
-                winner = at_rate(with_knobs(at_rate(target), knobs), lr)
-            except ValueError as error:
-                raise UserError(f"at the corrected learning rate, {error}, or use sweep.correct=false") from None
+            winner = _carried_to(target, proxy, tuning, settings)
             result |= {
-                "target_lr": lr,
+                "target_lr": winner.optim.lr,
                 "target_hidden_lr": winner._hidden_lr,
                 "command": _write_target(winner, study.path),
                 "config": str(study.path / "target.yaml"),

@@ -114,6 +114,7 @@ class Study:
                 checkpoint=replace(config.checkpoint, keep=1, keep_every=None),
                 # A rewind would change the rate or the data, and the trial would not be what it is named.
                 health=replace(config.health, max_rewinds=0),
+                forecast=replace(config.forecast, curve=None, made_for=None),
                 wandb=replace(config.wandb, group=config.wandb.group or self.path.name),
             )
         )

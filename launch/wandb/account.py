@@ -44,6 +44,7 @@ def _layout(entity: str, project: str) -> Any:
         "Loss": [
             line("By step", *losses),
             line("By tokens", *losses, x="tokens"),
+            line("Against the forecast", "val/loss", "forecast/loss", "forecast/low", "forecast/high", x="tokens"),
             panels.MediaBrowser(media_keys=["figures/loss"]),
         ],
         "Health": [

@@ -19,6 +19,7 @@ from ...trainer.tracking._lineage import lineage_of
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Lines, Row
 from .._health import verdict
+from .._health.band import band_rows
 from .client import CUT_OFF, FLUSH_SECONDS, Sender, client, start
 
 VERSION = 1
@@ -110,6 +111,8 @@ class _Copy:
         self.run.define_metric("*", step_metric="step")
         for row in lineage.curve if lineage and not self._metrics.offset else ():
             self.log(row | {"attempt": -1})  # the parent's curve, which leads into the branch's
+        for row in () if self._metrics.offset else band_rows(folder, self._config):
+            self.log(row | {"attempt": -1})
 
     def log(self, row: Row) -> None:
         values = {key: value for key, value in row.items() if value is not None and key not in ("version", "tasks")}

@@ -60,3 +60,8 @@ def _stage_sizes(config: Config) -> list[int]:
     while config.ramp.follow and max(sizes) < config.largest_batch:
         sizes.add(min(2 * max(sizes), config.largest_batch))
     return sorted(sizes)
+
+
+def _suited_batch(tokens: float) -> float:
+    """The best batch, in tokens, for a run so long, by Step Law's published fit."""
+    return float(0.58 * tokens**0.571)

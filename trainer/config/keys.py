@@ -232,6 +232,12 @@ class ProfileConfig:
 
 
 @dataclass(frozen=True)
+class _ForecastConfig:
+    curve: tuple[tuple[Count, Positive, Positive, Positive], ...] | None = None
+    made_for: Text = None
+
+
+@dataclass(frozen=True)
 class LaunchConfig:
     device: Annotated[Literal["auto", "cpu", "cuda"], Trait.RETUNE]
     nproc: Annotated[Count | None, Trait.RETUNE]
@@ -283,6 +289,7 @@ class Config:
     profile: Annotated[ProfileConfig, Trait.RESUME | Trait.INCIDENTAL]
     noise: Annotated[NoiseConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=NoiseConfig)
     ramp: RampConfig = field(default_factory=RampConfig)
+    forecast: Annotated[_ForecastConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=_ForecastConfig)
 
     @property
     def largest_batch(self) -> int:
