@@ -20,6 +20,8 @@ _LOOSE_FIT, _WORST_FIT = 0.02, 0.03  # a mean error that is warned of, and a med
 # Error in log loss for each factor of e in reach: the least that is claimed, and what is assumed with no backtest.
 _LEAST_DRIFT, _UNTESTED_DRIFT = 0.01, 0.02
 _LEAST_SCATTER = 0.003
+# Models this small may not have learned to copy from their context. That comes suddenly, and no law foresees it.
+_TINY, _SUDDEN_GAIN = 1e6, 0.06
 FAR = 1000  # times the largest run's compute
 
 
@@ -149,7 +151,12 @@ class Forecaster:
             unexplained = max(0, _usual_error(tested.held_out, tested.errors, length) ** 2 - scatter**2)
             drift = math.sqrt(unexplained * reach / tested.reach)
         width = math.hypot(scatter, max(drift, _LEAST_DRIFT * reach))
-        return loss, loss * math.exp(-width), loss * math.exp(width)
+        gain = _SUDDEN_GAIN * reach if self._is_tiny else 0
+        return loss, loss * math.exp(-width - gain), loss * math.exp(width)
+
+    @property
+    def _is_tiny(self) -> bool:
+        return bool(self.runs.parameters.max() < _TINY)
 
     def best_size(self, flops: float) -> tuple[float, float]:
         """The parameters and tokens with the lowest loss, if training costs 6 N D."""
@@ -182,6 +189,11 @@ class Forecaster:
             found.append(
                 f"It has {tokens / parameters:.3g} tokens per parameter, and the runs have {ratios.min():.3g} to "
                 f"{ratios.max():.3g}. Add a small run with as many."
+            )
+        if self._is_tiny and compute > 1:
+            found.append(
+                "Models of under 1M parameters may not have learned to copy from their context. A larger or longer run "
+                "that does learn it ends far under the forecast, so rely only on the interval's upper end."
             )
         held_out = np.abs(self._backtest.errors).mean() if self._backtest else 0
         if np.abs(self.errors).mean() > _LOOSE_FIT or held_out > 2 * _LOOSE_FIT:

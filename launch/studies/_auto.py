@@ -112,6 +112,7 @@ def _draft(order: Order, most_tokens: float = math.inf) -> _Draft:
     plan = checked_plan(target, order.ladder)
     spending: Result = {"budget": budget.flops, "sweep": 0.0, "sweep_trials": 0, "sweep_at_most": 0.0}
     spending |= {"ladder": plan.flops, "ladder_runs": len(plan.rungs), "ladder_trials": sum(map(len, plan.stages))}
+    spending["longest_run"] = max(flops_of(rung.config) for rung in plan.rungs)
     if not order.brief.fixes("optim.lr"):
         proxy = _proxy(target, order.sweep)
         trials = sweep._dry_run(proxy, target, sweep._first_rates(proxy, order.sweep), order.sweep)

@@ -10,7 +10,7 @@ from ..analysis._budget.choices import describe_choices
 from ..analysis._budget.design import Design
 from ..dashboard import figures
 from ..dashboard.findings import finding
-from ..terminal.output import printable
+from ..terminal.output import _duration, printable
 
 Result = dict[str, Any]
 _STYLE = (
@@ -27,10 +27,12 @@ def spending_lines(spending: Result, budget: Budget, target: Design) -> list[str
     total = budget.in_words(budget.flops) + ("" if budget.asked.flops else f", or about {budget.flops:.3g} FLOPs")
     sweep = f"{part(spending['sweep'])}: {spending['sweep_trials']} trials; "
     sweep += f"up to {part(spending['sweep_at_most'])} if the best learning rate is at an edge"
+    longest = spending["longest_run"] * budget.launch.ranks / budget.speed / budget.asked.nproc
     lines = [
         f"Budget         {total}",
         f"Sweep          {sweep if spending['sweep_trials'] else 'none, since you set optim.lr'}",
-        f"Ladder         {part(spending['ladder'])}: {spending['ladder_runs']} runs",
+        f"Ladder         {part(spending['ladder'])}: {spending['ladder_runs']} runs; the longest takes "
+        f"{_duration(longest)} or more at auto.nproc={budget.asked.nproc}",
         f"Target         {part(target.cost)}: about {target.config.model.parameters:.2g} parameters and "
         f"{target.tokens:.2g} tokens" + (", which is all that the corpus allows" if target.limit == "corpus" else ""),
     ]
