@@ -182,6 +182,7 @@ def _decide(order: Order, study: Study, draft: _Draft, most_tokens: float) -> Re
     """Runs the studies, and writes target.yaml if they give a learning rate."""
     brief, budget, proxy, first = order.brief, order.budget, draft.proxy, draft.target.config
     result: Result = {"spending": draft.spending, "forecast": None, "message": None, "rungs": [], "notes": []}
+    study._to_follow = draft.spending["ladder_trials"]
     tuning = sweep._tune(study, proxy, order.sweep) if proxy else None
     if proxy and tuning:
         result["sweep"] = {"proxy": sweep._size(proxy), "curves": {k: asdict(v) for k, v in tuning.curves.items()}}
@@ -195,7 +196,7 @@ def _decide(order: Order, study: Study, draft: _Draft, most_tokens: float) -> Re
         return sweep._carried_to(config, proxy, tuning, order.sweep) if proxy and tuning else config
 
     plan = checked_plan(tuned(first), order.ladder)
-    study._expect(len(study.trials) + draft.spending["ladder_trials"])
+    study._expect(len(study.trials))
     result["rungs"] = climbed(study, plan, first)
     left = budget.flops - (spent := sum(trial.flops for trial in study.trials.values()))
     try:

@@ -63,6 +63,7 @@ class Study:
         self.wandb = WandbConfig("disabled", "", None, None)
         self.stopping: Callable[[], bool] = lambda: False
         self.trials: dict[str, Trial] = {}
+        self._to_follow = 0  # trials of a later part of the study
         units = hardware.gpu_count() if device == "cuda" else hardware.cores() // (threads or 1)
         if device == "slurm":
             slots = slots or _SLURM_SLOTS
@@ -92,7 +93,7 @@ class Study:
 
     def _expect(self, count: int) -> None:
         """The fewest trials that it will take, for those who watch it."""
-        _life.update(self.path, expected=count)
+        _life.update(self.path, expected=count + self._to_follow)
 
     def _earlier(self) -> dict[str, Config]:
         """The trials that have ended in its folder, under this command or another."""
