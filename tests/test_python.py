@@ -36,6 +36,12 @@ def test_a_function_returns_what_json_prints(tmp_path, text, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_commands_can_be_called_from_several_threads():
+    with ThreadPoolExecutor(4) as pool:
+        configs = list(pool.map(lambda seed: widthwise.train(f"seed={seed}", cfg="job"), range(8)))
+    assert [config["seed"] for config in configs] == list(range(8))
+
+
 def test_errors_are_typed(tmp_path, text):
     for call, said in (
         (lambda: widthwise.train("model.widht=8"), "did you mean model.width"),

@@ -23,6 +23,17 @@ def runs_of(rungs: list[Result]) -> Runs:
     return Runs(*np.array(rows, dtype=np.float64).reshape(-1, 3).T)
 
 
+def left_out(rungs: list[Result]) -> list[str]:
+    """A note on those that have none."""
+    if not (lost := [rung for rung in rungs if rung["loss"] is None]):
+        return []
+    causes = " or ".join(sorted({rung["status"] for rung in lost}))
+    return [
+        f"{len(lost)} of the {len(rungs)} runs are left out, as {causes}. "
+        "`widthwise sweep` finds a learning rate at which all learn."
+    ]
+
+
 def answer(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
     loss, low, high = forecaster.interval(parameters, tokens)
     result = {
@@ -58,7 +69,7 @@ def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
         raise UserError(f"{study} is a {saved['kind']} study; a forecast needs a `widthwise ladder`, or a table")
     if not (result := saved.get("result")):
         raise UserError(f"{study} has not finished; `widthwise resume` goes on with it")
-    return runs_of(result["rungs"]), result["notes"], result.get("target")
+    return runs_of(result["rungs"]), left_out(result["rungs"]), result.get("target")
 
 
 def forecast(

@@ -4,6 +4,7 @@ import difflib
 import itertools
 import re
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -30,6 +31,7 @@ from .sections import Sections
 Values = dict[str, Any]
 
 _CONF = Path(conf.__file__).parent
+_hydra_in_use = threading.Lock()  # its state is global
 _LIST_KEYS = ("data.train", "data.val")
 
 
@@ -116,7 +118,7 @@ def _composed(request: Request) -> DictConfig:
             raise UserError(f"--config-dir: there is no folder {own}")
         primary, other = (own, _CONF) if request.config_name else (_CONF, own)
         overrides.append(f"hydra.searchpath=[{quoted(f'file://{other}')}]")
-    with hydra.initialize_config_dir(str(primary), version_base="1.3"):
+    with _hydra_in_use, hydra.initialize_config_dir(str(primary), version_base="1.3"):
         name = request.config_name or "config"
         composed = hydra.compose(name, overrides)
         if _names_muon(composed) and "optim" not in request.keys():  # noqa: SIM118
@@ -159,10 +161,12 @@ def _keys_set(request: Request, values: Values) -> set[str]:
     """The keys and groups that the user has set, by an override, a group or a config file, even to their defaults."""
     usual = flatten(compose(Request(("optim=muon",) if values["optim"]["algorithm"] == "muon" else ())))
     keys = request.keys() | {key for key, value in flatten(values).items() if value != usual.get(key)}
-    keys |= {key for _, key, _ in _typed_groups(request, ("model", "schedule"))}
     if request.config_name and (path := _config_file(request)).is_file():
-        keys |= flatten(yaml.safe_load(path.read_bytes()) or {}).keys()
-    return keys
+        written = yaml.safe_load(path.read_bytes()) or {}
+        groups = [pair for entry in written.get("defaults", ()) if isinstance(entry, dict) for pair in entry.items()]
+        request = request.beneath(*(f"{group.removeprefix('override ')}={name}" for group, name in groups))
+        keys |= flatten(written).keys() | request.keys()
+    return keys | {key for _, key, _ in _typed_groups(request, ("model", "schedule"))}
 
 
 def _config_file(request: Request) -> Path:

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer.config import Config, parse
-from ...trainer.data.prepare import prepare
+from ...trainer.data.prepare import inputs, prepare
 from ...trainer.errors import RunError, UserError
 from ...trainer.parallel import hardware
 from ...trainer.tracking.folder import RunFolder
 from ..analysis._budget.brief import Brief, brief_of
 from ..analysis._budget.budget import UNITS, Budget, flops_of
-from ..analysis._budget.choices import choices, sizes
+from ..analysis._budget.choices import choices, sizes, unspent
 from ..analysis._budget.design import Design, design
 from ..analysis._forecast import answer, runs_of
 from ..analysis._forecaster import Forecaster
+from ..analysis.plan import plan_for
 from ..config.compose import Request, compose
 from ..config.sections import SweepConfig, _AutoConfig, _LadderConfig
 from ..config.warnings import hazards
@@ -64,12 +65,11 @@ def auto(request: Request) -> Result:
     brief, budget = brief_of(request, values)
     _require_none_of_autos_own(brief.fixed)
     if brief.fixes("optim.lr") and (stray := [key for key in brief.fixed if key.startswith("sweep.")]):
-        raise UserError(f"optim.lr is fixed, so there is no sweep for {stray[0]}; sweep.lrs gives the rates to try")
+        raise UserError(f"optim.lr is fixed, so there is no sweep for {stray[0]}; leave one of the two out")
     studies = parse(SweepConfig, values["sweep"], "sweep."), parse(_LadderConfig, values["ladder"], "ladder.")
     draft = _draft(order := Order(brief, budget, *studies))
     if brief.recipe.launch.dry_run:
-        listed = choices(brief, budget, draft.target, None, "The sweep will tune it.")
-        return {"dry_run": True, "spending": draft.spending, "target": sizes(draft.target), "choices": listed}
+        return _dry_run(order, draft)
     say("\n".join(draft.spending["lines"]))
     _require_runnable(order)
     # A corpus that is too small for the budget makes it a smaller model, with that one's context and tokenizer.
@@ -122,12 +122,30 @@ def _draft(order: Order, most_tokens: float = math.inf) -> _Draft:
     if studies > _MOST_SHARE * budget.flops:
         raise UserError(
             f"the studies would take {budget.in_words(studies)} of a budget of {budget.in_words(budget.flops)}. "
-            "Raise the budget, or train so small a run as it is, with `widthwise train`"
+            "Raise the budget, ask for a smaller model or smaller studies, or use `widthwise train` with no studies"
         )
     left = design(order.brief, budget, budget.flops - studies, most_tokens=most_tokens)
     spending |= {"target": left.cost, "studies_share": studies / budget.flops}
     spending["lines"] = _auto_report.spending_lines(spending, budget, left)
     return _Draft(left._replace(config=with_depth_transfer(left.config, order.sweep)), proxy, spending)
+
+
+def _dry_run(order: Order, draft: _Draft) -> Result:
+    target, spending = draft.target, draft.spending
+    left = spending["budget"] - spending["sweep"] - spending["ladder"] - spending["target"]
+    notes = unspent(order.budget, left) + _hazards(order, target.config)
+    try:
+        inputs(target.config.data, "train")
+    except UserError as error:
+        notes.append(str(error))
+    listed = choices(order.brief, order.budget, target, None, "The sweep will tune it.")
+    return {"dry_run": True, "spending": spending, "target": sizes(target), "choices": listed, "notes": notes}
+
+
+def _hazards(order: Order, target: Config) -> list[str]:
+    if order.budget.gpus:
+        return list(plan_for(target, order.budget.gpus)["warnings"])
+    return hazards(target, hardware.has_bf16("cpu"))
 
 
 def _require_runnable(order: Order) -> None:
@@ -212,9 +230,7 @@ def _decide(order: Order, study: Study, draft: _Draft, most_tokens: float) -> Re
     if not named_folder(target):  # so that the target is found again, and is never trained twice
         target = replace(target, run=replace(target.run, name=f"{study.path.name}-target"))
     result["notes"] += ladder_notes(study, target, result["rungs"]) + (_beyond_evidence(proxy, target) if proxy else [])
-    if (unspent := left - found.cost) > 0.1 * budget.flops:
-        result["notes"].append(f"This leaves {budget.in_words(unspent)} of the budget unspent.")
-    result["notes"] += hazards(target, True)
+    result["notes"] += unspent(budget, left - found.cost) + _hazards(order, target)
     reason = _lr_reason(proxy, target, tuning, order.sweep) if proxy and tuning else ""
     return result | {
         "spent": f"The studies took {budget.in_words(spent)}, and the target takes {budget.in_words(found.cost)}.",

@@ -32,7 +32,7 @@ def spending_lines(spending: Result, budget: Budget, target: Design) -> list[str
         f"Budget         {total}",
         f"Sweep          {sweep if spending['sweep_trials'] else 'none, since you set optim.lr'}",
         f"Ladder         {part(spending['ladder'])}: {spending['ladder_runs']} runs; the longest takes "
-        f"{_duration(longest)} or more at auto.nproc={budget.asked.nproc}",
+        f"{_duration(longest)} or more" + (", which a higher auto.nproc shortens" if longest > 3600 else ""),
         f"Target         {part(target.cost)}: about {target.config.model.parameters:.2g} parameters and "
         f"{target.tokens:.2g} tokens" + (", which is all that the corpus allows" if target.limit == "corpus" else ""),
     ]
@@ -71,11 +71,12 @@ def write_page(path: Path, result: Result) -> Result:
 
 def describe_auto(result: Result) -> str:
     if result.get("dry_run"):
+        notes = [f"warning: {note}" for note in result["notes"]]
         last = (
             "This was a dry run: no data was read and nothing was trained. The corpus, the studies and a measured "
             "speed may change these choices."
         )
-        return "\n".join([*result["spending"]["lines"], "", describe_choices(result["choices"]), "", last])
+        return "\n".join([*result["spending"]["lines"], "", describe_choices(result["choices"]), "", *notes, last])
     if "config" not in result:
         return f"{result['message']}\nThe trials are in {result['dir']}"
     lines = [describe_choices(result["choices"]), "", *_words(result), ""]

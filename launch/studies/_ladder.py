@@ -8,8 +8,10 @@ import numpy as np
 from ...trainer.config import Config
 from ...trainer.data import _phases
 from ...trainer.errors import UserError
+from ...trainer.health._plateau import no_better_than
 from ...trainer.tracking.corpus import Corpus
-from ..analysis._forecast import answer, describe_forecast, runs_of
+from ...trainer.tracking.folder import RunFolder
+from ..analysis._forecast import answer, describe_forecast, left_out, runs_of
 from ..analysis._forecaster import Forecaster, what_is_lacking
 from ..config.compose import Request
 from ..config.inherit import require_from_scratch
@@ -67,10 +69,16 @@ def _climb(study: Study, plan: Plan) -> dict[str, Trial]:
     return trials
 
 
-def _outcome(trial: Trial) -> Result:
-    dead = trial.health in ("diverged", "not_learning")
-    status = trial.health if dead and trial.status == "finished" else trial.status
-    return {"status": status, "loss": trial.loss if status == "finished" and math.isfinite(trial.loss) else None}
+def _outcome(study: Study, trial: Trial) -> Result:
+    """A cooldown is too short for the verdict to tell whether it learns, so its final loss decides."""
+    status = trial.status
+    if status == "finished" and (trial.health == "diverged" or not math.isfinite(trial.loss)):
+        status = "diverged"
+    elif status == "finished" and no_better_than(
+        RunFolder(study.path / trial.name).summary()["unigram_loss"], trial.loss
+    ):
+        status = "not_learning"
+    return {"status": status, "loss": trial.loss if status == "finished" else None}
 
 
 def epoch_tokens(corpus: Corpus, config: Config) -> float:
@@ -83,13 +91,7 @@ def epoch_tokens(corpus: Corpus, config: Config) -> float:
 
 
 def ladder_notes(study: Study, target: Config, rungs: list[Result]) -> list[str]:
-    notes = []
-    if lost := [rung for rung in rungs if rung["loss"] is None]:
-        causes = " or ".join(sorted({rung["status"] for rung in lost}))
-        notes.append(
-            f"{len(lost)} of the {len(rungs)} runs are left out, as {causes}. "
-            "`widthwise sweep` finds a learning rate at which all learn."
-        )
+    notes = left_out(rungs)
     epochs = target.train.steps * target.batch_tokens / epoch_tokens(study.corpus, target)
     if epochs > _MANY_EPOCHS:
         notes.append(
@@ -97,7 +99,7 @@ def ladder_notes(study: Study, target: Config, rungs: list[Result]) -> list[str]
             "loss may be higher."
         )
     if max(rung["parameters"] for rung in rungs) >= target.model.parameters:
-        notes.append("The target is no larger than the largest size, so this forecast reaches nowhere.")
+        notes.append("The target is no larger than the ladder's largest size.")
     return notes
 
 
@@ -114,7 +116,7 @@ def checked_plan(target: Config, settings: _LadderConfig) -> Plan:
 def climbed(study: Study, plan: Plan, target: Config) -> list[Result]:
     """Each rung's size, length and loss."""
     trials = _climb(study, plan)
-    return [rung | _outcome(trials[rung["trial"]]) for rung in _outline(target, plan)["rungs"]]
+    return [rung | _outcome(study, trials[rung["trial"]]) for rung in _outline(target, plan)["rungs"]]
 
 
 @_life.detachable

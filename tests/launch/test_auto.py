@@ -115,6 +115,24 @@ def test_a_config_file_fixes_even_a_default_and_a_fixed_learning_rate_needs_no_s
     assert found["target"]["batch_size"] == 16 and found["spending"]["sweep"] == 0
 
 
+def test_a_group_in_a_config_file_is_kept(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [config, override schedule: cosine, override model: 3b, _self_]\n")
+    found = dry(*LAB, "-cd", tmp_path, "-cn", "mine")
+    assert reason(found, "Schedule") == reason(found, "Size") == "You set it." and found["target"]["width"] == 3072
+
+
+@pytest.mark.parametrize(
+    ("word", "note"),
+    [
+        ("train.batch_size=100", "padding"),
+        ("train.tokens=1e9", "of the budget unspent"),
+        ("data.train=not-there", "not-there"),
+    ],
+)
+def test_a_dry_run_warns(word, note):
+    assert note in " ".join(dry(*LAB, word)["notes"])
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -143,11 +161,11 @@ def test_gpu_hours_are_not_spent_on_a_cpu(tmp_path, text, monkeypatch):
 def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp_path, in_process, monkeypatch):
     (text := tmp_path / "prose.txt").write_text("".join(topics.values()))
     study, begun, train = tmp_path / "<b>", [], trials.Job.run
-    words = (f"data.train={text}", f"run.root={tmp_path}", f"auto.dir={study}", "auto.flops=3e10", "auto.parallel=1")
+    words = (f"data.train={text}", f"run.root={tmp_path}", f"auto.dir={study}", "auto.flops=1.5e11", "auto.parallel=1")
     words += ("auto.epochs=0.3", "model.seq_len=16", "model.base_width=32", "precision=fp32", "eval.tokens=2048")
     words += ("launch=cpu", "launch.nproc=1", "launch.threads=1", "eval.sample_tokens=0", "wandb.mode=disabled")
     words += ("sweep.lrs=[0.003,0.01]", "sweep.widen=0", "sweep.steps=40", "sweep.batch_size=8", "auto.launch=true")
-    words += ("ladder.shapes=[[8,1],[16,1],[32,1]]", "ladder.tokens_per_parameter=[0.3,0.6]")
+    words += ("ladder.shapes=[[16,1],[24,1],[40,1]]", "ladder.tokens_per_parameter=[1,2.5]")
 
     def run(job):
         begun.append(job.folder.path.name)
@@ -180,4 +198,4 @@ def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp
     before = len(begun), target.metrics.path.read_bytes()
     assert widthwise("auto", *words)[0]["target"] == chosen
     assert (len(begun), target.metrics.path.read_bytes()) == before
-    assert "another" in widthwise("resume", study, "auto.flops=6e10", expect=2)[0]["error"]
+    assert "another" in widthwise("resume", study, "auto.flops=3e11", expect=2)[0]["error"]

@@ -152,18 +152,21 @@ def test_a_ladders_branches_are_the_whole_runs_and_none_is_repeated(tmp_path, in
     (text := tmp_path / "prose.txt").write_text("".join(topics.values()))
     words = tiny(f"data.train={text}", "model.width=64", "model.seq_len=16", "train.steps=60", "train.batch_size=16")
     words += ("schedule=wsd", "optim.lr=0.01", f"ladder.dir={tmp_path / 'ladder'}", "ladder.parallel=1")
-    words += ("ladder.shapes=[[8,1],[16,1],[32,1]]", "ladder.tokens_per_parameter=[0.15,0.3]")
+    words += ("ladder.shapes=[[8,1],[16,1],[24,1],[40,1]]", "ladder.tokens_per_parameter=[0.6,1.5]")
     result = widthwise("ladder", *words)[0]
+    assert result["rungs"][0]["status"] == "not_learning" and "left out" in result["notes"][0]
     rung = result["rungs"][-1]
     trial = RunFolder(tmp_path / "ladder" / rung["trial"])
-    first = min((tmp_path / "ladder").glob("w32-*"), key=lambda path: len(path.name))
+    first = min((tmp_path / "ladder").glob("w40-*"), key=lambda path: len(path.name))
     sizes = (f"train.batch_size={rung['batch_size']}", f"train.steps={rung['tokens'] // 16 // rung['batch_size']}")
     recipe = (
         "schedule=wsd",
         f"schedule.warmup={RunFolder(first).config().schedule.warmup}",
         f"optim.lr={rung['lr']!r}",
     )
-    whole = train_here(tmp_path / "whole", text, "model.depth=1", "model.seq_len=16", *sizes, *recipe).folder
+    whole = train_here(
+        tmp_path / "whole", text, "model.width=40", "model.depth=1", "model.seq_len=16", *sizes, *recipe
+    ).folder
     assert list(column(trial, "train/lr").values())[-1] == pytest.approx(list(column(whole, "train/lr").values())[-1])
     assert rung["loss"] == pytest.approx(whole.summary()["val_loss"], abs=1e-4)
 

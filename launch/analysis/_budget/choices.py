@@ -24,7 +24,7 @@ def _size_reason(brief: Brief, budget: Budget, found: Design, law: Law | None) -
             f"The largest that the budget pays for on so many tokens, with at least {least_ratio(law)} per parameter."
         )
     if not law:
-        return f"It gets {TOKENS_PER_PARAMETER} tokens per parameter or a little more, by Chinchilla's published rule."
+        return f"It follows Chinchilla's published rule, of about {TOKENS_PER_PARAMETER} tokens per parameter."
     reason = "It has the lowest loss for the budget, by the ladder's law"
     if law.best_tokens_per_parameter > 2 * RATIOS[1]:
         return f"{reason}, up to {RATIOS[1]} tokens per parameter. A smaller one may be better, but no run shows that."
@@ -127,6 +127,11 @@ def choices(brief: Brief, budget: Budget, found: Design, law: Law | None, lr_rea
         ("Layout", *_layout(brief, budget, found)),
     ]
     return [dict(zip(("what", "value", "reason"), row, strict=True)) for row in rows]
+
+
+def unspent(budget: Budget, flops: float) -> list[str]:
+    """A note, if much of the budget is left."""
+    return [f"This leaves {budget.in_words(flops)} of the budget unspent."] if flops > 0.1 * budget.flops else []
 
 
 def sizes(found: Design) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ...config.compose import Request, compose
 from ..plan import describe_plan, plan, plan_for
 from .brief import brief_of
 from .budget import UNITS
-from .choices import choices, describe_choices
+from .choices import choices, describe_choices, unspent
 from .design import design
 
 _FOR_AUTO_ONLY = ("dir", "epochs", "launch", "nproc", "parallel")
@@ -23,11 +23,17 @@ def plan_within(request: Request) -> dict[str, Any]:
         return plan(request)
     brief, budget = brief_of(request, values, on_gpus=True)
     assert budget.gpus
+    if budget.asked.minutes:
+        raise UserError(
+            "auto.minutes needs this machine's speed, which only `auto` measures; plan takes auto.gpu_hours"
+        )
     found = design(brief, budget, budget.flops)
     chosen, usual = flatten(asdict(found.config)), flatten(values)
     keys = [key for key in chosen if key.startswith(("model.", "schedule.")) and key != "model.vocab_size"]
     keys += ["data.tokenizer", "data.vocab_size", "train.steps", "train.batch_size", "parallel.sharding"]
-    return plan_for(found.config, budget.gpus) | {
+    planned = plan_for(found.config, budget.gpus)
+    return planned | {
+        "warnings": planned["warnings"] + unspent(budget, budget.flops - found.cost),
         "choices": choices(brief, budget, found, None, "The default, not tuned. `widthwise auto` tunes it."),
         "overrides": [f"{key}={str(chosen[key]).lower()}" for key in keys if chosen[key] not in (usual[key], ())],
     }
