@@ -210,8 +210,8 @@ class Forecaster:
         if (worst := float(np.abs(self.errors).max())) > max(0.05, 10 * float(np.median(np.abs(self.errors)))):
             n, d, _ = (values[np.abs(self.errors).argmax()] for values in self.runs)
             found.append(
-                f"The run of {n:.3g} parameters and {d:.3g} tokens is {worst:.0%} off the law. It hardly moves the fit, "
-                "but may widen the interval, so leave it out if it went wrong."
+                f"The run of {n:.3g} parameters and {d:.3g} tokens is {worst:.0%} off the law. It hardly moves the "
+                "fit, but may widen the interval, so leave it out if it went wrong."
             )
         return found
 

@@ -24,11 +24,11 @@ def _size_reason(brief: Brief, budget: Budget, found: Design, law: Law | None) -
             f"The largest that the budget pays for on so many tokens, with at least {least_ratio(law)} per parameter."
         )
     if not law:
-        return f"It follows Chinchilla's published rule, of about {TOKENS_PER_PARAMETER} tokens per parameter."
+        return f"The largest that can have about {TOKENS_PER_PARAMETER} tokens per parameter, by Chinchilla's published rule."
     reason = "It has the lowest loss for the budget, by the ladder's law"
-    if law.best_tokens_per_parameter > 2 * RATIOS[1]:
+    if law.best_tokens_per_parameter > RATIOS[1]:
         return f"{reason}, up to {RATIOS[1]} tokens per parameter. A smaller one may be better, but no run shows that."
-    if law.best_tokens_per_parameter < RATIOS[0] / 2:
+    if law.best_tokens_per_parameter < RATIOS[0]:
         return f"{reason}, down to {RATIOS[0]} tokens per parameter. A larger one may be better, but no run shows that."
     return f"{reason}."
 
