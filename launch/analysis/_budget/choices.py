@@ -24,7 +24,7 @@ def _size_reason(brief: Brief, budget: Budget, found: Design, law: Law | None) -
             f"The largest that the budget pays for on so many tokens, with at least {least_ratio(law)} per parameter."
         )
     if not law:
-        return f"The largest that can have about {TOKENS_PER_PARAMETER} tokens per parameter, by Chinchilla's published rule."
+        return f"The largest with about {TOKENS_PER_PARAMETER} or more tokens per parameter: Chinchilla's rule."
     reason = "It has the lowest loss for the budget, by the ladder's law"
     if law.best_tokens_per_parameter > RATIOS[1]:
         return f"{reason}, up to {RATIOS[1]} tokens per parameter. A smaller one may be better, but no run shows that."
