@@ -51,10 +51,10 @@ def trained(study, name, config):
     return folder
 
 
-def first_warning(folder):
+def first_warning(folder, target):
     """The share of the run at which two validations in a row were first above the band."""
     config, above = folder.config(), 0
-    band = band_of(folder, config)
+    band = band_of(folder, replace(config, forecast=target.forecast))
     for row in (row for row in folder.metrics.rows() if "val/loss" in row):
         expected = expected_at(band, row["tokens"])
         above = above + 1 if expected and row["val/loss"] > expected.high else 0
@@ -77,12 +77,12 @@ def main():
         folders = list(pool.map(trained, [study] * len(configs), args.runs, configs))
     forecast = saved["result"]["forecast"]
     print("forecast {loss:.4f}, within {low:.4f} to {high:.4f}, at {reach[compute]:.0f}x".format(**forecast))
-    print("| Run | Parameters | Tokens | Loss | Over the forecast | Spikes | Health | Above the band from |")
+    print("| Run | Parameters | Tokens | Loss | Over the forecast | Spikes | Above the band from |")
     for name, folder in zip(args.runs, folders, strict=True):
         found = folder.summary()
         error = f"{found['val_loss'] / forecast['loss'] - 1:+.2%}" if found["status"] == "finished" else ""
         cells = [name, f"{found['parameters']:,}", f"{found['tokens']:,}", f"{found['val_loss']:.4f}", error]
-        print("|", " | ".join([*cells, str(found["spikes"]), found["health"], first_warning(folder)]), "|")
+        print("|", " | ".join([*cells, str(found["spikes"]), first_warning(folder, target)]), "|")
 
 
 if __name__ == "__main__":

@@ -87,9 +87,13 @@ def _findings(history: History, config: Config, summary: dict[str, Any], state: 
     if dead := learning.exploded() or learning.not_learning():
         found.append(dead)
     else:
-        found += [_in_a_spike(history, state), learning.rising(), learning.unstable(), learning.high_learning_rate()]
-        found.append(learning.validation())
-        found.append(above_band(history, config, state == "finished"))
+        found += [_in_a_spike(history, state), learning.rising(), learning.unstable()]
+        # Before a high learning rate, which raises no alert.
+        found += [
+            above_band(history, config, state == "finished"),
+            learning.high_learning_rate(),
+            learning.validation(),
+        ]
     return sorted(filter(None, found), key=lambda finding: finding.tone != "bad") or [_all_well(history)]
 
 

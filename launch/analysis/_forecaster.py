@@ -20,8 +20,9 @@ _LOOSE_FIT, _WORST_FIT = 0.02, 0.03  # a mean error that is warned of, and a med
 # Error in log loss for each factor of e in reach: the least that is claimed, and what is assumed with no backtest.
 _LEAST_DRIFT, _UNTESTED_DRIFT = 0.01, 0.02
 _LEAST_SCATTER = 0.003
-# Models this small may not have learned to copy from their context. That comes suddenly, and no law foresees it.
-_TINY, _SUDDEN_GAIN = 1e6, 0.06
+# Under this size, a ladder errs by this much more: a small model may rest on a plateau that a larger one leaves, as when
+# it learns to copy from its context, and no law foresees that.
+_TINY, _TINY_DRIFT = 1e6, 0.05
 FAR = 1000  # times the largest run's compute
 
 
@@ -150,13 +151,12 @@ class Forecaster:
         if tested := self._backtest:  # what the scatter does not explain grows with the reach, like a random walk
             unexplained = max(0, _usual_error(tested.held_out, tested.errors, length) ** 2 - scatter**2)
             drift = math.sqrt(unexplained * reach / tested.reach)
-        width = math.hypot(scatter, max(drift, _LEAST_DRIFT * reach))
-        gain = _SUDDEN_GAIN * reach if self._is_tiny else 0
-        return loss, loss * math.exp(-width - gain), loss * math.exp(width)
+        width = math.hypot(scatter, max(drift, _LEAST_DRIFT * reach)) + self.doubt_if_tiny(parameters, tokens)
+        return loss, loss * math.exp(-width), loss * math.exp(width)
 
-    @property
-    def _is_tiny(self) -> bool:
-        return bool(self.runs.parameters.max() < _TINY)
+    def doubt_if_tiny(self, parameters: float, tokens: float) -> float:
+        """The part of the interval's width, in log loss, that only a ladder of tiny models has."""
+        return _TINY_DRIFT * float(_reach(self.runs, parameters, tokens)) if self.runs.parameters.max() < _TINY else 0
 
     def best_size(self, flops: float) -> tuple[float, float]:
         """The parameters and tokens with the lowest loss, if training costs 6 N D."""
@@ -190,10 +190,9 @@ class Forecaster:
                 f"It has {tokens / parameters:.3g} tokens per parameter, and the runs have {ratios.min():.3g} to "
                 f"{ratios.max():.3g}. Add a small run with as many."
             )
-        if self._is_tiny and compute > 1:
+        if self.doubt_if_tiny(parameters, tokens):
             found.append(
-                "Models of under 1M parameters may not have learned to copy from their context. A larger or longer run "
-                "that does learn it ends far under the forecast, so rely only on the interval's upper end."
+                "Models of under 1M parameters follow a law poorly, so this forecast is rough, and its interval is wide."
             )
         held_out = np.abs(self._backtest.errors).mean() if self._backtest else 0
         if np.abs(self.errors).mean() > _LOOSE_FIT or held_out > 2 * _LOOSE_FIT:

@@ -54,12 +54,13 @@ def held_to_forecast(
     """`rungs` are the ladder's results."""
     learned = {rung["trial"] for rung in rungs if rung["loss"]}
     tokens, size = target.train.steps * target.batch_tokens, target.model.parameters
-    final, lowest, highest = forecaster.interval(size, tokens)
+    final, _, highest = forecaster.interval(size, tokens)
     shapes = np.array(_shapes_at(study, plan, learned, tokens / size)[-_SIZES_USED:])
     shape = shapes.mean(axis=0)
     doubt = np.maximum(np.ptp(shapes, axis=0), _LEAST_DOUBT * np.abs(shape))
-    under, over = (np.hypot(math.log(end / final), doubt) for end in (lowest, highest))
-    losses = np.round(final * np.exp([shape - under, shape, shape + over]), 4).tolist()
+    late = forecaster.doubt_if_tiny(size, tokens)  # such a ladder errs most where the target goes beyond its losses
+    widths = np.hypot(math.log(highest / final) - late, doubt) + late * _SHARES**2
+    losses = np.round(final * np.exp([shape - widths, shape, shape + widths]), 4).tolist()
     curve = [
         (max(1, round(share * tokens)), low, loss, high)
         for share, low, loss, high in zip(_SHARES.tolist(), *losses, strict=True)

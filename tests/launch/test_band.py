@@ -44,7 +44,7 @@ def test_two_validations_above_the_band_or_the_last_one_are_a_warning(tmp_path, 
 @pytest.mark.parametrize(
     ("change", "applies"),
     [
-        ("optim.lr=0.02", True),
+        ("optim.lr=0.2", True),
         ("seed=3", True),
         ("model.depth=1", False),
         ("train.batch_size=4", False),

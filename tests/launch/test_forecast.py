@@ -78,11 +78,11 @@ def test_it_says_how_far_it_reaches(tmp_path):
     assert "the compute of the largest run" in far["cautions"][0] and "tokens per parameter" in far["cautions"][1]
 
 
-def test_a_ladder_of_tiny_models_claims_less_on_the_low_side(tmp_path):
+def test_a_ladder_of_tiny_models_claims_less(tmp_path):
     path = table(tmp_path, [(n / 1000, d / 1000) for n, d in GRID], lambda n, d: true_loss(1000 * n, 1000 * d))
     small, usual = forecast(path, "--parameters", 3e6, "--tokens", 6e7), forecast(table(tmp_path))
-    assert small["high"] == pytest.approx(usual["high"], rel=1e-3) and small["low"] < 0.9 * usual["low"]
-    assert "copy from their context" in small["cautions"][0]
+    assert small["loss"] == pytest.approx(usual["loss"], rel=1e-3) and "under 1M parameters" in small["cautions"][0]
+    assert small["low"] < 0.9 * usual["low"] and small["high"] > 1.1 * usual["high"]
 
 
 def test_a_largest_size_that_leaves_the_law_is_warned_of(tmp_path):
