@@ -20,8 +20,8 @@ _LOOSE_FIT, _WORST_FIT = 0.02, 0.03  # a mean error that is warned of, and a med
 # Error in log loss for each factor of e in reach: the least that is claimed, and what is assumed with no backtest.
 _LEAST_DRIFT, _UNTESTED_DRIFT = 0.01, 0.02
 _LEAST_SCATTER = 0.003
-# Under this size, a ladder errs by this much more: a small model may rest on a plateau that a larger one leaves, as when
-# it learns to copy from its context, and no law foresees that.
+# A ladder under this size errs by so much more. A small model may rest on a plateau that a larger one leaves, as by
+# learning to copy from its context, and no law foresees that.
 _TINY, _TINY_DRIFT = 1e6, 0.05
 FAR = 1000  # times the largest run's compute
 
@@ -191,9 +191,7 @@ class Forecaster:
                 f"{ratios.max():.3g}. Add a small run with as many."
             )
         if self.doubt_if_tiny(parameters, tokens):
-            found.append(
-                "Models of under 1M parameters follow a law poorly, so this forecast is rough, and its interval is wide."
-            )
+            found.append("Models of under 1M parameters follow a law poorly, so this is a rough forecast.")
         held_out = np.abs(self._backtest.errors).mean() if self._backtest else 0
         if np.abs(self.errors).mean() > _LOOSE_FIT or held_out > 2 * _LOOSE_FIT:
             found.append(
