@@ -13,7 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from support import TROUBLED, Troubled, new_run, tiny, train_here, wait_for, widthwise
+from support import TROUBLED, Troubled, config_of, new_run, tiny, train_here, wait_for, widthwise
+from widthwise.launch._health.band import band_rows
 from widthwise.launch.cli import main
 from widthwise.launch.wandb import account as wandb_account
 from widthwise.launch.wandb import mirror as wandb_mirror
@@ -122,7 +123,8 @@ def test_the_workspace_shows_only_what_runs_log(troubled):
     spec = json.loads(next(one for one in asked if "upsertView" in one.get("query", ""))["variables"]["spec"])
     panels = [panel for section in spec["section"]["panelBankConfig"]["sections"] for panel in section["panels"]]
     shown = {key for panel in panels for key in panel["config"].get("metrics", ())}
-    logged = {key for row in troubled.metrics.rows() for key in row}
+    forecast = band_rows(troubled, config_of("forecast.curve=[[256,1,2,3]]"))
+    logged = {key for row in (*troubled.metrics.rows(), *forecast) for key in row}
     assert {"train/loss", "noise/scale_tokens", "noise/batch_tokens"} <= shown <= logged
     assert {panel["config"].get("xAxis") for panel in panels} >= {"step", "tokens"}
 
