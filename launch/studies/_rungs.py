@@ -9,6 +9,7 @@ from ...model.shape import Shape
 from ...trainer.config import Config, ScheduleConfig
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
+from ..analysis._budget.budget import flops_of
 from ..analysis._forecaster import _SAME_SIZE
 from ..config import _scaled
 from ..config.sections import _LadderConfig
@@ -54,8 +55,7 @@ class Plan(NamedTuple):
 
     @property
     def flops(self) -> float:
-        configs = [config for stage in self.stages for config, _ in stage.values()]
-        return sum(one.train.steps * one.batch_tokens * one.model.flops_per_token for one in configs)
+        return sum(flops_of(config) for stage in self.stages for config, _ in stage.values())
 
 
 def _shape_of(target: Shape, parameters: float, least: float) -> Shape:

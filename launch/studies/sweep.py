@@ -10,6 +10,7 @@ from ...trainer import files
 from ...trainer.config import Config
 from ...trainer.errors import UserError
 from .._health.learning import FEWEST_STEPS
+from ..analysis._budget.budget import flops_of
 from ..config.compose import Request, as_config_file
 from ..config.inherit import require_from_scratch
 from ..config.resolve import requested_with
@@ -106,7 +107,7 @@ def _dry_run(proxy: Config, target: Config, rates: list[float], settings: SweepC
     rates = [rate for rate in rates if rate < rate_ceiling(proxy)]
     fewest = len(rates) + (settings.knob_trials if settings.knobs else 0)
     most = fewest + settings.widen + (3 + settings.widen if settings.knobs else 0)
-    each, whole = (one.train.steps * one.batch_tokens * one.model.flops_per_token for one in (proxy, target))
+    each, whole = flops_of(proxy), flops_of(target)
     return {
         "dry_run": True,
         "proxy": _size(proxy),
@@ -174,7 +175,6 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
     request, ranks, slots = _life.request_of(config, settings), settings.nproc, settings.parallel
     with open_study("sweep", at_rate(proxy), settings.dir, {}, ranks, slots, request=request) as study:
         curve, curves, knobs, tried = tuning = _tune(study, proxy, settings)
-        target_flops = target.train.steps * target.batch_tokens * target.model.flops_per_token
         found = corrections(proxy, target, settings)
         result: dict[str, Any] = {
             **asdict(curve),
@@ -184,7 +184,7 @@ def run_sweep(config: Config, settings: SweepConfig) -> dict[str, Any]:
             "knobs": {".".join(KEYS[knob]): value for knob, value in knobs.items()},
             "knob_trials": tried,
             "trials": [asdict(trial) for trial in study.trials.values()],
-            "cost_share": sum(trial.flops for trial in study.trials.values()) / target_flops,
+            "cost_share": sum(trial.flops for trial in study.trials.values()) / flops_of(target),
             "corrections": [asdict(correction) for correction in found],
             "corrected": settings.correct,
             "target_lr": None,
