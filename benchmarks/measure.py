@@ -2,6 +2,9 @@
 
 python benchmarks/measure.py noise [OVERRIDES]
 python benchmarks/measure.py prepare TEXT_FILE MEGABYTES
+python benchmarks/measure.py files COUNT
+python benchmarks/measure.py trillion
+python benchmarks/measure.py checks [OVERRIDES]
 python benchmarks/measure.py dashboard RUN
 """
 
@@ -40,6 +43,61 @@ def noise(scratch, *overrides):
         print(f"noise.{name}: {ratios[1]:+.1%} (quartiles {ratios[0]:+.1%}, {ratios[2]:+.1%})")
 
 
+def timed(command):
+    """Its seconds, and the peak MB of its largest process."""
+    # From a small process, since a child's peak starts at its parent's size.
+    watch = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=2);"
+    watch += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    began = time.perf_counter()
+    peak = int(subprocess.check_output([sys.executable, "-c", watch, *command], stderr=subprocess.DEVNULL))
+    return time.perf_counter() - began, peak / 1e3
+
+
+def files(scratch, count):
+    """A tenth of that many small files, and then all."""
+    for part in (range(int(count) // 10), range(int(count) // 10, int(count))):
+        for index in part:
+            (folder := scratch / "corpus" / str(index // 1000)).mkdir(parents=True, exist_ok=True)
+            (folder / f"{index}.txt").write_text(f"Story {index} is about a heron. " * 10)
+        seconds, peak = timed([*CLI, "prepare", f"data.train={scratch}/corpus", f"data.cache={scratch}/{part.stop}"])
+        print(f"{part.stop:,} files: {seconds:.1f} s, peak {peak:.0f} MB")
+
+
+def trillion(scratch):
+    """4,000 sparse token files: the first `prepare`, and a run of one step beside one on a small file."""
+    (scratch / "corpus").mkdir()
+    for index in range(4000):
+        with (scratch / "corpus" / f"{index}.npy").open("wb") as file:
+            file.truncate(2 * 10**12 // 4000)
+    (scratch / "small.npy").write_bytes(bytes(10**6))
+    options = ["data.tokenizer=bytes", f"data.cache={scratch}/cache", f"run.root={scratch}/runs", "launch.nproc=1"]
+    options += ["model=tiny", "train.steps=1", "wandb.mode=disabled", "eval.tokens=4096", "eval.sample_tokens=0"]
+    for command, source in (("prepare", "corpus"), ("train", "corpus"), ("train", "small.npy")):
+        seconds, peak = timed([*CLI, command, f"data.train={scratch / source}", *options])
+        print(f"{command} on {source}: {seconds:.1f} s, peak {peak:.0f} MB")
+
+
+def checks(scratch, *overrides):
+    """What the checksums add to reading a batch, beside the time of a step."""
+    from widthwise.launch.bench.contenders import Ours
+    from widthwise.launch.bench.timing import alternate
+    from widthwise.launch.config.compose import Request
+    from widthwise.launch.config.resolve import requested
+    from widthwise.launch.jobs.placement import on_this_machine
+    from widthwise.trainer.data.prepare import prepare
+    from widthwise.trainer.parallel.world import World
+
+    config = on_this_machine(requested(Request((*overrides, "launch.nproc=1"))))
+    ours = Ours(config, prepare(config.data), scratch / "run", World())
+    shards, length = ours.trainer.loader.sequences._shards[0].shards, config.model.seq_len + 1
+    starts = [(len(shards) - length) * row // config.train.batch_size for row in range(config.train.batch_size)]
+    works = {"step": ours.step, "checked": lambda: [shards.read(at, at + length) for at in starts]}
+    works["unchecked"] = lambda: [shards._unchecked(at, at + length) for at in starts]
+    step, checked, unchecked = map(statistics.median, alternate(works, 5, 50, World().device).values())
+    added = checked - unchecked
+    print(f"{1e6 * added / len(starts):.0f} us a sequence, {added / step:.2%} of a step of {1e3 * step:.0f} ms")
+
+
 def prepare(scratch, text, megabytes):
     """The text is repeated to that size: as one file, and as JSON Lines of 2,000 characters."""
     import huggingface_hub
@@ -59,14 +117,11 @@ def prepare(scratch, text, megabytes):
         with (scratch / name).open("w") as file:
             file.writelines([unit] * (copies := round(size / len(story))))
         command = [*CLI, "prepare", f"data.train={scratch / name}", f"data.cache={scratch}", f"data.tokenizer={GPT2}"]
-        # From a small process, since a child's peak starts at its parent's size.
-        watch = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=2);"
-        watch += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-        before, began = library_rate(), time.perf_counter()
-        peak = int(subprocess.check_output([sys.executable, "-c", watch, *command], stderr=subprocess.DEVNULL))
-        rate = copies * len(story) / (time.perf_counter() - began)
+        before = library_rate()
+        seconds, peak = timed(command)
+        rate = copies * len(story) / seconds
         theirs = (before + library_rate()) / 2
-        print(f"{name}: {rate / 1e6:.2f} MB/s, {rate / theirs:.0%} of {theirs / 1e6:.2f}; peak {peak / 1e3:.0f} MB")
+        print(f"{name}: {rate / 1e6:.2f} MB/s, {rate / theirs:.0%} of {theirs / 1e6:.2f}; peak {peak:.0f} MB")
 
 
 def dashboard(scratch, run):
@@ -101,4 +156,5 @@ def dashboard(scratch, run):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        {"noise": noise, "prepare": prepare, "dashboard": dashboard}[sys.argv[1]](Path(folder), *sys.argv[2:])
+        timings = {one.__name__: one for one in (noise, prepare, files, trillion, checks, dashboard)}
+        timings[sys.argv[1]](Path(folder), *sys.argv[2:])

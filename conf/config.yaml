@@ -43,25 +43,31 @@ model:
   init_from: null             # a run, or a Llama-family model in a folder or on the hub; sets the shape and tokenizer
 
 data:                         # see docs/data.md
-  train: null                 # a file, folder, glob or hub data set, or a list; default: Python's standard library
+  train: null                 # a file, folder, glob, URL or hub data set, or a list; default: Python's own modules
   weights: null               # each source's weight in the mixture; default: their sizes
   phases: null                # later mixtures, as [[0.8,[1,3]]]: pairs of fraction of the run (or tokens) and weights
   val: null                   # validation data; default: held out from each training source
   val_fraction: 0.1           # the fraction that is held out, at most 10M tokens
+  hold_out: auto              # spread: from all over a source; end: its end; auto: spread, unless it is one document
   tokenizer: bytes            # bytes; bpe, to train one; a hub name; a tokenizer.json or its folder; or a run
   vocab_size: 8192            # vocabulary size of a tokenizer trained with bpe
   end_token: null             # the token that ends a document; default: the tokenizer's own
   mask_documents: false       # true: no attention across document boundaries
-  format: null                # text, jsonl, json, csv, tsv, parquet or arrow; default: by extension
+  format: null                # text, jsonl, json, csv, tsv, parquet, arrow or tokens; default: by extension
   encoding: utf-8
-  text_column: null           # default: "text", or the only column of text
+  bad_characters: refuse      # replace: a NUL, a lone surrogate or an undecodable byte becomes U+FFFD, and is counted
+  text_column: null           # default: "text", or "input_ids", or the only column of text
+  document_separator: null    # splits a text file into documents, as <|endoftext|> or \n\n
+  token_type: null            # of token files with no header, as uint32; default: the smallest for the vocabulary
+  as_is: false                # true: read every file of a folder, and every row, even if it looks like a mistake
+  verify: false               # true: check every stored token before starting, however long that takes
   separator: null             # between CSV cells; default: a comma, or a tab in TSV
   quoted: true                # false: a " in CSV or TSV is an ordinary character
   skip_lines: 0               # lines to skip above a CSV's header, or at the top of a JSON Lines file
-  config: null                # these four are for hub data sets
-  split: train
+  config: null                # of a hub data set
+  split: train                # these two choose from a hub data set, a DatasetDict or a folder of splits
   val_split: validation
-  max_tokens: null            # most tokens streamed from each hub data set; default: enough for the run
+  max_tokens: null            # most tokens streamed from each hub data set; default: its share of the run
   cache: null                 # the folder for token shards; default: ~/.cache/widthwise
 
 train:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..trainer.checkpoint import Checkpoint
 from ..trainer.config import Config
+from ..trainer.data._restore import restored
 from ..trainer.data.prepare import prepare
-from ..trainer.data.shards import Shards
 from ..trainer.errors import UserError
 from ..trainer.tracking._lineage import lineage_of
 from ..trainer.tracking.corpus import Corpus
@@ -106,15 +106,11 @@ def chosen_step(folder: RunFolder, asked: int | None, option: str) -> int:
 def corpus_of(folder: RunFolder, saved: Config, config: Config) -> Corpus:
     """The run's own shards if they are still there, or else the same tokens made again."""
     corpus = folder.corpus()
-    try:
-        whole = all(Shards(Path(s.folder)).manifest["digest"] == s.digest for s in (*corpus.trains, *corpus.vals))
-        if whole and config.data == saved.data:
-            return corpus
-    except (OSError, ValueError):
-        say("The run's token shards are gone from the cache, so they are made again.")
+    if replace(config.data, cache=None) == replace(saved.data, cache=None):
+        return restored(corpus, config.data, folder.tokenizer(), moved=config.data.cache != saved.data.cache)
     again = prepare(config.data, folder.tokenizer())
     for key, old, new in (("data.train", corpus.trains, again.trains), ("data.val", corpus.vals, again.vals)):
-        if [(s.digest, s.start, s.stop, s.share) for s in old] != [(s.digest, s.start, s.stop, s.share) for s in new]:
+        if [(split.identity, split.share) for split in old] != [(split.identity, split.share) for split in new]:
             raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")
     return replace(again, phases=corpus.phases, readings=corpus.readings)
 

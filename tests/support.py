@@ -20,6 +20,7 @@ from widthwise.launch.jobs.placement import on_this_machine
 from widthwise.launch.jobs.ranks import rank_command, rank_environment
 from widthwise.launch.runs.train import checked, create
 from widthwise.trainer import build
+from widthwise.trainer.data.shards import Shards
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim.shards import local
 from widthwise.trainer.parallel.fsdp import held_rows
@@ -41,6 +42,21 @@ def tiny(*overrides):
 
 def config_of(*overrides):
     return on_this_machine(requested(Request(tiny(*overrides))))
+
+
+def prepared(source, *overrides):
+    """All the ids of the first source, and what `widthwise prepare` says."""
+    found, said = widthwise("prepare", f"data.train={source}", *overrides)
+    shards = Shards(Path(found["sources"][0]["dir"]))
+    return shards.read(0, len(shards)).tolist(), found, said
+
+
+def refusal(*words):
+    return widthwise(*words, expect=2)[0]["error"]
+
+
+def byte_ids(documents):
+    return [token for document in documents for token in (*document.encode(), 256)]
 
 
 def model_of(config, world=None):

@@ -33,6 +33,9 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
         sync(draft)
         draft.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk's error names no file
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

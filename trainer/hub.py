@@ -25,3 +25,11 @@ def fetched(key: str, name: str, patterns: Sequence[str], choices: str) -> Path:
     except Exception as error:  # from the hub, its HTTP client or the cache
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"{key}: {name} is not here, and the hub did not give it ({cause}); give {choices}") from None
+
+
+def _cached(name: str, file: str) -> Path | None:
+    """The folder that holds that file of a model, if it has been downloaded."""
+    import huggingface_hub
+
+    found = huggingface_hub.try_to_load_from_cache(name, file) if looks_like_name(name) else None
+    return Path(found).parent if isinstance(found, str) else None

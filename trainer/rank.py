@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from .config import Config
-from .errors import RunError, UserError
+from .errors import RunError, UserError, _TokensError
 from .parallel.memory import out_of_memory_advice
 from .tracking.failure import report_failure
 from .tracking.folder import RunFolder
@@ -77,7 +77,8 @@ def main() -> None:
     except Exception as error:
         traceback.print_exc()
         known = isinstance(error, RunError | UserError)
-        report_failure(str(error) if known else f"{type(error).__name__}: {error}", final=known)
+        final = known and not isinstance(error, _TokensError)
+        report_failure(str(error) if known else f"{type(error).__name__}: {error}", final=final)
         code = 1
     sys.stdout.flush()
     sys.stderr.flush()

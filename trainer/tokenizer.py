@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +11,17 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from . import _tokenizer_files
+from ._tokenizer_files import blaming as _blaming
 from .errors import UserError
-from .hub import fetched
+from .hub import _cached, fetched
 
 END = "<|endoftext|>"
 _USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _KEPT_SETTINGS = ("bos_token", "pad_token", "unk_token", "chat_template")
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_MOST_IDS = 2**24
+_PROBE = "\0unknown"
 
 
 class ByteTokenizer:
@@ -40,6 +45,9 @@ class ByteTokenizer:
     def bytes_in(self, ids: np.ndarray) -> int:
         return int((ids != self.end).sum())
 
+    def _lost_in(self, text: str) -> int:
+        return 0
+
     def standard(self) -> "LibraryTokenizer":
         """The same ids, as a byte-level BPE with no merges."""
         # That alphabet keeps the printable bytes as themselves, and gives the others letters from 256 on.
@@ -60,6 +68,14 @@ def _spelling(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
+def _drops_text(inner: tokenizers.Tokenizer, model: dict[str, Any]) -> bool:
+    """A BPE with no unknown token skips what it has no token for, without a word."""
+    if model["type"] != "BPE" or model.get("unk_token") or (model.get("byte_fallback") and "<0xD0>" in model["vocab"]):
+        return False
+    has_all_bytes = all(letter in model["vocab"] for letter in tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    return not (has_all_bytes and "ByteLevel" in str(inner.pre_tokenizer))
+
+
 class LibraryTokenizer:
     """`settings` is a tokenizer_config.json. A tokenizer with no end token is given one."""
 
@@ -78,8 +94,12 @@ class LibraryTokenizer:
         self._settings |= {"eos_token": end, "tokenizer_class": "PreTrainedTokenizerFast"}
         self.end: int = inner.get_vocab()[end]
         self.vocab_size: int = max(inner.get_vocab().values()) + 1
+        if self.vocab_size > _MOST_IDS:
+            raise ValueError(f"its ids go up to {self.vocab_size - 1:,}")
         model = json.loads(inner.to_str())["model"]
         self.unknown = inner.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        self._drops_text = _drops_text(inner, model)
+        self._is_lost: dict[str, bool] = {}
         added = inner.get_added_tokens_decoder()
         self._controls = {i: token.content for i, token in added.items() if token.special and i != self.unknown}
         self._is_control = np.isin(np.arange(self.vocab_size), list(self._controls))
@@ -90,11 +110,33 @@ class LibraryTokenizer:
 
     def encode(self, text: str) -> np.ndarray:
         """On this thread, so that it does not wait behind a batch."""
-        return self._ids([self._inner.encode(text, add_special_tokens=False)])[0]
+        with _blaming(f"{self.name} cannot tokenize the text"):
+            return self._ids([self._inner.encode(text, add_special_tokens=False)])[0]
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         """On all cores."""
-        return self._ids(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+        with _blaming(f"{self.name} cannot tokenize the text"):
+            return self._ids(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+
+    @cached_property
+    def _with_unknown(self) -> tokenizers.Tokenizer:
+        """A copy that gives the id `vocab_size` for what this one drops."""
+        described = json.loads(self._inner.to_str())
+        described["model"]["vocab"][_PROBE], described["model"]["unk_token"] = self.vocab_size, _PROBE
+        return tokenizers.Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
+
+    def _lost_in(self, text: str) -> int:
+        """How many of its characters leave no trace in its ids."""
+        if not self._drops_text:
+            return 0
+        counts = Counter(text)
+        for new in counts.keys() - self._is_lost.keys():
+            self._is_lost[new] = self.vocab_size in self._with_unknown.encode(new, add_special_tokens=False).ids
+        return sum(count for character, count in counts.items() if self._is_lost[character])
+
+    def _has_ids_of(self, other: "LibraryTokenizer") -> bool:
+        """Tokens that were added to either do not count."""
+        return bool(self._inner.get_vocab(False) == other._inner.get_vocab(False))
 
     def _ids(self, encoded: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
         each = [np.array(one.ids, dtype=np.uint32) for one in encoded]
@@ -146,19 +188,28 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         return ByteTokenizer()
     path = Path(name).expanduser()
     if not path.exists():
-        path = fetched("data.tokenizer", name, FILES, "bytes, bpe, a tokenizer.json, a run's folder or a hub name")
+        choices = "bytes, bpe, a tokenizer.json, a run's folder or a hub name"
+        path = fetched("data.tokenizer", name, (*FILES, *_tokenizer_files.OTHERS), choices)
     if path.is_dir():
         path = (path / "tokenizer" if (path / "tokenizer").is_dir() else path) / FILES[0]
-    if not path.is_file():
-        raise UserError(f"data.tokenizer: {name} has no tokenizer.json")
-    try:
+    if not path.is_file() or path.name in _tokenizer_files.OLDER:
+        raise _tokenizer_files.unconverted(name, path.parent)
+    with _blaming(f"{path} is not a tokenizer.json"):
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        beside, template = (path.with_name(file) for file in FILES[1:])
-        settings = json.loads(beside.read_bytes()) if path.name == FILES[0] and beside.exists() else {}
-    except Exception as error:  # tokenizers raises no narrower kind
-        raise UserError(f"data.tokenizer: {path} is not a tokenizer.json: {error}") from None
-    if template.exists():
-        settings["chat_template"] = template.read_text("utf-8")
+    settings = _tokenizer_files.settings_in(path.parent, inner) if path.name == FILES[0] else {}
+    if (template := path.with_name(FILES[2])).exists():
+        with _blaming(f"{template} is not UTF-8 text"):
+            settings["chat_template"] = template.read_text("utf-8")
     if end_token is not None and inner.token_to_id(end_token) is None:
         raise UserError(f"data.end_token: {name} has no token {end_token!r}")
-    return LibraryTokenizer(name, inner, settings | ({"eos_token": end_token} if end_token else {}))
+    with _blaming(f"{path} cannot be used"):
+        return LibraryTokenizer(name, inner, settings | ({"eos_token": end_token} if end_token else {}))
+
+
+def _if_at_hand(name: str) -> Tokenizer | None:
+    """Without asking the hub."""
+    try:
+        folder = Path(name) if Path(name).exists() else _cached(name, FILES[0])
+        return load_tokenizer(str(folder)) if folder else None
+    except (UserError, OSError, ValueError):
+        return None

@@ -44,9 +44,10 @@ class TrainingState:
         self._corpus = corpus = folder.corpus()
         _, self.rows = micro_batch(config)
         self.tokenizer = folder.tokenizer()
-        train = Sequences(corpus.train, config.model.seq_len, corpus.more_train)
+        sequences = partial(Sequences, seq_len=config.model.seq_len, vocab_size=self.tokenizer.vocab_size)
+        train = sequences(corpus.train, more=corpus.more_train)
         self.loader = Loader(train, config.seed, partial(rows_at, config), world)
-        self.vals = [Sequences(split, config.model.seq_len) for split in corpus.vals]
+        self.vals = [sequences(split) for split in corpus.vals]
         self.val = self.vals[0]
         self.model = build.empty_model(config, world)
         self.model.document_end = self.tokenizer.end if config.data.mask_documents else None

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import os
 import re
 import tempfile
 import threading
@@ -22,7 +23,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ... import conf
 from ...trainer import files
-from ...trainer.config import Config, Trait, flatten, keys_with, unknown_key
+from ...trainer.config import Config, Trait, flatten, keys_of, keys_with, unknown_key
 from ...trainer.errors import UserError
 from ...trainer.parallel._tuning import reopened
 from ...trainer.tracking.folder import read_config
@@ -69,7 +70,9 @@ def _parse(override: str, sweeping: bool = False) -> Override:
     key, equals, value = override.partition("=")
     is_text = key in _taken_as_typed() and value != "null" and not value.startswith(("'", '"'))
     if key in _LIST_KEYS and value.startswith("[") and value.endswith("]"):
-        is_text = Path(value).exists()
+        is_text = os.path.exists(value)
+        if not is_text and value != "[]" and not re.search(r"""['"{\\]|\],\s*\[""", value):  # plain names, as typed
+            override = f"{key}=[{','.join(quoted(name.strip()) for name in value[1:-1].split(','))}]"
     if equals and is_text and not (sweeping and "," in value and not Path(value).exists()):
         override = f"{key}={quoted(value)}"
     elif key == "+experiment":  # the usual Hydra spelling, though this group is declared already
@@ -209,11 +212,29 @@ def compose(request: Request) -> Values:
             composed = OmegaConf.merge(base, composed)  # type: ignore[assignment]
             for _, key, value in _typed_groups(request, ("launch",)):  # where it runs is the command's to say
                 OmegaConf.update(composed, key, value)
-        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        return _with_sections(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is required: add {error.full_key}=...") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError, ValueError) as error:
         raise UserError(_explain(error)) from None
+    except RecursionError:
+        raise UserError("a value in the config holds itself; write it out") from None
+
+
+def _with_sections(values: Any) -> Values:
+    """Every command looks into the sections before their keys are checked."""
+    for key, value in values.items():
+        is_section = any(one.startswith(f"{key}.") for one in _all_keys())
+        if is_section and not isinstance(value, dict):
+            raise UserError(f"{key} must be a section of keys, not {value!r}")
+        for name in (name for name in (key, *(value if is_section else ())) if not isinstance(name, str)):
+            raise UserError(f"there is no config key {name}; a key is a name")
+    return dict(values)
+
+
+@cache
+def _all_keys() -> list[str]:
+    return keys_of(Config) + keys_of(Sections)
 
 
 def _explain(error: Exception) -> str:

@@ -18,8 +18,8 @@ from ...trainer.parallel.hardware import Card
 from ...trainer.parallel.layout import shard_size
 from ...trainer.tokenizer import load_tokenizer
 from ...trainer.tracking.folder import RunFolder
-from . import _scaled
-from .compose import Request, Values, compose
+from . import _data, _scaled
+from .compose import Request, Values, _keys_set, compose
 from .inherit import _inherit_branch, _require_same_optimizer, inherit
 from .sections import Sections
 
@@ -27,6 +27,16 @@ from .sections import Sections
 TOOL_SECTIONS = tuple(section.name for section in fields(Sections))
 Section = TypeVar("Section")
 _SLURM_KEYS = ("partition", "account", "gpus", "cpus", "time", "grace", "setup", "options")
+
+
+def _data_section(values: Values) -> DataConfig:
+    phases = values["data"].get("phases")
+    if phases is not None and not (
+        isinstance(phases, list | tuple)
+        and all(isinstance(p, list | tuple) and len(p) == 2 and p[0] != 0 for p in phases)
+    ):
+        raise UserError("data.phases is a list of pairs, as in [[0.8,[1,3]]]. The first mixture is data.weights.")
+    return parse(DataConfig, values["data"], "data.")
 
 
 def to_config(values: Values, vocab: int | None = None) -> Config:
@@ -38,13 +48,7 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
     for section in ("model", "data"):
         if not isinstance(values.get(section), dict):
             raise UserError(f"{section} must be a section of keys")
-    phases = values["data"].get("phases")
-    if phases is not None and not (
-        isinstance(phases, list | tuple)
-        and all(isinstance(p, list | tuple) and len(p) == 2 and p[0] != 0 for p in phases)
-    ):
-        raise UserError("data.phases is a list of pairs, as in [[0.8,[1,3]]]. The first mixture is data.weights.")
-    data = parse(DataConfig, values["data"], "data.")
+    data = _data_section(values)
     stages = values["ramp"].get("schedule") if isinstance(values.get("ramp"), dict) else None
     if isinstance(stages, list) and not all(isinstance(stage, list | tuple) for stage in stages):
         raise UserError("ramp.schedule is a list of pairs: [[WHEN,BATCH],...]")
@@ -83,16 +87,12 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
         train = replace(train, steps=math.ceil(train.tokens / config.batch_tokens), tokens=None)
     warmup = warmup_steps(config.schedule, train.steps)
     data = replace(data, train=sources.settled(data.train), val=sources.settled(data.val), cache=_absolute(data.cache))
-    named = sources.listed(data, "train") + sources.listed(data, "val")
-    if data.max_tokens is None and any(source.path.startswith(sources.HUB) for source in named):
-        # A power of two, so that runs of about one length share their shards.
-        needed = max(2**22, math.ceil(train.steps * config.batch_tokens / (1 - data.val_fraction)))
-        data = replace(data, max_tokens=2 ** needed.bit_length() if needed < 2**30 else needed)
     train = replace(train, branch_from=_absolute(train.branch_from))
     config = replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup))
     config = replace(config, eval=replace(config.eval, task_path=_absolute(config.eval.task_path)))
     sized = {"eval.tokens": _scaled.eval_tokens(config), "checkpoint.every": _scaled.checkpoint_steps(config)}
     _require_phases_in_order(config)
+    config = replace(config, data=_data.with_budgets(config))
     return _with_ramp(_tuning.with_values(config, {key: sized[key] for key in scaled}))
 
 
@@ -160,6 +160,9 @@ def _requested(request: Request, values: Values) -> Config:
         _inherit_branch(values, request)
     elif isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
         inherit(values, request)
+    elif isinstance(values.get("data"), dict) and values["data"].get("tokenizer") == "bytes":
+        data = _data_section(values)
+        values["data"]["tokenizer"] = _data.tokenizer_for(data, lambda: "data.tokenizer" in _keys_set(request, values))
     config, typed = to_config(values), request.keys()
     stray = [key for key in _SLURM_KEYS if f"launch.{key}" in typed and getattr(config.launch, key)]
     if stray and config.launch.engine != "slurm" and not typed & {"launch", "launch.engine"}:

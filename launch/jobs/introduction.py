@@ -7,6 +7,7 @@ import numpy as np
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config
+from ...trainer.data._findings import warnings_of
 from ...trainer.data._mixture import Order, cursor_after
 from ...trainer.data.shards import Shards
 from ...trainer.parallel import hardware, memory
@@ -55,8 +56,7 @@ def _source(config: Config, split: Split, before: int, after: int, share: float 
     if epochs > _MANY_EPOCHS:
         fix = "Lower its weight, or add text." if mixed else "Add text, or shorten the run."
         warnings.append(f"{name} will be repeated {epochs:.1f} times, and the model may learn it by heart. {fix}")
-    if unknown := manifest.get("unknown_tokens"):
-        warnings.append(f"the tokenizer turns {unknown:,} pieces of {name} into its unknown token, losing their text.")
+    warnings += warnings_of(name, manifest)
     return f"Data   {line}", warnings
 
 

@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from ...trainer.errors import RunError
+from ...trainer.data import _users
+from ...trainer.errors import RunError, UserError
 from ...trainer.parallel import hardware
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
@@ -20,7 +21,7 @@ from ...trainer.tracking.lines import _of_steps
 from ...trainer.tracking.recorder import Recorder
 from .._health import verdict
 from .._health.history import note_kill
-from ..stored import _full_checkpoints
+from ..stored import _full_checkpoints, corpus_of
 from ..terminal.console import Console
 from ..terminal.output import say
 from ..wandb.client import FLUSH_SECONDS
@@ -89,7 +90,8 @@ class Job:
         write_record(folder, self._record)
         note_kill(folder)
         _mark_running(folder)
-        if self._console:
+        no_tokens = self._restore_tokens()
+        if self._console and not no_tokens:
             say(introduction(config, folder))
         provenance.note_machine(folder, config)
         this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode, _WANDB_PROCESS)
@@ -97,7 +99,7 @@ class Job:
             with ExitStack() as held:
                 self._take_gpus(held)
                 held.callback((scorer := Scorer(folder, config)).end)
-                self._restart_until_done()
+                self._restart_until_done(no_tokens)
                 if folder.summary()["status"] == "finished":
                     scorer.finish(self._gpus, self._stopping, self._console.refresh if self._console else lambda: None)
             if speeds := [row["perf/tokens_per_s"] for row in _of_steps(this_launch.new_rows())]:
@@ -165,16 +167,35 @@ class Job:
         elif not launch.detach and self._console:
             say("warning: these GPUs are in use. With launch.detach=true, a job waits for free ones.")
 
-    def _restart_until_done(self) -> None:
+    def _restore_tokens(self) -> Failure | None:
+        """Make again any shards that were purged or are corrupt. That may take hours, so the job stays responsive."""
+        folder, outcome = self.folder, list[Failure | None]()
+
+        def restore() -> None:
+            try:
+                if (corpus := corpus_of(folder, self.config, self.config)) != folder.corpus():
+                    folder.write_corpus(corpus)
+                _users.note(folder.path, corpus)
+                outcome.append(None)
+            except (UserError, OSError) as error:
+                outcome.append(Failure(str(error), final=True))
+
+        (thread := threading.Thread(target=restore, daemon=True)).start()
+        thread.join(BEAT_SECONDS)
+        while thread.is_alive() and not self._stopping():
+            thread.join(0.2)
+        return outcome[0] if outcome else Failure("the tokens were not yet prepared again", final=True)
+
+    def _restart_until_done(self, no_tokens: Failure | None) -> None:
         restarts, newest, nodes = 0, self._newest_checkpoint(), self.config.launch.nodes
         self._waits_for(f"all {nodes} nodes to join" if nodes > 1 else None)
-        absent = self._crew.gather(self._giving_up)
+        obstacle = self._crew.gather(self._giving_up) or no_tokens
         self._waits_for(None)
         if self._giving_up():
             Recorder(self.folder).event("stopped", newest, "stopped before it began")
             self.folder.update_summary(status="stopped", step=newest)
             return
-        while failure := absent or self._launch_once():
+        while failure := obstacle or self._launch_once():
             if newest != (newest := self._newest_checkpoint()):
                 restarts = 0  # a run that gets on between faults deserves to go on
             restarts += 1
@@ -183,6 +204,7 @@ class Job:
                 return
             message = f"{failure.message}; restart {restarts} of {self.config.launch.max_restarts}"
             Recorder(self.folder).event("restart", newest, message, alert=True)
+            obstacle = self._restore_tokens()
 
     def _newest_checkpoint(self) -> int:
         return max(_full_checkpoints(self.folder), default=0)

@@ -65,10 +65,11 @@ def _require_same_numbers(config: Config, saved: Config) -> None:
 def _corpus(config: Config, parent: RunFolder, progress: Progress) -> tuple[Corpus, bool]:
     """And whether it is read as the parent would have read it."""
     saved, theirs, trained = parent.config(), parent.corpus(), progress.tokens // config.model.seq_len
-    same_text = replace(config.data, phases=None, mask_documents=False) == replace(
-        saved.data, phases=None, mask_documents=False
-    )
-    corpus = corpus_of(parent, saved, saved) if same_text else prepare(config.data, parent.tokenizer())
+    like_parent = replace(config.data, phases=saved.data.phases, mask_documents=saved.data.mask_documents)
+    if replace(like_parent, cache=saved.data.cache) == saved.data:
+        corpus = corpus_of(parent, saved, replace(saved, data=like_parent))
+    else:
+        corpus = prepare(config.data, parent.tokenizer())
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     sources = [[(split.identity, split.share) for split in one.trains] for one in (corpus, theirs)]
     phases = config.data.phases or ()

@@ -11,8 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ...trainer.checkpoint import Checkpoint
-from ...trainer.data import _users
-from ...trainer.data.prepare import _default_cache
+from ...trainer.data import _cache, _users
 from ...trainer.data.shards import Shards
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
@@ -89,7 +88,7 @@ def clean(root: str, remove: bool, cache: str | None) -> dict[str, Any]:
     runs = [RunFolder(found) for found, is_run in walk(path) if is_run]
     needed: set[Path] = set()
     items: list[Item] = []
-    caches, unread = {Path(cache).expanduser().absolute() if cache else _default_cache()}, False
+    caches, unread = {Path(cache).expanduser().absolute() if cache else _cache.default_root()}, False
     for run in runs:
         try:
             needed |= _needs(run)

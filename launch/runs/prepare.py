@@ -5,44 +5,91 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer.config import Config
+from ...trainer.data._findings import warnings_of
+from ...trainer.data._selection import some_of
 from ...trainer.data.prepare import prepare
 from ...trainer.data.shards import Shards
-from ...trainer.tracking.corpus import Corpus
+from ...trainer.tokenizer import Tokenizer, load_tokenizer
+from ...trainer.tracking.corpus import Corpus, Split
 from ..config.compose import Request
 from ..config.resolve import requested
+from ..terminal.output import printable, say
 from ..terminal.table import table
+
+_COUNTS = ("documents", "empty_documents", "tokens", "unknown_tokens", "lost_characters", "replaced_characters")
+_FILES_NAMED, _START = 100, 200  # the second is in characters
 
 
 def prepare_ahead(request: Request) -> dict[str, Any]:
     config = requested(request)
-    return report(config, prepare(config.data))
+    result = report(config, prepare(config.data))
+    for source in (*result["sources"], *result["val_sources"]):
+        for warning in source["warnings"]:
+            say(printable(f"warning: {warning}"))
+    return result
+
+
+def _start_of(shards: Shards, tokenizer: Tokenizer) -> str:
+    """Decoded from the tokens, so that it shows what the model will see."""
+    ids = shards.read(0, _START).tolist()
+    ids = ids[1:] if ids[0] == tokenizer.end else ids  # some writers put the end token first
+    return tokenizer.decode(ids[: ids.index(tokenizer.end)] if tokenizer.end in ids else ids)[:_START]
+
+
+def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
+    manifest = (shards := Shards(Path(split.folder))).manifest
+    counts = {key: manifest.get(key, 0) for key in _COUNTS}
+    return {
+        "name": split.name,
+        **counts,
+        "unknown_tokens": counts["unknown_tokens"] + counts["lost_characters"],
+        "share": split.share,
+        "digest": split.digest,
+        "dir": split.folder,
+        "file_count": len(manifest["sources"]),
+        "files": [one["name"] for one in manifest["sources"][:_FILES_NAMED]],
+        "columns": manifest.get("columns", []),
+        "in_place": sorted({f"{one['writer']}, {shards._types[0].name}" for one in shards._shards if "writer" in one}),
+        "start": _start_of(shards, tokenizer),
+        "warnings": warnings_of(split.name, manifest),
+    }
 
 
 def report(config: Config, corpus: Corpus) -> dict[str, Any]:
-    """The counts and the digest are of the whole sources of data.train, with any part that is held out."""
-    sources = []
-    for split in corpus.trains:
-        manifest = Shards(Path(split.folder)).manifest
-        counts = {key: manifest.get(key, 0) for key in ("documents", "empty_documents", "tokens", "unknown_tokens")}
-        sources.append(
-            {"name": split.name, **counts, "share": split.share, "digest": split.digest, "dir": split.folder}
-        )
-    digests = [source["digest"] for source in sources]
+    """The counts and the digest are of the whole sources of data.train, with any part that is held out.
+
+    Large token files with no index leave the count of documents unknown.
+    """
+    tokenizer = load_tokenizer(corpus.tokenizer or config.data.tokenizer)
+    sources = [_source(split, tokenizer) for split in corpus.trains]
+    digests, counts = [one["digest"] for one in sources], {key: [one[key] for one in sources] for key in _COUNTS}
     return {
-        **{key: sum(source[key] for source in sources) for key in counts},
+        **{key: None if None in each else sum(each) for key, each in counts.items()},
         "digest": digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest(),
         "train_tokens": sum(split.tokens for split in corpus.trains),
         "val_tokens": sum(split.tokens for split in corpus.vals),
         "tokenizer": corpus.tokenizer or config.data.tokenizer,
         "sources": sources,
+        "val_sources": [_source(split, tokenizer) for split in corpus.vals if config.data.val],
     }
 
 
+def _taken(source: dict[str, Any], role: str) -> str:
+    count = source["file_count"]
+    how = [f"column {column}" for column in source["columns"]] + [f"in place: {one}" for one in source["in_place"]]
+    files = some_of(source["files"][:3]) + (f" and {count - 3:,} more" if count > 3 else "")
+    return f"{source['name']}{role}\n  from    {'; '.join([files, *how])}\n  begins  {source['start']!r}\n"
+
+
 def describe_corpus(result: dict[str, Any]) -> str:
-    keys = ("documents", "empty_documents", "tokens", "unknown_tokens")
-    rows = [[one["name"], *(f"{one[key]:,}" for key in keys), f"{one['share']:.1%}"] for one in result["sources"]]
-    return (
-        f"{table(['Source', 'documents', 'empty', 'tokens', 'unknown', 'share'], rows)}\n\n"
+    keys, sources = ("documents", "empty_documents", "tokens", "unknown_tokens"), result["sources"]
+    rows = [
+        [one["name"], *("?" if one[key] is None else f"{one[key]:,}" for key in keys), f"{one['share']:.1%}"]
+        for one in sources
+    ]
+    taken = [_taken(one, "") for one in sources] + [_taken(one, ", to validate") for one in result["val_sources"]]
+    return printable(
+        f"{''.join(taken)}\n{table(['Source', 'documents', 'empty', 'tokens', 'unknown', 'share'], rows)}\n\n"
         f"{result['train_tokens']:,} tokens to train on and {result['val_tokens']:,} to validate\n"
         f"Tokenizer  {result['tokenizer']}\nDigest     {result['digest']}"
     )

@@ -36,6 +36,9 @@ from . import _life, record
 _SLURM_SLOTS = 16
 _ENDED = ("finished", "diverged")
 
+# The command that began an older study has these today. The text's digest shows whether they changed anything.
+_FOUND_BY_THEIR_DEFAULTS = {"data.as_is": False, "data.hold_out": "auto"}
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -216,7 +219,7 @@ def open_study(
     device = "slurm" if launch.engine == "slurm" else launch.device
     identity = {"kind": kind, **_identity(config, corpus, settings)}
     # Without the keys that came later and change nothing, so that an older release's folder is found.
-    later = files.finite(later_keys(Config))
+    later = files.finite(later_keys(Config)) | _FOUND_BY_THEIR_DEFAULTS
     named = {key: value for key, value in identity.items() if key not in later or value != later[key]}
     default = Path(config.run.root) / f"{kind}-{hashlib.sha256(repr(named).encode()).hexdigest()[:8]}"
     path = Path(folder or default).expanduser().absolute()
@@ -227,7 +230,8 @@ def open_study(
     with RunFolder(path).locked():
         if not listing.exists():
             files.write_json(listing, STUDY_VERSION, {"kind": kind, "identity": identity})
-        saved = later | files.read_json(listing, STUDY_VERSION)["identity"]
+        written = files.read_json(listing, STUDY_VERSION)["identity"]
+        saved, corpus = later | written, corpus if "data.hold_out" in written else corpus._held_out_at_the_end()
         if differing := [key for key in saved if key in identity and saved[key] != identity[key]]:
             raise UserError(f"{path} holds a study with another {', '.join(differing)}; name a new folder")
         study = Study(path, corpus, ranks, slots, device, config.launch.threads)

@@ -19,7 +19,10 @@ from ..stored import corpus_of, find_run, whole_checkpoint
 from ..terminal.table import table
 from .loading import ONE_DEVICE, for_inference, load_model, step_of
 
-_READING = ("format", "encoding", "text_column", "separator", "quoted", "skip_lines", "config", "val_split")
+_READING = (
+    *("format", "encoding", "text_column", "separator", "quoted", "skip_lines", "config", "val_split"),
+    *("document_separator", "bad_characters", "token_type", "as_is"),
+)
 
 
 def _figures(nats: float, tokens: float, size: float) -> dict[str, float]:
@@ -48,7 +51,8 @@ def score(name: str, overrides: tuple[str, ...] = (), step: int | None = None) -
     rows = micro_batch(config)[1]
     sources: list[dict[str, Any]] = []
     for split in splits:
-        sequences = Sequences(split, config.model.seq_len, tail=other_text or not split.sequences(config.model.seq_len))
+        tail = other_text or not split.sequences(config.model.seq_len)
+        sequences = Sequences(split, config.model.seq_len, tail=tail, vocab_size=tokenizer.vocab_size)
         whole = other_text and "eval.tokens" not in changes
         ids = evaluate.spread_ids(sequences, 2**62 if whole else config.eval.tokens // len(splits))
         nats, tokens, size = 0.0, 0, 0

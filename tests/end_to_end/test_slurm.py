@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -143,3 +144,15 @@ def test_a_sweep_and_its_branches_go_out_as_jobs(slurm, text):
     )
     records = [json.loads(path.with_name("job.json").read_text()) for path in Path(found["dir"]).rglob("data.json")]
     assert len({record["slurm_id"] for record in records}) == 2 + len(branched["branches"]) >= 4
+
+
+def test_two_tasks_share_the_tokenizing_and_get_the_digest_of_one(cluster, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    for index in range(6):
+        (corpus / f"{index}.txt").write_text(f"file {index} " * 2_500_000)
+    noting = "import os, sys; from widthwise.launch.cli import main; from widthwise.trainer.data.encoding import _Pass;"
+    noting += "finish = _Pass.finish; _Pass.finish = lambda p: (print('made', p._files), finish(p)); sys.exit(main())"
+    words = ("prepare", f"data.train={corpus}")
+    out = run(*cluster[1], "srun", "--nodes=2", sys.executable, "-c", noting, *words, f"data.cache={tmp_path / 'two'}")
+    digest = widthwise(*words, f"data.cache={tmp_path / 'one'}")[0]["digest"]
+    assert out.count(f"Digest     {digest}") == 2 and out.count("made range") == 6

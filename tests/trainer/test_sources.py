@@ -17,6 +17,7 @@ from fsspec.compression import compr
 
 from support import config_of
 from widthwise.launch.runs.prepare import report
+from widthwise.trainer.config import Source
 from widthwise.trainer.data.prepare import prepare
 from widthwise.trainer.data.readers import columns, records, text
 from widthwise.trainer.data.shards import Shards
@@ -138,7 +139,7 @@ def test_json_is_read_right_wherever_its_pieces_end(tmp_path, monkeypatch):
     (path := tmp_path / "a.json").write_text(json.dumps(ROWS * 3, indent=1))
     for size in range(1, 40, 3):
         monkeypatch.setattr(text, "_PIECE", size)
-        assert [value for _, value in records._json_values(path, config_of().data)] == ROWS * 3
+        assert list(records.json_file(path, Source(str(path)))) == TEXTS * 3
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])

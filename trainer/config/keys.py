@@ -28,7 +28,9 @@ class RunConfig:
     dir: Text
 
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+_TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+_BadCharacters = Literal["refuse", "replace"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Source:
     config: str | None = None
     split: str | None = None
     max_tokens: Count | None = None
+    document_separator: str | None = None
+    bad_characters: _BadCharacters | None = None
+    token_type: _TokenType | None = None
+    as_is: bool | None = None
+    verify: bool | None = None
 
 
 Sources = str | Annotated[tuple[str | Source, ...], MinLen(1)] | None
@@ -77,6 +84,12 @@ class DataConfig:
     end_token: Annotated[str | None, Trait.TEXT | Trait.FIXED] = None
     mask_documents: Annotated[bool, Trait.EVAL] = False
     phases: tuple[tuple[Positive, tuple[NonNegative, ...] | dict[str, NonNegative]], ...] | None = None
+    document_separator: Annotated[str | None, Trait.TEXT | Trait.EVAL] = None
+    bad_characters: Annotated[_BadCharacters, Trait.EVAL] = "refuse"
+    token_type: Annotated[_TokenType | None, Trait.EVAL] = None
+    as_is: Annotated[bool, Trait.EVAL] = True
+    verify: Annotated[bool, Trait.EVAL] = False
+    hold_out: Literal["auto", "spread", "end"] = "end"
 
 
 @dataclass(frozen=True)

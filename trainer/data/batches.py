@@ -16,7 +16,9 @@ from torch import Tensor
 from ...model.loss import IGNORE
 from ..parallel.world import World
 from ..tracking.corpus import Split
+from ._held_out import Reordered
 from ._mixture import Order
+from ._storage import AT_ONCE
 from .order import Mix, sequence_ids
 from .shards import Shards
 
@@ -40,9 +42,13 @@ class Batch(NamedTuple):
 class Sequences:
     """A split, and any `more` after it, cut into sequences. With `tail`, a split's last one may be short."""
 
-    def __init__(self, split: Split, seq_len: int, more: Sequence[Split] = (), tail: bool = False) -> None:
+    def __init__(
+        self, split: Split, seq_len: int, more: Sequence[Split] = (), tail: bool = False, vocab_size: int | None = None
+    ) -> None:
         self.splits, self.seq_len = (split, *more), seq_len
-        self._shards = [Shards(Path(one.folder)) for one in self.splits]
+        self._shards = [Reordered(Shards(Path(one.folder), vocab_size), one.moved) for one in self.splits]
+        is_remote = any(one.shards._is_remote for one in self._shards)
+        self._map = ThreadPoolExecutor(AT_ONCE, "read").map if is_remote else map
         self.counts = [math.ceil((one.tokens - 1) / seq_len) if tail else one.sequences(seq_len) for one in self.splits]
         *self._firsts, self.count = itertools.accumulate(self.counts, initial=0)
 
@@ -67,8 +73,7 @@ class Sequences:
         passes = math.ceil(len(ids) / (world.data_size * rows))
         tokens = np.zeros((passes * rows, self.seq_len), dtype=np.int64)
         targets = np.full_like(tokens, IGNORE)
-        for row, index in enumerate(ids[world.data_rank :: world.data_size]):
-            sequence = self.read(int(index))
+        for row, sequence in enumerate(self._map(self.read, ids[world.data_rank :: world.data_size].tolist())):
             tokens[row, : len(sequence) - 1], targets[row, : len(sequence) - 1] = sequence[:-1], sequence[1:]
         parts = [torch.from_numpy(part).view(passes, rows, -1) for part in (tokens, targets)]
         return Batch(*(part.pin_memory() if world.device.type == "cuda" else part for part in parts))

@@ -6,12 +6,19 @@ from typing import Any
 
 import tokenizers
 
+from ..config import Source
+from ..errors import UserError
 from ..tokenizer import END, ByteTokenizer, LibraryTokenizer, byte_level
-from .cutting import cut
+from .encoding import _Aside, _pieces
 from .inputs import Input
+from .readers._rows import Reading
 
 NAME = "bpe"
 _SAMPLE = 200_000_000  # characters; the trainer holds each distinct word in memory
+
+
+def _needs_its_own(source: Source) -> UserError:
+    return UserError(f"{source.path} is tokenized already; name the tokenizer that made it with data.tokenizer=")
 
 
 def _sample(sources: Sequence[Input]) -> Iterator[str]:
@@ -20,7 +27,9 @@ def _sample(sources: Sequence[Input]) -> Iterator[str]:
         left = _SAMPLE // len(sources)
         for part in range(len(source.names)):
             floor = left - left // (len(source.names) - part)
-            for piece in (piece for document in source.documents(part) for piece in cut(document, ByteTokenizer())):
+            for piece in _pieces(source, part, ByteTokenizer(), Reading(source.source)):
+                if isinstance(piece, _Aside) and piece.ids is not None:
+                    raise _needs_its_own(source.source)
                 yield piece.text
                 if (left := left - len(piece.text)) <= floor:
                     break

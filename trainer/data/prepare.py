@@ -2,61 +2,92 @@
 
 import hashlib
 import logging
-import os
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from ..config import DataConfig, Source
 from ..errors import UserError
 from ..tokenizer import LibraryTokenizer, Tokenizer, load_tokenizer
 from ..tracking.corpus import Corpus, Split
-from . import bpe, shards, sources
-from .encoding import encode
+from . import _cache, _held_out, _in_place, bpe, sources
+from ._building import Building
+from ._selection import some_of
 from .inputs import Input
 from .shards import Shards
 
 MOST_HELD_OUT = 10_000_000
+_log = logging.getLogger(__name__)
 
 
 def prepare(data: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Tokenize whatever is not in the cache. Safe beside other jobs that do the same.
+    """Tokenize whatever is not in the cache. Other jobs that do the same share the work.
 
     `tokenizer` is a run's own, in place of the one that `data` names.
     """
-    train, val = inputs(data, "train"), inputs(data, "val")
-    if data.train is None:
-        train, held_out = (
-            [Input(Source("stdlib", name="stdlib"), p, _cache(data))] for p in sources.standard_library()
-        )
-        val = val or held_out
-    tokenizer = tokenizer or _tokenizer(data, train)
+    train = inputs(data, "train") or [_standard_library(data, "train")]
+    trained_on = _places(train) if data.val else set()
+    val = [_opened(data, "val", source, trained_on) for source in sources.listed(data, "val")]
+    if shared := sorted(trained_on & _places(val)):
+        _log.warning(f"warning: {some_of(shared)} is both trained and validated on, so val/loss will be too good")
+    if data.train is None and not val:
+        val = [_standard_library(data, "val")]
+    tokenizer = tokenizer or _tokenizer(data, train, val)
     trains, vals = tokenized(train, tokenizer), tokenized(val, tokenizer)
     if not vals:
-        cuts = [split.stop - min(round(split.stop * data.val_fraction), MOST_HELD_OUT) for split in trains]
-        vals = [replace(split, start=cut) for split, cut in zip(trains, cuts, strict=True)]
-        trains = [replace(split, stop=cut) for split, cut in zip(trains, cuts, strict=True)]
+        pairs = [_with_held_out(split, data, tokenizer.end) for split in trains]
+        trains, vals = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     kept = None
     if isinstance(tokenizer, LibraryTokenizer):
-        kept = str(_made(_cache(data) / f"tokenizer-{tokenizer.fingerprint[:24]}", tokenizer.save))
+        kept = str(_cache.made(_cache.root(data) / f"tokenizer-{tokenizer.fingerprint[:24]}", tokenizer.save))
     return Corpus(trains[0], vals[0], tuple(trains[1:]), tuple(vals[1:]), kept)
 
 
-def inputs(data: DataConfig, key: str) -> list[Input]:
-    found = []
+def _with_held_out(split: Split, data: DataConfig, end: int) -> tuple[Split, Split]:
+    """One long document keeps its end for validation, since any other stretch would be seen from both sides."""
+    count = min(round(split.stop * data.val_fraction), MOST_HELD_OUT)
+    if data.hold_out != "end":
+        shards = Shards(Path(split.folder))
+        is_one_document = shards.manifest["documents"] == 1 and len(shards.manifest["sources"]) == 1
+        if data.hold_out == "spread" or not is_one_document:
+            split = replace(split, moved=_held_out.spread(shards, count, end))
+    return replace(split, stop=split.stop - count), replace(split, start=split.stop - count)
+
+
+def _standard_library(data: DataConfig, key: str) -> Input:
+    train, val = sources.standard_library()
+    return Input(Source("stdlib", name="stdlib"), list(train if key == "train" else val), _cache.root(data))
+
+
+def _places(found: Sequence[Input]) -> set[str]:
+    return {sources._place(path) for one in found for path in one.paths}
+
+
+def _places_of(data: DataConfig, key: str) -> set[str]:
+    """Of the files that are there. One that is not is refused when it is opened."""
+    places: set[str] = set()
     for source in sources.listed(data, key):
-        on_hub = source.path.startswith(sources.HUB)
-        paths, left_out = ([], []) if on_hub else sources.files_of(f"data.{key}", source)
-        if on_hub and key == "val":
+        with suppress(UserError):
+            paths = [] if sources._on_hub(source.path) else sources.files_of(f"data.{key}", source)[0]
+            places.update(map(sources._place, paths))
+    return places
+
+
+def _opened(data: DataConfig, key: str, source: Source, taken: Collection[str]) -> Input:
+    if sources._on_hub(source.path):
+        if key == "val":
             source = replace(source, max_tokens=min(source.max_tokens or MOST_HELD_OUT, MOST_HELD_OUT))
-        if left_out:
-            logging.getLogger(__name__).warning(f"Not data, so left out: {', '.join(map(str, left_out[:10]))}")
-        found.append(Input(source, paths, _cache(data)))
-    return found
+        return Input(source, [], _cache.root(data))
+    selection = sources._selected(f"data.{key}", source, taken)
+    for note in selection.notes:
+        _log.warning(note)
+    return Input(source, list(selection.files.values()), _cache.root(data))
+
+
+def inputs(data: DataConfig, key: str) -> list[Input]:
+    taken = _places_of(data, "val") if key == "train" else set()
+    return [_opened(data, key, source, taken) for source in sources.listed(data, key)]
 
 
 def require_enough(corpus: Corpus, seq_len: int, batch_size: int) -> None:
@@ -76,64 +107,35 @@ def require_enough(corpus: Corpus, seq_len: int, batch_size: int) -> None:
         )
 
 
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "widthwise"
-
-
-def _cache(data: DataConfig) -> Path:
-    return Path(data.cache or _default_cache()).absolute()
-
-
-@contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=2)
-    except Timeout:
-        logging.getLogger(__name__).warning(f"Waiting for another job that is making {folder}")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _made(folder: Path, write: Callable[[Path], None]) -> Path:
-    with _claimed(folder):
-        if not folder.exists():
-            shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
-            write(draft)
-            draft.rename(folder)
-    return folder
-
-
-def _key(source: Input, tokenizer: str) -> str:
-    """It covers all that decides the ids, so an edited file is never taken for the old one."""
-    settings = (shards.VERSION, tokenizer, source.source.encoding or "utf-8", source.source.text_column)
-    return hashlib.sha256(repr(settings).encode() + source.content).hexdigest()[:24]
-
-
-def _tokenizer(data: DataConfig, train: Sequence[Input]) -> Tokenizer:
+def _tokenizer(data: DataConfig, train: Sequence[Input], val: Sequence[Input]) -> Tokenizer:
     if data.tokenizer != bpe.NAME:
         return load_tokenizer(data.tokenizer, data.end_token)
-    key = hashlib.sha256("".join(_key(source, f"bpe {data.vocab_size}") for source in train).encode()).hexdigest()
-    folder = _made(_cache(data) / f"bpe-{key[:24]}", lambda draft: bpe.train_bpe(train, data.vocab_size).save(draft))
-    return load_tokenizer(str(folder))
+    for one in (one for one in (*train, *val) if one._is_in_place or (one.paths and one._begins_with_ids)):
+        raise bpe._needs_its_own(one.source)
+    keys = "".join(_cache.key(one.source, f"bpe {data.vocab_size}", one.content) for one in train)
+    folder = _cache.root(data) / f"bpe-{hashlib.sha256(keys.encode()).hexdigest()[:24]}"
+    return load_tokenizer(str(_cache.made(folder, lambda draft: bpe.train_bpe(train, data.vocab_size).save(draft))))
+
+
+def _stored(found: Sequence[Input], tokenizer: Tokenizer) -> list[Path]:
+    """Each source's folder. It waits for another job only once there is nothing else to do."""
+    buildings, folders = {}, []
+    for index, one in enumerate(found):
+        with _cache.naming_shortages(one.cache, one.source.path):
+            if not one._is_in_place:
+                buildings[index] = Building(one, tokenizer)
+                buildings[index].take_free_work()
+    for index, one in enumerate(found):
+        with _cache.naming_shortages(one.cache, one.source.path):
+            folders.append(buildings[index].finished() if index in buildings else _in_place.indexed(one, tokenizer))
+    return folders
 
 
 def tokenized(found: Sequence[Input], tokenizer: Tokenizer) -> list[Split]:
     """Each source whole, with its share: by weight, or else by size."""
     splits = []
-    for source in found:
-        folder = source.cache / _key(source, tokenizer.fingerprint)
-        with _claimed(folder):
-            try:
-                stored = Shards(folder)
-            except (OSError, ValueError):
-                folder.mkdir(exist_ok=True)
-                encode(source, tokenizer, folder)
-                stored = Shards(folder)
+    for source, folder in zip(found, _stored(found, tokenizer), strict=True):
+        stored = Shards(folder)
         weight = len(stored) if source.source.weight is None else source.source.weight
         splits.append(Split(str(folder), stored.manifest["digest"], 0, len(stored), source.source.name or "", weight))
     if splits and not sum(split.share for split in splits):

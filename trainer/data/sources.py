@@ -1,24 +1,26 @@
-"""What data.train and data.val name: files, folders, globs and hub data sets."""
+"""What data.train and data.val name: files, folders, globs, URLs and hub data sets."""
 
-import glob
+import os
 import re
 import sysconfig
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
 from ..config import DataConfig, Source, Sources
 from ..errors import UserError
 from ..hub import looks_like_name
+from . import _storage
+from ._selection import Selection
+from ._storage import File
 from .readers.documents import documents
-from .readers.text import kind_of, known_extension
+from .readers.text import known_extension
 
 HUB = "hf:"
 # Tests and generated tables are not typical code, and some installs leave them out.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
-_ABOUT_TABLES = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json", re.I)
 
 
 def standard_library() -> tuple[list[Path], list[Path]]:
@@ -42,7 +44,14 @@ def settled(sources: Sources) -> Sources:
     return tuple(_settled(one) if isinstance(one, str) else replace(one, path=_settled(one.path)) for one in sources)
 
 
+def _on_hub(name: str) -> bool:
+    """A data set by name. An hf:// address names files."""
+    return name.startswith(HUB) and not _storage.is_url(name)
+
+
 def _settled(name: str) -> str:
+    if _storage.is_url(name):
+        return _storage.settled_url(name)
     if name.startswith(HUB):
         return name
     if "/" in name and looks_like_name(name.partition("@")[0]) and not known_extension(Path(name)):
@@ -65,7 +74,7 @@ def listed(data: DataConfig, key: str) -> list[Source]:
     for one, weight in zip(entries, weights, strict=True):
         options = {f.name: getattr(data, f.name) for f in fields(Source) if hasattr(data, f.name)}
         options["split"] = data.split if key == "train" else data.val_split
-        options["max_tokens"] = data.max_tokens if one.path.startswith(HUB) else None
+        options["max_tokens"] = data.max_tokens if _on_hub(one.path) else None
         name = re.sub(r"[^\w-]+", "_", one.name or _short_name(one.path)).strip("_") or "source"
         name += f"-{len(found) + 1}" if any(other.name == name for other in found) else ""
         unset = {option: value for option, value in options.items() if getattr(one, option) is None}
@@ -84,24 +93,63 @@ def user_file(key: str, name: str) -> Path:
     return Path(name)
 
 
-def files_of(key: str, source: Source) -> tuple[list[Path], list[Path]]:
-    """The files to read, in order, and those of a folder that only describe its tables."""
-    path = Path(source.path)
-    if path.is_dir():
-        below = (Path(name) for name in glob.iglob("**", root_dir=path, recursive=True))  # without hidden ones
-        found = [path / one for one in below if _LITTER.isdisjoint(part.lower() for part in one.parts)]
-    elif not path.exists() and re.search(r"[*?[]", source.path):
-        root = next(parent for parent in path.parents if parent.is_dir())  # whose own brackets are no pattern
-        found = [root / name for name in glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True)]
+def _found(key: str, name: str) -> tuple[dict[str, File], bool]:
+    """The files that it names, and whether it names a folder of them."""
+    is_url, is_pattern = _storage.is_url(name), bool(_storage.PATTERN.search(name))
+    if not (is_url and is_pattern):
+        # Megatron names a pair of files by what they share.
+        for one in (f"{name[:-4]}.bin" if name.endswith(".idx") else name, name, f"{name}.bin"):
+            if one != name and (os.path.isdir(name) or not _storage.file_at(f"{one[:-4]}.idx")):
+                continue
+            if file := _storage.file_at(one):
+                return {file.name: file}, False
+    if is_folder := os.path.isdir(name) or (is_url and not is_pattern):
+        found = _storage.found_under(name)
+        found = {one: file for one, file in found.items() if _LITTER.isdisjoint(one.lower().split("/"))}
+    elif not is_pattern:
+        return {name: user_file(key, name)}, False
     else:
-        return [user_file(key, source.path)], []
-    found = sorted(one for one in found if not one.is_dir())
-    about = [one for one in found if _ABOUT_TABLES.fullmatch(one.name)] if path.is_dir() else []
-    if not any(kind_of(one, source.format) != "text" for one in found if one not in about):
-        about = []
+        if is_url:
+            root = _storage.PATTERN.split(name)[0].rpartition("/")[0]
+        else:
+            root = str(next(parent for parent in Path(name).parents if parent.is_dir()))  # its brackets are no pattern
+        found = _storage.found_under(root, name.removeprefix(f"{root.rstrip('/')}/"))
     if not found:
-        raise UserError(f"{key}: there is no file in {path}" if path.is_dir() else f"{key}: no file matches {path}")
-    return [one for one in found if one not in about], about
+        raise UserError(f"{key}: there is no file in {name}" if is_folder else f"{key}: no file matches {name}")
+    return found, is_folder
+
+
+def _place(file: File) -> str:
+    """The same for a file and a link to it."""
+    return os.path.realpath(file) if isinstance(file, Path) else file.url
+
+
+def _selected(key: str, source: Source, taken: Collection[str] = ()) -> Selection:
+    """`taken` has the places of the other key's files: what validates is not trained on."""
+    found, is_folder = _found(key, source.path)
+    selection = Selection(key, source, found)
+    if is_folder and not source.as_is:
+        selection.saved_data_sets()
+    if not source.as_is:
+        selection.litter()
+    selection.token_files()
+    if is_folder:
+        selection.descriptions()
+    if source.as_is or len(found) == 1:
+        return selection
+    if is_folder:
+        selection.tools()
+    shared = [name for name, file in selection.files.items() if _place(file) in taken] if taken else []
+    selection.leave_out(f"in {'data.val' if key == 'data.train' else 'data.train'} too", shared)
+    selection.copies()
+    selection.one_split()
+    return selection
+
+
+def files_of(key: str, source: Source) -> tuple[list[File], list[File]]:
+    """The files to read, in order, and those of a folder that are not part of the corpus."""
+    selection = _selected(key, source)
+    return list(selection.files.values()), selection.left_out
 
 
 def read_documents(path: Path, data: DataConfig) -> Iterator[Iterable[str]]:

@@ -1,12 +1,13 @@
 """Where a run's tokens are."""
 
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Split:
-    """The tokens [start, stop) of a folder of shards."""
+    """The tokens [start, stop) of a folder of shards, once the stretches that are `moved` have gone to its end."""
 
     folder: str
     digest: str
@@ -14,6 +15,7 @@ class Split:
     stop: int
     name: str = ""
     share: float = 1.0  # of the mix, or of the validation loss
+    moved: tuple[tuple[int, int], ...] = ()  # those that are held out
 
     @property
     def tokens(self) -> int:
@@ -22,7 +24,8 @@ class Split:
     @property
     def identity(self) -> str:
         """The same for the same tokens, wherever they are and whatever they are called."""
-        return f"{self.digest}:{self.start}:{self.stop}"
+        held_out = f":{zlib.crc32(repr(self.moved).encode()):x}" if self.moved else ""
+        return f"{self.digest}:{self.start}:{self.stop}{held_out}"
 
     def sequences(self, seq_len: int) -> int:
         """Each takes one token more than its length, which the next one shares."""
@@ -66,6 +69,10 @@ class Corpus:
     def vals(self) -> tuple[Split, ...]:
         return self.val, *self.more_val
 
+    def _held_out_at_the_end(self) -> "Corpus":
+        trains, vals = (tuple(replace(split, moved=()) for split in some) for some in (self.trains, self.vals))
+        return replace(self, train=trains[0], val=vals[0], more_train=trains[1:], more_val=vals[1:])
+
     def _shares_at(self, trained: int) -> tuple[float, ...]:
         """The mixture of the last of that many samples."""
         begun = [*self.phases[:1], *(phase for phase in self.phases if phase.first < trained)]
@@ -79,8 +86,11 @@ class Corpus:
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "Corpus":
-        more = (tuple(Split(**one) for one in saved.get(key, ())) for key in ("more_train", "more_val"))
-        splits = cls(Split(**saved["train"]), Split(**saved["val"]), next(more), next(more), saved.get("tokenizer"))
+        def split(one: dict[str, Any]) -> Split:
+            return replace(Split(**one), moved=tuple(map(tuple, one.get("moved", ()))))
+
+        more = (tuple(map(split, saved.get(key, ()))) for key in ("more_train", "more_val"))
+        splits = cls(split(saved["train"]), split(saved["val"]), next(more), next(more), saved.get("tokenizer"))
         phases = [_Phase(**one | {"shares": tuple(one["shares"])}) for one in saved.get("phases", ())]
         readings = [
             _Reading(**one | {"reshuffles": tuple(map(tuple, one["reshuffles"]))}) for one in saved.get("readings", ())

@@ -22,6 +22,7 @@ from .recovery import Recovery
 
 VERSION = 1  # of config.yaml, data.json, recovery.json and summary.json
 _PHASED_VERSION = 2  # of a data.json with phases, which a reader of version 1 would take for one plain mixture
+_SPREAD_VERSION = 3  # of one with text held out from all over a source
 
 
 def read_config(path: Path) -> Config:
@@ -106,6 +107,7 @@ class RunFolder:
             draft = shutil.copytree(corpus.tokenizer, self.path / ".tokenizer", dirs_exist_ok=True)
             Path(draft).rename(self._tokenizer)
         version = _PHASED_VERSION if corpus.phases else VERSION
+        version = _SPREAD_VERSION if any(split.moved for split in corpus.trains) else version
         files.write_json(self.path / "data.json", version, asdict(replace(corpus, tokenizer=None)))
 
     @property
@@ -119,7 +121,7 @@ class RunFolder:
         return load_tokenizer(name if name == "bytes" else str(self._tokenizer))
 
     def corpus(self) -> Corpus:
-        saved = Corpus.restored(files.read_json(self.path / "data.json", _PHASED_VERSION))
+        saved = Corpus.restored(files.read_json(self.path / "data.json", _SPREAD_VERSION))
         return replace(saved, tokenizer=str(self._tokenizer) if self._tokenizer.exists() else None)
 
     def write_recovery(self, recovery: Recovery) -> None:

@@ -21,7 +21,7 @@ def named(names: Sequence[str], wanted: str) -> list[str]:
 def _characters(value: Any) -> int:
     total, waiting = 0, [value]
     while waiting:
-        if isinstance(one := waiting.pop(), str):
+        if isinstance(one := waiting.pop(), str) or (isinstance(one, list) and one and isinstance(one[0], int)):
             total += len(one)
         elif isinstance(one, list | dict):
             waiting += one.values() if isinstance(one, dict) else one
@@ -37,7 +37,7 @@ def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, place: st
         matches = [name for name in texts if name in possible] or named(texts, "source")  # alone, it is code
         if len(matches) == 1 and matches[0].strip().lower() not in USUAL_NAMES:
             # A title or a version may stand beside a nested column that holds the real text.
-            sizes = {name: _characters([row.get(name) for row in rows]) for name in (*matches, *possible)}
+            sizes = {name: sum(_characters(row.get(name)) for row in rows) for name in (*matches, *possible)}
             matches = [name for name in sizes if name == matches[0] or sizes[name] > sizes[matches[0]]]
     if len(matches) != 1:
         raise unclear(names, place)
@@ -49,7 +49,7 @@ def unclear(names: Sequence[str], place: str, more: str = "") -> UserError:
     return UserError(f"{place}: name the column of text with data.text_column=, one of {shown}{more}")
 
 
-def cell_text(cell: Any, column: str, place: str, unit: str, number: int) -> str:
+def cell_text(cell: Any, column: str, place: str, unit: str, number: int, lenient: bool = False) -> str:
     """A null is an empty document."""
     if cell is None:
         return ""
@@ -61,7 +61,8 @@ def cell_text(cell: Any, column: str, place: str, unit: str, number: int) -> str
     if len(cell) > LONGEST_DOCUMENT:
         raise too_long(f"{place}, {unit} {number}")
     try:
-        cell.isascii() or cell.encode()
+        lenient or cell.isascii() or cell.encode()
     except UnicodeError:
-        raise UserError(f"{place}, {unit} {number}: half of a surrogate pair is no character; repair it") from None
+        fix = "repair it, or use data.bad_characters=replace"
+        raise UserError(f"{place}, {unit} {number}: half of a surrogate pair is no character; {fix}") from None
     return cell

@@ -8,88 +8,86 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ...config import Source
 from ...errors import UserError
+from .._storage import File
 from . import text
-from .columns import SAMPLE, USUAL_NAMES, cell_text, named, text_column, unclear
+from ._json import Scanner
+from ._rows import Choice, Reading, Rows
+from .columns import SAMPLE, USUAL_NAMES, _characters, named, text_column, unclear
 
 Numbered = Iterator[tuple[int, Any]]  # each with its line
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
 _NUMBER = re.compile(r"[\d\s.,:/+%eTZ-]*\d[\d\s.,:/+%eTZ-]*|true|false|", re.I)
 
 
-def _lines(path: Path, source: Source) -> Iterator[str]:
-    return itertools.islice(text.lines(path, source.encoding), source.skip_lines or 0, None)
+def _lines(path: File, source: Source) -> Iterator[str]:
+    return itertools.islice(text.lines(path, source.encoding, Reading(source).lenient), source.skip_lines or 0, None)
 
 
-def json_lines(path: Path, source: Source) -> Iterator[str]:
+def json_lines(path: File, source: Source, reading: Reading | None = None) -> Iterator[Any]:
+    """Each row's text, or its array of token ids."""
+
     def values() -> Numbered:
+        decoder = json.JSONDecoder(strict=False)
         for number, line in enumerate(_lines(path, source), 1 + (source.skip_lines or 0)):
             if line := line.lstrip("\ufeff").strip():  # files that were joined keep their marks
                 try:
-                    yield number, json.loads(line, strict=False)
+                    yield number, decoder.decode(line)
                 except (ValueError, RecursionError) as error:
                     fix = "repair or delete it; if the file is not one value per line, use data.format=json or text"
-                    raise UserError(f"{path}, line {number} is not JSON ({_cause(error)}); {fix}") from None
+                    cause = getattr(error, "msg", error)
+                    raise UserError(f"{path}, line {number} is not JSON ({cause}); {fix}") from None
 
-    return _json_texts(values(), path, source)
+    return _json_cells(values(), path, source.text_column, reading or Reading(source))
 
 
 def _wanted(source: Source) -> tuple[str, ...]:
     return (source.text_column,) if source.text_column else USUAL_NAMES
 
 
-def _cause(error: Exception) -> str:
-    return getattr(error, "msg", str(error))
+def _list_of_rows(whole: dict[str, Any], path: File, source: Source) -> str | None:
+    """For a file that is one object, as {"data": [...]}: the key of its rows. None if the object is the one row."""
+    if isinstance(whole.get(source.text_column or ""), list):
+        return source.text_column
+    lists = [key for key, value in whole.items() if isinstance(value, list) and value]
+    texts = [key for key, value in whole.items() if isinstance(value, str)]
+    if own := [key for name in _wanted(source) for key in named(texts, name)]:
+        longer = [key for key in lists if _characters(whole[key]) > len(whole[own[0]])]
+        if longer and not (source.text_column or source.as_is):
+            raise unclear([own[0], *longer], str(path))
+        return None
+    return lists[0] if len(lists) == 1 and (isinstance(whole[lists[0]][0], dict) or not texts) else None
 
 
-def _json_values(path: Path, source: Source) -> Numbered:
-    """The items of one array, or values one after another, each with its line. The file's text is held whole."""
-    content, decoder = "".join(text.pieces(path, source.encoding)), json.JSONDecoder(strict=False)
-    array = re.match(r"\s*\[", content)
-    in_array, at, line, counted = bool(array), array.end() if array else 0, 1, 0
-    while (at := _BETWEEN_VALUES.match(content, at).end()) < len(content) or in_array:  # type: ignore[union-attr]
-        line, counted = line + content.count("\n", counted, at), at
-        if in_array and content.startswith("]", at):
-            in_array, at = False, at + 1
-            continue
-        try:
-            value, at = decoder.raw_decode(content, at)
-        except (ValueError, RecursionError) as error:
-            where = getattr(error, "lineno", line)
-            raise UserError(f"{path}, line {where} is not JSON ({_cause(error)}); repair it") from None
-        yield line, value
+def json_file(path: File, source: Source, reading: Reading | None = None) -> Iterator[Any]:
+    reading = reading or Reading(source)
+
+    def scanner() -> Scanner:
+        return Scanner(path, text.pieces(path, source.encoding, Reading(source).lenient))
+
+    if (whole := scanner().outline()) and (key := _list_of_rows(whole, path, source)) is not None:
+        in_rows = any(isinstance(row, dict) and key in row for row in whole[key])
+        wanted = None if key == source.text_column and not in_rows else source.text_column
+        return _json_cells(scanner().items_under(key), path, wanted, reading)
+    return _json_cells(scanner().values(), path, source.text_column, reading)
 
 
-def json_file(path: Path, source: Source) -> Iterator[str]:
-    values = _json_values(path, source)
-    first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(whole := first[0][1], dict):
-        lists = [value for value in whole.values() if isinstance(value, list) and value]
-        texts = [name for name, value in whole.items() if isinstance(value, str)]
-        own_text = any(named(texts, name) for name in _wanted(source))
-        if isinstance(chosen := whole.get(source.text_column), list):  # {"name": ..., "texts": [...]}
-            first = [(1, row) for row in chosen]
-        elif len(lists) == 1 and not own_text and (isinstance(lists[0][0], dict) or not texts):  # {"data": [...]}
-            first = [(1, row) for row in lists[0]]
-    return _json_texts(itertools.chain(first, values), path, source)
-
-
-def _json_texts(values: Numbered, path: Path, source: Source) -> Iterator[str]:
+def _json_cells(values: Numbered, path: File, wanted: str | None, reading: Reading) -> Iterator[Any]:
     first, place = list(itertools.islice(values, SAMPLE)), str(path)
     records = [value for _, value in first if isinstance(value, dict)]
-    column = text_column(records, source.text_column, place) if records else "text"
+    choice = Choice.of(records, wanted, reading.end, place) if records else Choice("text")
+    rows, column = Rows(choice, reading, place, "line"), choice.column
+    usual = {name for row in records if row.get(column) is not None for name in row if row[name] is not None}
     for number, value in itertools.chain(first, values):
-        lacks = isinstance(value, dict) and column not in value
-        if lacks and (others := [name for name in value if name.lower() in (column.lower(), *USUAL_NAMES)]):
-            raise UserError(f"{path}, line {number} has {others[0]!r} where others have {column!r}; rename one")
-        yield cell_text(value.get(column) if isinstance(value, dict) else value, column, place, "line", number)
+        row = value if isinstance(value, dict) else {column: value}
+        if row.get(column) is None:
+            rows.require_same_shape(row, number, usual)
+        yield rows.cell(row, number)
 
 
-def _rows(path: Path, source: Source, separator: str) -> Numbered:
+def _rows(path: File, source: Source, separator: str) -> Numbered:
     lines, skipped = _lines(path, source), source.skip_lines or 0
     head = list(itertools.islice(lines, 1))
     csv.field_size_limit(text.LONGEST_DOCUMENT)
@@ -125,7 +123,7 @@ def _other_separator(header: str, separator: str) -> str | None:
     return None
 
 
-def _text_index(first: list[tuple[int, list[str]]], path: Path, source: Source, separator: str) -> int:
+def _text_index(first: list[tuple[int, list[str]]], path: File, source: Source, separator: str) -> int:
     """From the first rows, of which the very first should be the header."""
     (_, header), *body = first
     wanted = _wanted(source)
@@ -147,12 +145,14 @@ def _text_index(first: list[tuple[int, list[str]]], path: Path, source: Source, 
     ]
     columns = {name: 0 if {row.get(name) for row in typed} <= {0, ""} else "" for name in header}
     column = text_column([columns], source.text_column, str(path))
+    if column == "input_ids":
+        raise UserError(f"{path}: token ids are not read from CSV, where they are text; save them as Parquet")
     if header.count(column) > 1:
         raise UserError(f"{path} has two columns named {column!r}; rename one")
     return header.index(column)
 
 
-def delimited(path: Path, source: Source, usual_separator: str) -> Iterator[str]:
+def delimited(path: File, source: Source, usual_separator: str, reading: Reading | None = None) -> Iterator[str]:
     words = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|"}
     separator = words.get(source.separator or "", source.separator or usual_separator)
     if len(separator) != 1 or separator in '"\n\r':
@@ -162,6 +162,7 @@ def delimited(path: Path, source: Source, usual_separator: str) -> Iterator[str]
     if not (first := list(itertools.islice(rows, SAMPLE))):
         return
     header, index = first[0][1], _text_index(first, path, source, separator)
+    (reading or Reading(source)).columns.add(header[index])
     width = max(at for at, name in enumerate(header) if name) + 1
     for number, cells in itertools.chain(first[1:], rows):
         if not "".join(cells).strip() and len(cells) != len(header):

@@ -1,0 +1,108 @@
+"""A table's rows to documents: text, or token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...config import Source
+from ...errors import UserError
+from .columns import _BOOKKEEPING, USUAL_NAMES, _characters, cell_text, named, text_column
+
+IDS, MASK = "input_ids", "attention_mask"
+Cell = str | np.ndarray
+
+
+@dataclass
+class Reading:
+    """What a reader needs beside its source's options, and what it found out."""
+
+    source: Source
+    end: int | None = None  # the tokenizer's
+    vocab_size: int = 2**32
+    columns: set[str] = field(default_factory=set)
+    mark: dict[str, Any] | None = None  # the place in a hub stream of the rows now being read
+
+    @property
+    def lenient(self) -> bool:
+        return self.source.bad_characters == "replace"
+
+
+def beyond_vocabulary(place: str, token: int, vocab_size: int) -> UserError:
+    return UserError(
+        f"{place}: the id {token:,} is not among the tokenizer's {vocab_size:,}; "
+        "name the tokenizer that made these tokens with data.tokenizer="
+    )
+
+
+def _holds_ids(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], int)
+
+
+def _unpadded(row: Mapping[str, Any], column: str) -> np.ndarray:
+    ids, mask = np.asarray(row[column]), row.get(MASK)
+    return ids[np.asarray(mask) != 0] if mask is not None and np.shape(mask) == ids.shape else ids
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a table is read, as its first rows decide."""
+
+    column: str
+    of_ids: bool = False
+    has_ends: bool = False  # its rows of ids are packed, or end in the end token already
+
+    @classmethod
+    def of(cls, sample: Sequence[Mapping[str, Any]], wanted: str | None, end: int | None, place: str) -> "Choice":
+        """Text comes before ids, since it is right for any tokenizer."""
+        names = list(dict.fromkeys(name for row in sample for name in row))
+        has_text = any(named(names, name) for name in USUAL_NAMES)
+        column = text_column(sample, wanted or (IDS if IDS in names and not has_text else None), place)
+        rows = [row for row in sample if _holds_ids(row.get(column))]
+        plain = [row for row in rows if all(isinstance(token, int) for token in row[column])]
+        return cls(column, bool(rows) or column == IDS, any(end in _unpadded(row, column) for row in plain))
+
+
+class Rows:
+    def __init__(self, choice: Choice, reading: Reading, place: str, unit: str) -> None:
+        self._choice, self._reading, self._place, self._unit = choice, reading, place, unit
+        reading.columns.add(choice.column)
+
+    def cell(self, row: Mapping[str, Any], number: int) -> Cell:
+        """Ids come with their end token."""
+        column = self._choice.column
+        if (cell := row.get(column)) is None:
+            return ""
+        if self._choice.of_ids:
+            return self._ids(row, f"{self._place}, {self._unit} {number}")
+        return cell_text(cell, column, self._place, self._unit, number, self._reading.lenient)
+
+    def _ids(self, row: Mapping[str, Any], place: str) -> Cell:
+        column, reading = self._choice.column, self._reading
+        try:
+            ids = _unpadded(row, column)
+        except ValueError:  # lists within the list
+            ids = np.array(None)
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise UserError(f"{place}: column {column!r} does not hold a list of token ids; repair it")
+        if not len(ids):
+            return ""
+        if ids.min() < 0 or ids.max() >= reading.vocab_size:
+            at = int(np.flatnonzero((ids < 0) | (ids >= reading.vocab_size))[0])
+            raise beyond_vocabulary(f"{place}, position {at:,}", int(ids[at]), reading.vocab_size)
+        ends = [] if self._choice.has_ends or reading.end in (None, ids[-1]) else [reading.end]
+        return np.concatenate([ids, ends], dtype=np.uint32, casting="unsafe")
+
+    def require_same_shape(self, row: Mapping[str, Any], number: int, usual: set[str]) -> None:
+        """A row with nothing in the column is empty, unless its text is in a column that `usual` rows leave empty."""
+        column, source = self._choice.column, self._reading.source
+        others = [name for name in row if name.lower() in (column.lower(), *USUAL_NAMES) and column not in row]
+        if not source.as_is:
+            filled = (name for name in row if name not in usual and _characters(row[name]))
+            others += [name for name in filled if not _BOOKKEEPING.fullmatch(name)]
+        if others:
+            raise UserError(
+                f"{self._place}, {self._unit} {number} has {others[0]!r} where others have {column!r}; rename one"
+                + ("" if others[0].lower() in USUAL_NAMES else ", or use data.as_is=true to leave such rows out")
+            )
