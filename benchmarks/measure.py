@@ -59,6 +59,7 @@ def files(scratch, count):
         for index in part:
             (folder := scratch / "corpus" / str(index // 1000)).mkdir(parents=True, exist_ok=True)
             (folder / f"{index}.txt").write_text(f"Story {index} is about a heron. " * 10)
+        os.sync()
         seconds, peak = timed([*CLI, "prepare", f"data.train={scratch}/corpus", f"data.cache={scratch}/{part.stop}"])
         print(f"{part.stop:,} files: {seconds:.1f} s, peak {peak:.0f} MB")
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -194,6 +194,13 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
         path = (path / "tokenizer" if (path / "tokenizer").is_dir() else path) / FILES[0]
     if not path.is_file() or path.name in _tokenizer_files.OLDER:
         raise _tokenizer_files.unconverted(name, path.parent)
+    beside = (path, *(path.with_name(file) for file in (*FILES[1:], *_tokenizer_files.OTHERS)))
+    return _parsed(name, path, end_token, tuple(file.read_bytes() if file.is_file() else None for file in beside))
+
+
+@lru_cache(maxsize=2)
+def _parsed(name: str, path: Path, end_token: str | None, contents: tuple[bytes | None, ...]) -> LibraryTokenizer:
+    """A command asks for its tokenizer several times, and a large one takes a second. `contents` keeps this fresh."""
     with _blaming(f"{path} is not a tokenizer.json"):
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     settings = _tokenizer_files.settings_in(path.parent, inner) if path.name == FILES[0] else {}

@@ -4,13 +4,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from posixpath import basename, dirname, splitext
+from posixpath import dirname
 from typing import Any
 
 from ..config import Source
 from ..errors import UserError
 from ._storage import File, read_at, size_of
-from .readers.text import _KINDS, _extension, _unpacked_name
+from .readers.text import _KINDS, _extension, _split_extension, _unpacked_name
 
 _ABOUT_TABLES = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json", re.I)
 _NEVER_DATA = re.compile(
@@ -55,11 +55,12 @@ class Selection:
     def __init__(self, key: str, source: Source, found: dict[str, File]) -> None:
         self._key, self._source, self.files = key, source, dict(found)
         self._split_key = "data.split" if key == "data.train" else "data.val_split"
+        self._kinds = {name: _KINDS.get(_extension(file)) for name, file in found.items()}
         self.left_out: list[File] = []
         self.notes: list[str] = []
 
     def _kind(self, name: str) -> str:
-        return self._source.format or _KINDS.get(_extension(self.files[name]), "text")
+        return self._source.format or self._kinds[name] or "text"
 
     def leave_out(self, why: str, names: Iterable[str]) -> None:
         """Unless nothing would be left, and then they must be what was meant."""
@@ -68,14 +69,14 @@ class Selection:
             self.notes.append(f"{self._key}: {why}, so left out: {some_of(names)}")
 
     def _matching(self, pattern: re.Pattern[str]) -> list[str]:
-        return [name for name in self.files if pattern.fullmatch(basename(name))]
+        return [name for name in self.files if pattern.fullmatch(name.rpartition("/")[2])]
 
     def _under(self, folders: set[str], but: Callable[[str], bool] = lambda name: False) -> list[str]:
         starts = tuple(f"{folder}/" if folder else "" for folder in folders)
         return [name for name in self.files if name.startswith(starts) and not but(name)]
 
     def _named(self, wanted: str) -> list[str]:
-        return [name for name in self.files if basename(name) == wanted]
+        return [name for name in self.files if name == wanted or name.endswith(f"/{wanted}")]
 
     def saved_data_sets(self) -> None:
         """`save_to_disk` lists its files. Beside them lie the caches of `map` and `shuffle`, and older saves."""
@@ -115,7 +116,7 @@ class Selection:
             self.leave_out("not data", sorted(beside) if 4 * sizes[0] < sizes[1] else [])
 
     def token_files(self) -> None:
-        tokens = {name for name, file in self.files.items() if _KINDS.get(_extension(file)) == "tokens"}
+        tokens = {name for name in self.files if self._kinds[name] == "tokens"}
         if not tokens or self._source.format not in (None, "tokens"):
             return
         beside = {*self._matching(_BESIDE_TOKENS), *self._matching(_BESIDE_DATA), *self._matching(_ABOUT_TABLES)}
@@ -133,7 +134,7 @@ class Selection:
         seen: dict[str, str] = {}
         for name in self.files:
             is_table = self._kind(name) not in ("text", "tokens") and not self._source.format
-            stem = splitext(_unpacked_name(name))[0] if is_table else _unpacked_name(name)
+            stem = _split_extension(_unpacked_name(name))[0] if is_table else _unpacked_name(name)
             if seen.setdefault(stem, name) != name:
                 raise UserError(f"{self._source.path} holds {seen[stem]} and {name}, which may be the same; {_AS_IS}")
 
@@ -148,6 +149,6 @@ class Selection:
                 raise UserError(f"{self._source.path} has no split {asked}; {self._split_key} can be {sorted(counts)}")
             self.leave_out(f"not the {wanted} split", (name for name in splits if splits[name] != wanted))
         elif for_training and wanted == "train":
-            data_files = (name for name in splits if splitext(_unpacked_name(name))[1].lower() in _KINDS)
-            if held := [name for name in data_files if splits[name] not in (None, "train")]:
+            held = [name for name in splits if splits[name] not in (None, "train") and self._kinds[name]]
+            if held:
                 self.notes.append(f"warning: {some_of(held)} will be trained on, despite the name; see data.val")

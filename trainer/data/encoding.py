@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -149,7 +149,7 @@ class _Pass:
 
     def _state(self) -> dict[str, Any]:
         self.done.tokens, self.done.columns = self.writer.tokens, sorted(self._reading.columns)
-        return asdict(self.done)
+        return vars(self.done) | {"sources": list(self.done.sources)}
 
     def take(self, part: int, piece: Piece | _Aside, ids: np.ndarray) -> None:
         done = self.done

@@ -39,9 +39,9 @@ def _stamp(path: File) -> tuple[int, ...]:
 def _hash(path: File) -> bytes:
     if isinstance(path, RemoteFile):  # the store has hashed it
         return hashlib.sha256(f"{path.size} {path.version}".encode()).digest()
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
         hashed = hashlib.sha256()
-        while block := file.read(2**20):
+        while block := file.read(2**16):
             hashed.update(block)
     return hashed.digest()
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
-from os.path import splitext
 from typing import IO
 
 from fsspec.compression import compr
@@ -36,17 +35,22 @@ _SIGNATURES = {b"PAR1": "Parquet; use data.format=parquet", b"ARROW1": "Arrow; u
 _SIGNATURES |= {b"\x1f\x8b": "gzip; end its name in .gz", b"\x28\xb5\x2f\xfd": "zstd; end its name in .zst"}
 
 
+def _split_extension(name: str) -> tuple[str, str]:
+    stem, dot, extension = name.rpartition(".")
+    return (stem, dot + extension.lower()) if stem and "/" not in extension else (name, "")
+
+
 def _last_extension(path: File) -> str:
-    return splitext(path.name)[1].lower()
+    return _split_extension(path.name)[1]
 
 
 def _unpacked_name(name: str) -> str:
-    stem, extension = splitext(name)
-    return stem if extension.lower() in COMPRESSIONS else name
+    stem, extension = _split_extension(name)
+    return stem if extension in COMPRESSIONS else name
 
 
 def _extension(path: File) -> str:
-    return splitext(_unpacked_name(path.name))[1].lower()
+    return _split_extension(_unpacked_name(path.name))[1]
 
 
 def known_extension(path: File) -> bool:
