@@ -60,7 +60,7 @@ def _add(inner: tokenizers.Tokenizer, token: Any, **flags: bool) -> None:
 
 
 def _apply(settings: dict[str, Any], added: dict[str, Any], inner: tokenizers.Tokenizer) -> None:
-    listed = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
+    listed = {int(number): token for number, token in (settings.get("added_tokens_decoder") or {}).items()}
     listed = listed or {int(number): token for token, number in added.items()}
     for number in sorted(listed):
         _add(inner, listed[number])

@@ -85,9 +85,11 @@ class LibraryTokenizer:
         inner.no_padding()
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
-        usual = (token for token in _USUAL_ENDS if inner.token_to_id(token) is not None)
+        special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
+        by_rank = sorted(_USUAL_ENDS, key=lambda token: token not in special)  # RoBERTa has END as a mere word
+        usual = (token for token in by_rank if inner.token_to_id(token) is not None)
         end = _spelling(settings.get("eos_token")) or next(usual, END)
-        if not any(token.content == end and token.special for token in inner.get_added_tokens_decoder().values()):
+        if end not in special:
             inner.add_special_tokens([end])
         inner.encode_special_tokens = True
         self._settings = {key: _spelling(settings[key]) for key in _KEPT_SETTINGS if settings.get(key)}

@@ -62,6 +62,7 @@ FOLDERS = {
     "folders": {"train/a test.jsonl": lines(STORIES), "test/the train.jsonl": HELD},
     "tools": {"a.jsonl": lines(STORIES), "make.py": "print()", "stats.json": '{"by": "me"}', "_SUCCESS": ""},
     "leftovers": {"a.jsonl": lines(STORIES), "a.jsonl.bak": HELD, "a.jsonl~": HELD, "tokenizer.json": "{}"},
+    "camel": {"corpusTrain.jsonl": lines(STORIES), "corpusVal.jsonl": HELD},
     "a run": {"a.jsonl": lines(STORIES), "runs/x/config.yaml": "", "runs/x/data.json": "", "runs/x/m.jsonl": HELD},
 }
 
@@ -89,6 +90,20 @@ def test_a_validation_file_in_the_training_folder_is_left_out(tmp_path):
     assert "both trained and validated on" in prepared(root / "a.jsonl", f"data.val={root / 'a.jsonl'}")[2]
 
 
+def test_a_cloned_repository_is_read_by_its_card_and_gaps_and_copies_are_warned_of(tmp_path):
+    card = [{"config_name": name, "data_files": [{"split": "train", "path": f"{name}/train-*"}]} for name in "ab"]
+    files = {"a/train-00000-of-00002.jsonl": lines(STORIES), "b/train-00000-of-00001.jsonl": HELD}
+    root = written(tmp_path / "clone", files | {"README.md": f"---\nconfigs: {json.dumps(card)}\n---\n"})
+    assert "data.config=" in refusal("prepare", f"data.train={root}")
+    ids, _, said = prepared(root, "data.config=a", f"data.val={written(tmp_path, {'c.jsonl': lines(STORIES)})}/c.jsonl")
+    assert ids == IDS and "only 1 of the 2 files" in said and "both trained and validated on" in said
+    assert "in two sources" in prepared(f"[{root}/a,{tmp_path}/c.jsonl]")[2]
+
+
+def test_robertas_documents_end_in_its_own_end_token(hub):
+    assert load_tokenizer(str(hub("FacebookAI/roberta-base", *FILES))).end == 2
+
+
 def parquet(columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), out := pyarrow.BufferOutputStream())
     return out.getvalue().to_pybytes()
@@ -99,6 +114,11 @@ def parquet(columns):
     [
         ({"AA/wiki_00": lines(STORIES)}, "data.format=jsonl"),
         ({"a.txt": lines(STORIES)}, "data.format=jsonl"),
+        ({"a.txt": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"}, "git lfs pull"),
+        ({"a.py": "pass", "package.json": '{"name": "a", "main": "b"}'}, "data.format=text"),
+        ({"a.jsonl": lines([*STORIES, {"text": "", "content": "a"}])}, "line 201 has 'content'"),
+        ({"a.jsonl": lines([*[{"title": "a"}] * 150, {"title": "a", "body": "b"}])}, "line 151 has 'body'"),
+        ({"a.parquet": parquet({"title": ["a"], "content": [b"a story"]})}, "data.text_column="),
         ({"part-0": parquet({"text": STORIES})}, "data.format=parquet"),
         ({"part-0": gzip.compress(b"a story")}, "gzip"),
         ({"train.txt": "a", "test.txt": "b", "more.txt": "c"}, "more.txt is in none"),

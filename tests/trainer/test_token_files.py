@@ -106,8 +106,9 @@ def test_a_nanogpt_folder_gives_its_splits_and_a_mixed_one_stops(tmp_path):
         [{"input_ids": [*line.encode(), 256]} for line in LINES],
         [{"input_ids": ids.tolist()} for ids in np.array_split(IDS, 40)],
         [{"input_ids": [*line.encode(), 256], "attention_mask": [1] * len(line) + [0]} for line in LINES],
+        [{"input_ids": [*line.encode(), *[256] * (line == LINES[0])]} for line in LINES],
     ],
-    ids=["labelled", "ended", "packed", "padded"],
+    ids=["labelled", "ended", "packed", "padded", "one ended"],
 )
 def test_a_table_of_ids_gets_one_end_token_a_document(tmp_path, rows):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -118,6 +119,13 @@ def test_a_table_of_ids_gets_one_end_token_a_document(tmp_path, rows):
         assert "name the tokenizer" in refusal("prepare", f"data.train={path}")
     pyarrow.parquet.write_table(pyarrow.table({"input_ids": [[1], [2, 3, 300]]}), tmp_path / "a.parquet")
     assert "row 2, position 2: the id 300" in refusal("prepare", f"data.train={tmp_path / 'a.parquet'}", BYTES)
+
+
+def test_masks_are_left_out_and_padding_is_warned_of(tmp_path):
+    np.save(tmp_path / "input_ids.npy", padded := np.pad(IDS.reshape(2, -1), ((0, 0), (0, 300))))
+    np.save(tmp_path / "attention_mask.npy", (padded > 0).astype(int))
+    ids, _, said = prepared(tmp_path, BYTES)
+    assert ids == padded.flatten().tolist() and "If that is padding" in said
 
 
 def test_tokens_mix_with_text_and_train_as_their_text_does(tmp_path, text):
@@ -140,12 +148,12 @@ def test_in_a_large_source_a_bad_id_is_refused_when_it_is_read(tmp_path, monkeyp
     monkeypatch.setattr(_in_place, "QUICK_TOKENS", 0)
     monkeypatch.setattr(_in_place, "_SAMPLES", 1)
     ids = np.tile(IDS, 100).astype("<u2")
-    ids[3100] = 5000
+    ids[6200] = 5000
     ids.tofile(tmp_path / "a.bin")
     folder = new_run(tmp_path / "run", tmp_path / "a.bin", BYTES, "data.hold_out=end")
-    with pytest.raises(UserError, match=r"a\.bin, position 3,100: the id 5,000"):
-        Sequences(folder.corpus().train, 32).read(3100 // 32)
-    assert "position 3,100" in refusal("prepare", f"data.train={tmp_path / 'a.bin'}", BYTES, "data.verify=true")
+    with pytest.raises(UserError, match=r"a\.bin, position 6,200: the id 5,000"):
+        Sequences(folder.corpus().train, 32).read(6200 // 32)
+    assert "position 6,200" in refusal("prepare", f"data.train={tmp_path / 'a.bin'}", BYTES, "data.verify=true")
 
 
 def test_a_trillion_tokens_in_more_files_than_may_be_open(tmp_path):

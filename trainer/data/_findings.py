@@ -1,8 +1,49 @@
 """What tokenizing found out about a source, that its user should know."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..tokenizer import END
+from ._selection import some_of
+from .inputs import Input
+from .readers._rows import IDS
+from .shards import Shards
+from .sources import _place
+
+_MOST_REPEATS = 0.3  # of tokens that equal the one before
+
+
+def _contents(source: Input) -> dict[bytes | str, str]:
+    """Its files' names, by their hashes. Token files are not hashed, so they go by their places."""
+    if source._is_in_place:
+        return {_place(path): str(path) for path in source.paths}
+    files = zip(source._hashes, source.paths, source.sizes, strict=False)
+    return {hashed: str(path) for hashed, path, size in files if size}
+
+
+def overlaps(train: Sequence[Input], val: Sequence[Input]) -> list[str]:
+    warnings, seen = [], dict[bytes | str, str]()
+    for index, source in enumerate((*train, *val) if len(train) + len(val) > 1 else ()):
+        own = _contents(source)
+        if shared := some_of(name for key, name in own.items() if key in seen):
+            what = "in two sources of data.train" if index < len(train) else "both trained and validated on"
+            warnings.append(f"the text of {shared} is {what}, so val/loss may be too good")
+        seen |= own if index < len(train) else {}
+    return warnings
+
+
+def padding(name: str, shards: Shards) -> str | None:
+    """For data that came as ids, from a few samples."""
+    if not shards._in_place and IDS not in shards.manifest.get("columns", ()):
+        return None
+    ids = np.concatenate([shards.read(at, at + 4096) for at in range(0, len(shards), max(4096, len(shards) // 4))])
+    repeated = ids[1:][ids[1:] == ids[:-1]]
+    if len(repeated) <= _MOST_REPEATS * len(ids):
+        return None
+    share, token = len(repeated) / len(ids), np.bincount(repeated).argmax()
+    return f"about {share:.0%} of {name} is runs of one id, mostly {token}. If that is padding, it will be trained on."
 
 
 def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:

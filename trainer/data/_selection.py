@@ -4,8 +4,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
 from posixpath import dirname
 from typing import Any
+
+import yaml
 
 from ..config import Source
 from ..errors import UserError
@@ -24,6 +28,8 @@ _BESIDE_DATA = re.compile(
     re.I,
 )
 _BESIDE_TOKENS = re.compile(r".*\.(idx|ds\.(index|metadata|loss)|csv\.gz|json|md)", re.I)
+_NOT_IDS = re.compile(r"(.*[_.-])?(masks?|labels?|offsets|lengths|position_ids|token_type_ids)([_.-].*)?", re.I)
+_NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 _AS_IS = "name the files with a glob, or use data.as_is=true to read them all"
@@ -37,7 +43,8 @@ def some_of(names: Iterable[object], most: int = 4) -> str:
 def _split_of(name: str) -> str | None:
     """By a folder that has just that name, or else by the last such word in the path."""
     *folders, _ = name.lower().split("/")
-    words = [*(folder for folder in folders if folder in _SPLITS), *reversed(re.findall("[a-z]+", name.lower()))]
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    words = [*(folder for folder in folders if folder in _SPLITS), *reversed(words)]
     return next((_SPLITS[word] for word in words if word in _SPLITS), None)
 
 
@@ -47,6 +54,20 @@ def _json_in(file: File) -> dict[str, Any]:
     except ValueError:
         return {}
     return content if isinstance(content, dict) else {}
+
+
+def _configs_in(card: File) -> dict[str, dict[str | None, list[str]]]:
+    """Each config's patterns by split, or under None if it names no splits."""
+    configs: dict[str, dict[str | None, list[str]]] = {}
+    with suppress(yaml.YAMLError, LookupError, TypeError, AttributeError):  # then it is an ordinary README
+        for config in yaml.safe_load(read_at(card, 0, 2**22).split(b"---")[1])["configs"]:
+            listed = config.get("data_files") or f"{config['data_dir']}/*"
+            splits = configs.setdefault(str(config["config_name"]), {})
+            for entry in listed if isinstance(listed, list) else [listed]:
+                split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else (None, entry)
+                paths = [paths] if isinstance(paths, str) else paths
+                splits.setdefault(split, []).extend(path.replace("**/", "*") for path in paths)
+    return {name: splits for name, splits in configs.items() if splits}
 
 
 class Selection:
@@ -96,6 +117,26 @@ class Selection:
                 inside = [one for one in self.files if dirname(one) == dirname(name) and one not in kept_files]
                 self.leave_out("not part of the saved data set", inside)
 
+    def cloned_data_set(self) -> None:
+        """The README of a hub repository says which files are in each config and split."""
+        if not (configs := _configs_in(self.files["README.md"]) if "README.md" in self.files else {}):
+            return
+        name = self._source.config or (next(iter(configs)) if len(configs) == 1 else "default")
+        if name not in configs:
+            raise UserError(f"{self._source.path} has the configs {', '.join(configs)}; choose one with data.config=")
+        splits, wanted = configs[name], self._source.split or "train"
+        if wanted not in splits and set(splits) != {None}:
+            raise UserError(f"{self._source.path} has no split {wanted}; {self._split_key} can be {list(splits)}")
+        patterns = splits.get(wanted) or splits[None]
+        others = [one for one in self.files if not any(fnmatch(one, pattern) for pattern in patterns)]
+        self.leave_out(f"not the split {wanted} of the config {name}", others)
+
+    def gaps(self) -> None:
+        numbered = Counter(found.groups() for name in self.files if (found := _NUMBERED.match(name)))
+        for (stem, total), count in numbered.items():
+            if count < int(total):
+                self.notes.append(f"warning: only {count:,} of the {int(total):,} files of {stem} are there")
+
     def litter(self) -> None:
         runs = {dirname(name) for name in self._named("config.yaml") if f"{name[:-11]}data.json" in self.files}
         caches = {dirname(name) for name in self._named("manifest.json") if re.search("[0-9a-f]{24}/[^/]*$", name)}
@@ -129,6 +170,7 @@ class Selection:
         for name in sorted(beside - tokens):
             self.left_out.append(self.files.pop(name))
         self.leave_out("not token files", others)
+        self.leave_out("not token ids, by the name", self._matching(_NOT_IDS))
 
     def copies(self) -> None:
         seen: dict[str, str] = {}
@@ -152,3 +194,5 @@ class Selection:
             held = [name for name in splits if splits[name] not in (None, "train") and self._kinds[name]]
             if held:
                 self.notes.append(f"warning: {some_of(held)} will be trained on, despite the name; see data.val")
+        elif for_training and wanted not in counts and not self.left_out:
+            self.notes.append(f"warning: {self._source.path} has no split {asked}, so all of it is read")

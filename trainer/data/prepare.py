@@ -11,9 +11,8 @@ from ..config import DataConfig, Source
 from ..errors import UserError
 from ..tokenizer import LibraryTokenizer, Tokenizer, load_tokenizer
 from ..tracking.corpus import Corpus, Split
-from . import _cache, _held_out, _in_place, bpe, sources
+from . import _cache, _findings, _held_out, _in_place, bpe, sources
 from ._building import Building
-from ._selection import some_of
 from .inputs import Input
 from .shards import Shards
 
@@ -29,12 +28,12 @@ def prepare(data: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     train = inputs(data, "train") or [_standard_library(data, "train")]
     trained_on = _places(train) if data.val else set()
     val = [_opened(data, "val", source, trained_on) for source in sources.listed(data, "val")]
-    if shared := sorted(trained_on & _places(val)):
-        _log.warning(f"warning: {some_of(shared)} is both trained and validated on, so val/loss will be too good")
     if data.train is None and not val:
         val = [_standard_library(data, "val")]
     tokenizer = tokenizer or _tokenizer(data, train, val)
     trains, vals = tokenized(train, tokenizer), tokenized(val, tokenizer)
+    for warning in _findings.overlaps(train, val if data.val else []):
+        _log.warning(f"warning: {warning}")
     if not vals:
         pairs = [_with_held_out(split, data, tokenizer.end) for split in trains]
         trains, vals = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
@@ -136,6 +135,8 @@ def tokenized(found: Sequence[Input], tokenizer: Tokenizer) -> list[Split]:
     splits = []
     for source, folder in zip(found, _stored(found, tokenizer), strict=True):
         stored = Shards(folder)
+        if warning := _findings.padding(source.source.name or "", stored):
+            _log.warning(f"warning: {warning}")
         weight = len(stored) if source.source.weight is None else source.source.weight
         splits.append(Split(str(folder), stored.manifest["digest"], 0, len(stored), source.source.name or "", weight))
     if splits and not sum(split.share for split in splits):

@@ -216,7 +216,8 @@ class Shards:
             files.write_json(self.folder / _SUSPECT, VERSION, {"position": position})
         first, last = (self._shard_at(min(at, len(self) - 1)) for at in (position, position + span - 1))
         others = "".join(f" (or the start of {path})" for path in self._paths[first + 1 : last + 1][:3])
-        return _TokensError(f"a token shard is corrupt: {self._place(position)}{others}: {why}")
+        repair = "The next launch, or the same command again, repairs it from its source"
+        return _TokensError(f"a token shard is corrupt: {self._place(position)}{others}: {why}. {repair}")
 
     def source_at(self, position: int) -> str:
         """The file that the token at `position` came from."""

@@ -129,6 +129,7 @@ def _selected(key: str, source: Source, taken: Collection[str] = ()) -> Selectio
     found, is_folder = _found(key, source.path)
     selection = Selection(key, source, found)
     if is_folder and not source.as_is:
+        selection.cloned_data_set()
         selection.saved_data_sets()
     if not source.as_is:
         selection.litter()
@@ -143,6 +144,8 @@ def _selected(key: str, source: Source, taken: Collection[str] = ()) -> Selectio
     selection.leave_out(f"in {'data.val' if key == 'data.train' else 'data.train'} too", shared)
     selection.copies()
     selection.one_split()
+    if is_folder:
+        selection.gaps()
     return selection
 
 

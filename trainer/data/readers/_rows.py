@@ -45,6 +45,13 @@ def _unpadded(row: Mapping[str, Any], column: str) -> np.ndarray:
     return ids[np.asarray(mask) != 0] if mask is not None and np.shape(mask) == ids.shape else ids
 
 
+def _has_ends(rows: list[np.ndarray], end: int | None) -> bool:
+    """Most rows hold the end token, or they are cut to one length from a stream that does."""
+    lengths = [len(row) for row in rows[:-1]] or [0]
+    is_packed = max(lengths) - min(lengths) <= 1 and any(end in row[:-1] for row in rows)
+    return is_packed or 2 * sum(end in row for row in rows) > len(rows)
+
+
 @dataclass(frozen=True)
 class Choice:
     """How a table is read, as its first rows decide."""
@@ -61,12 +68,13 @@ class Choice:
         column = text_column(sample, wanted or (IDS if IDS in names and not has_text else None), place)
         rows = [row for row in sample if _holds_ids(row.get(column))]
         plain = [row for row in rows if all(isinstance(token, int) for token in row[column])]
-        return cls(column, bool(rows) or column == IDS, any(end in _unpadded(row, column) for row in plain))
+        return cls(column, bool(rows) or column == IDS, _has_ends([_unpadded(row, column) for row in plain], end))
 
 
 class Rows:
     def __init__(self, choice: Choice, reading: Reading, place: str, unit: str) -> None:
         self._choice, self._reading, self._place, self._unit = choice, reading, place, unit
+        self._is_a_guess = not (reading.source.text_column or choice.column.lower() in (IDS, *USUAL_NAMES))
         reading.columns.add(choice.column)
 
     def cell(self, row: Mapping[str, Any], number: int) -> Cell:
@@ -95,14 +103,18 @@ class Rows:
         return np.concatenate([ids, ends], dtype=np.uint32, casting="unsafe")
 
     def require_same_shape(self, row: Mapping[str, Any], number: int, usual: set[str]) -> None:
-        """A row with nothing in the column is empty, unless its text is in a column that `usual` rows leave empty."""
+        """A row's text must not be in another column. `usual` has those that ordinary rows fill."""
         column, source = self._choice.column, self._reading.source
+        is_empty = row.get(column) is None or (not self._choice.of_ids and row[column] == "")
+        if not is_empty and not self._is_a_guess:
+            return
         others = [name for name in row if name.lower() in (column.lower(), *USUAL_NAMES) and column not in row]
         if not source.as_is:
-            filled = (name for name in row if name not in usual and _characters(row[name]))
-            others += [name for name in filled if not _BOOKKEEPING.fullmatch(name)]
+            filled = [name for name in row if name not in usual and _characters(row[name])]
+            others += [name for name in filled if name.lower() in USUAL_NAMES]
+            others += [name for name in filled if row.get(column) is None and not _BOOKKEEPING.fullmatch(name)]
         if others:
             raise UserError(
-                f"{self._place}, {self._unit} {number} has {others[0]!r} where others have {column!r}; rename one"
-                + ("" if others[0].lower() in USUAL_NAMES else ", or use data.as_is=true to leave such rows out")
+                f"{self._place}, {self._unit} {number} has {others[0]!r} where others have {column!r}; rename one, "
+                "or see data.text_column and data.as_is"
             )

@@ -59,8 +59,10 @@ def _numpy(file: File, head: bytes) -> Layout:
         shape, by_columns, dtype = read(header)
     except Exception as error:  # the parser of literals has several kinds
         raise UserError(f"{file} has a broken NumPy header ({error}); copy it again") from None
-    if dtype.kind not in "iu" or (by_columns and len(shape) > 1):
-        raise UserError(f"{file} is not an array of token ids in row order, but of {dtype}; save it as integers")
+    if dtype.kind not in "iu":
+        raise UserError(f"{file} is not an array of token ids, but of {dtype}; save it as integers")
+    if by_columns and len(shape) > 1:
+        raise UserError(f"{file} is stored column by column; save numpy.ascontiguousarray of it")
     return Layout("NumPy", dtype.str, header.tell(), int(np.prod(shape)))
 
 

@@ -21,7 +21,7 @@ def named(names: Sequence[str], wanted: str) -> list[str]:
 def _characters(value: Any) -> int:
     total, waiting = 0, [value]
     while waiting:
-        if isinstance(one := waiting.pop(), str) or (isinstance(one, list) and one and isinstance(one[0], int)):
+        if isinstance(one := waiting.pop(), str | bytes) or (isinstance(one, list) and one and isinstance(one[0], int)):
             total += len(one)
         elif isinstance(one, list | dict):
             waiting += one.values() if isinstance(one, dict) else one
@@ -40,7 +40,7 @@ def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, place: st
             sizes = {name: sum(_characters(row.get(name)) for row in rows) for name in (*matches, *possible)}
             matches = [name for name in sizes if name == matches[0] or sizes[name] > sizes[matches[0]]]
     if len(matches) != 1:
-        raise unclear(names, place)
+        raise unclear(names, place, "; or use data.format=text to read it as it is" if place.endswith(".json") else "")
     return matches[0]
 
 

@@ -16,6 +16,8 @@ def _of_text(path: File, reading: Reading) -> Iterator[Iterable[str]]:
     source = reading.source
     pieces = text.pieces(path, source.encoding, reading.lenient)
     first = next(pieces, "")
+    if first.startswith("version https://git-lfs") and len(first) < 200 and not source.as_is:
+        raise UserError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull`")
     if not (source.format or source.as_is) and text._looks_like_json_lines(first, path):
         raise UserError(f"{path} seems to be JSON Lines; use data.format=jsonl, or data.format=text if it is not")
     pieces = itertools.chain([first] if first else [], pieces)

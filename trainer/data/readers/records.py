@@ -79,11 +79,10 @@ def _json_cells(values: Numbered, path: File, wanted: str | None, reading: Readi
     records = [value for _, value in first if isinstance(value, dict)]
     choice = Choice.of(records, wanted, reading.end, place) if records else Choice("text")
     rows, column = Rows(choice, reading, place, "line"), choice.column
-    usual = {name for row in records if row.get(column) is not None for name in row if row[name] is not None}
+    usual = {column} | {name for row in records if row.get(column) for name in row if row[name] not in (None, "")}
     for number, value in itertools.chain(first, values):
         row = value if isinstance(value, dict) else {column: value}
-        if row.get(column) is None:
-            rows.require_same_shape(row, number, usual)
+        rows.require_same_shape(row, number, usual)
         yield rows.cell(row, number)
 
 

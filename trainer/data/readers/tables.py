@@ -80,11 +80,11 @@ def _cells(batch: Any, choice: Choice, reading: Reading, place: str, rows_before
         columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in names}
     else:
         # Tables that were joined have a column for each one's text, which is null in the others' rows.
-        others = [name for name in batch.column_names if name.lower() in USUAL_NAMES and batch[column].null_count]
+        others = [name for name in batch.column_names if name.lower() in USUAL_NAMES and name != column]
         columns = {name: _values(batch[name]) for name in (column, *([] if reading.source.text_column else others))}
     for number, cells in enumerate(zip(*columns.values(), strict=True), rows_before + 1):
         row = dict(zip(columns, cells, strict=True))
-        if row[column] is None and not choice.of_ids:
+        if not choice.of_ids and not row[column]:
             rows.require_same_shape(row, number, {column})
         yield rows.cell(row, number)
 
