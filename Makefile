@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 REHEARSAL ?= .venv-rehearsal
 
-.PHONY: train test rehearse lint
+.PHONY: train test rehearse lowest lint
 
 train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/.dev
 
 rehearse: $(REHEARSAL)/.installed
 	$(REHEARSAL)/bin/pytest -n 2 tests/rehearsal $(ARGS)
+
+lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest tests/lowest $(ARGS)
 
 # mypy and import-linter need the five folders under one package, as they are once installed.
 lint: .venv/.dev
@@ -38,4 +41,11 @@ $(BIN)/python:
 $(REHEARSAL)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(REHEARSAL)
 	$(REHEARSAL)/bin/python -m pip install --upgrade torch -e . pytest pytest-xdist
+	touch $@
+
+# uv can install the lowest version that pyproject.toml allows of each dependency.
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install uv pytest
+	.venv-lowest/bin/uv pip install --python .venv-lowest --upgrade --resolution lowest-direct -e '.[bench,eval,s3,gs]'
 	touch $@

@@ -169,7 +169,7 @@ launch:                       # see docs/jobs.md
   device: auto                # auto, cpu or cuda
   nproc: null                 # ranks per node; default: every GPU, or two CPU ranks
   threads: null               # CPU threads per rank; default: the cores, divided among the ranks
-  timeout: 1800               # seconds without progress after which the ranks count as hung
+  timeout: 1800               # most seconds without progress; a hang in a step is caught sooner, by the step time
   max_restarts: 3             # most restarts in a row with no new checkpoint
   detach: false               # return at once; the job waits for free GPUs and outlives the terminal
   nodes: 1
@@ -181,6 +181,7 @@ launch:                       # see docs/jobs.md
   account: null
   gpus: null                  # GPUs per node, as 8 or h100:8; default: none
   cpus: null                  # CPUs per node; default: 4 per GPU, or one per CPU rank
+  memory: null                # per node, as 200G, or 0 for all of it; default: what `plan` says that it needs
   time: null                  # time limit in minutes, or as "12:00:00" or "2-00:00:00"; default: the partition's
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
@@ -219,6 +220,7 @@ plan:
   tflops: null
   mfu: null                   # the model FLOPs utilization to assume; default: 0.4
   run: null                   # a run whose measured MFU to use
+  write_gb_per_s: 1.0         # what the storage takes from all nodes together
 
 bench:
   rounds: 15                  # timed rounds for each implementation, after warm-up

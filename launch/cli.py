@@ -4,10 +4,11 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 
 from ..trainer.errors import RunError, UserError
 from ..trainer.files import finite
-from .terminal.output import say, show
+from .terminal.output import _stderr, say, show
 
 
 def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -128,7 +129,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .commands import dispatch
 
     try:
-        outcome = dispatch(args, tuple(overrides))
+        with redirect_stderr(_stderr()):
+            outcome = dispatch(args, tuple(overrides))
     except (UserError, RunError, OSError) as error:
         say(f"error: {error}")
         code = 1 if isinstance(error, RunError) else 2

@@ -1,6 +1,7 @@
 """Real network namespaces, and a real two-node Slurm inside one. Nothing in them has a route out."""
 
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -88,9 +89,11 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-KillWait=60
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=1
+KillWait=20
+ReturnToService=2
+SlurmdTimeout=20
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=1 RealMemory=20000
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=1 RealMemory=20000
 PartitionName=main Nodes=n1,n2 Default=YES MaxTime=120
 PartitionName=spot Nodes=n1,n2 PreemptMode=CANCEL GraceTime=60
 PartitionName=urgent Nodes=n1,n2 PriorityTier=9
@@ -127,3 +130,37 @@ def slurm_cluster():
                 raise OSError("".join(log.read_text() for log in root.glob("slurm*.log"))) from error
         wait_for(lambda: run(*prefix, "sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D").strip() == "2", 60)
         yield name, prefix
+
+
+def kill_node(name, node):
+    """Its slurmd, and all that runs under that, at one blow."""
+    victims = set()
+    for process in processes(name):
+        with suppress(psutil.Error):
+            if process.cmdline()[:3] == ["slurmd", "-N", node]:
+                victims.add(process)
+            elif process.environ().get("SLURMD_NODENAME") == node:
+                victims |= {process, *(parent for parent in process.parents() if parent.name() == "slurmstepd")}
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for process in victims:
+            with suppress(psutil.Error):
+                act(process)
+
+
+def boot_node(prefix, node):
+    """With -c it knows of no earlier job, as after a reboot."""
+    run(*prefix, "slurmd", "-N", node, "-c")
+
+
+def flaky_commands(folder):
+    """Returns a PATH. While the file NAME.fails has lines, that command uses one up and times out."""
+    folder.mkdir(exist_ok=True)
+    for name in ("sbatch", "scontrol", "squeue"):
+        fails, real = shlex.quote(str(folder / f"{name}.fails")), shutil.which(name)
+        done_anyway = f'{real} "$@" >/dev/null' if name == "sbatch" else ":"
+        (folder / name).write_text(
+            f"#!/bin/sh\nif [ -s {fails} ]; then sed -i 1d {fails}; {done_anyway}\n"
+            f'  echo "{name}: error: Socket timed out on send/recv operation" >&2; exit 1; fi\nexec {real} "$@"\n'
+        )
+        (folder / name).chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"

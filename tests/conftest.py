@@ -31,6 +31,9 @@ def isolated(tmp_path_factory):
             patch.delenv(key)
         patch.setenv("HOME", str(home))
         patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        patch.delenv("WIDTHWISE_NOTIFY", raising=False)
+        (home / "slurm.conf").touch()  # or Slurm's commands would ask the name server where the cluster is
+        patch.setenv("SLURM_CONF", str(home / "slurm.conf"))
         patch.setenv("NETRC", str(home / "netrc"))
         patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
         yield

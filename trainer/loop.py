@@ -68,7 +68,7 @@ class Trainer(TrainingState):
         if progress.step == 0:
             calibrate_fp8(self.model, batch, self.world)
         batch, measuring = self.batching.measured(batch, progress.step + 1)
-        with measuring:
+        with measuring, self._pace.timing(self.step_began):
             return accumulate(self.model, batch, self.world, progress.loss_scale)
 
     def update(self, losses: Losses) -> Outcome:
@@ -76,7 +76,7 @@ class Trainer(TrainingState):
         config, progress, loss_scale = self.config, self.progress, self.progress.loss_scale
         overdue = self.step_began - self.saved_at > 60 * (config.checkpoint.minutes or math.inf)
         wishes = (self.stop_requested(), overdue)
-        found = measure(self.optimizer, losses, loss_scale, wishes, self.batching.gauge.sums())
+        found = measure(self.optimizer, losses, loss_scale, wishes, self.batching.gauge.sums(), self._pace.own())
         progress.step += 1
         progress.tokens += self.batch_size * config.model.seq_len
         if self._corpus.phases:

@@ -1,6 +1,7 @@
 """The process of one rank: `python -m widthwise.trainer.rank RUN_FOLDER LAUNCHER_PID`."""
 
 import errno
+import faulthandler
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ import psutil
 from .config import Config
 from .errors import RunError, UserError, _TokensError
 from .parallel.memory import out_of_memory_advice
-from .tracking.failure import report_failure
+from .tracking.failure import _STACKS, report_failure
 from .tracking.folder import RunFolder
 
 
@@ -70,6 +71,9 @@ def main() -> None:
         signalled.set()
 
     signal.signal(signal.SIGUSR1, time_is_up)
+    if stacks := os.environ.get(_STACKS):  # this answers even while the interpreter is stuck
+        path = Path(stacks, f"{os.environ.get('RANK', 0)}-{os.getpid()}")
+        faulthandler.register(signal.SIGUSR2, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
     code = 0
     try:

@@ -63,6 +63,7 @@ class Measurement:
     wishes: list[bool]  # whether any rank had each wish
     survey: Survey
     extra: list[float] = field(default_factory=list)  # the caller's own numbers, summed over ranks
+    rank_seconds: list[float] = field(default_factory=list)
 
 
 def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Losses:
@@ -84,14 +85,21 @@ def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1
 
 
 def measure(
-    optimizer: AdamW, losses: Losses, loss_scale: float = 1.0, wishes: Sequence[bool] = (), extra: Tensor | None = None
+    optimizer: AdamW,
+    losses: Losses,
+    loss_scale: float = 1.0,
+    wishes: Sequence[bool] = (),
+    extra: Tensor | None = None,
+    rank_seconds: Tensor | None = None,
 ) -> Measurement:
-    """The step's one reduction of metrics, and its one host read. A rank's `wishes` and `extra` ride along."""
+    """The step's one reduction of metrics, and its one host read. What follows `loss_scale` rides along."""
     flags = [losses.means.new_full((1,), wish) for wish in wishes]
-    survey = optimizer.survey(extra=torch.cat((losses.means, *flags, *([] if extra is None else [extra]))))
+    riders = [rider for rider in (rank_seconds, extra) if rider is not None]
+    survey = optimizer.survey(extra=torch.cat((losses.means, *flags, *riders)))
     loss, top_logit, *rest = survey.extra
-    wished = [count > 0 for count in rest[: len(wishes)]]
-    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, wished, survey, rest[len(wishes) :])
+    wished, rest = [count > 0 for count in rest[: len(wishes)]], rest[len(wishes) :]
+    ranks = 0 if rank_seconds is None else len(rank_seconds)
+    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, wished, survey, rest[ranks:], rest[:ranks])
 
 
 def remember_fp8_maxima(model: Decoder, world: World) -> None:

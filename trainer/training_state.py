@@ -19,6 +19,7 @@ from .config import Config
 from .data._mixture import Order
 from .data.batches import Loader, Sequences
 from .health import diagnostics
+from .health._pace import Pace
 from .health.detector import Detector
 from .health.guard import Guard
 from .parallel import hardware
@@ -57,6 +58,7 @@ class TrainingState:
         self.history = History(folder, self.record, world)
         self.guard = Guard(config, self.model, self.loader, self.tokenizer, self.history, self.record, world)
         self.batching = Batching(config, Gauge(self.model, self.optimizer, world), self.record, world.data_size)
+        self._pace = Pace(self.model, world, self.record)
         self.batch_size = config.train.batch_size  # of the step in hand
         self.saver = Saver(folder, config.checkpoint.keep, world)
         self.device_name = hardware.device_name(world.device.type)
@@ -170,6 +172,7 @@ class TrainingState:
             "perf/tokens_per_s": speed,
             "perf/mfu": hardware.mfu(speed, config.model.flops_per_token, self.device_name, self.world.size),
             "perf/memory_bytes": hardware.peak_memory(self.world.device.type),
+            **self._pace.note(progress.step, found.rank_seconds),
         }
         if config.precision == "fp16":
             row["train/loss_scale"] = progress.loss_scale

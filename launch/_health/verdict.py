@@ -32,7 +32,7 @@ def _stalled(history: History, config: Config, frozen: bool) -> Finding | None:
         detail = "Its processes are suspended, as by SIGSTOP or Ctrl-Z. SIGCONT lets them go on."
     else:
         usual = f"A step usually takes {seconds:.2g} s. " if (seconds := history.step_seconds()) else ""
-        detail = f"{usual}After {_duration(config.launch.timeout)} (launch.timeout), the job restarts its ranks."
+        detail = f"{usual}If they hang, the job restarts its ranks within {_duration(config.launch.timeout)}."
     return Finding("stalled", "bad", f"No step for {_duration(history.silence())}", detail)
 
 
@@ -107,6 +107,8 @@ def judge(history: History, config: Config, summary: dict[str, Any], frozen: boo
     if (lr := peak_learning_rate(history.folder, config)) != config.optim.lr:
         details.append(f"Rewinds lowered the learning rate from optim.lr={config.optim.lr:g} to {lr:.3g}.")
     details += [f"Some text in {e['source']} is much harder than most." for e in history.standing_events("hard_data")]
+    if (slow := history.last_event("straggler")) and history.rows and slow["attempt"] == history.rows[-1]["attempt"]:
+        details.append(f"At step {slow['step']:,}: {slow['message']}.")
     if tone != "bad" and (note := batch_note(history, config)) and note[0]:
         tone, headline = "warn", f"{headline}; {note[0]}"
         details.append(note[1])

@@ -1,12 +1,13 @@
 """`widthwise plan`: does it fit, and how long will it take? Arithmetic only; no weight is allocated."""
 
+import math
 from dataclasses import asdict, replace
 from typing import Any
 
 from ...trainer.config import Config, LaunchConfig
 from ...trainer.config.batch_sizes import last_step, planned
 from ...trainer.errors import UserError
-from ...trainer.parallel import hardware, memory
+from ...trainer.parallel import _host, hardware, memory
 from ...trainer.parallel._optimizer_cost import muon_cost, second_moments, stored_bytes
 from ...trainer.parallel._strategy import memory_savers, padding, recomputed_flops, stages, strategy, traffic
 from ...trainer.parallel._tuning import MICRO_BATCH, reopened, thriftiest, with_values
@@ -17,12 +18,13 @@ from ..config.compose import Request
 from ..config.resolve import requested_with, settled
 from ..config.sections import PlanConfig
 from ..config.warnings import hazards
-from ..jobs.slurm import gpus_a_node
+from ..jobs.slurm import gpus_a_node, grace_seconds
 from ..runs.resume import find_run
 from ..terminal.table import table
 
 _GPUS_A_NODE = 8
 _USUAL_MFU = 0.4
+_GRACE_SHARE = 0.75  # the rest is for W&B
 
 
 def _card(settings: PlanConfig) -> Card:
@@ -118,6 +120,9 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
     passes = stages(config)[-1].passes
     fits = memory.fits(config, card_bytes)
     largest = memory.largest_micro_batch(thriftiest(reopened(config)) if config.parallel.tune else config, card_bytes)
+    step_seconds = gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens
+    save_seconds = stored_bytes(config) / (settings.write_gb_per_s * 1e9)
+    to_stop = step_seconds + 2 * save_seconds  # an earlier save may have just begun
     return {
         "parameters": shape.parameters,
         "tokens": tokens,
@@ -140,7 +145,13 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "chosen": list(config.parallel.chosen),
         "step": [describe_passes(config), describe_strategy(config)],
         "traffic_bytes": _traffic(config, passes),
-        "step_seconds": gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens,
+        "step_seconds": step_seconds,
+        "host_bytes": _host.node_bytes(config),
+        "staged_bytes": _host.staged_bytes(config),
+        "save_seconds": save_seconds,
+        "grace_seconds": grace_seconds(launch),
+        "grace_needed": math.ceil(to_stop / _GRACE_SHARE),
+        "save_fits_grace": to_stop <= _GRACE_SHARE * grace_seconds(launch),
         "rank_bytes": asdict(memory.rank_memory(config)),
         "fits": fits,
         "to_fit": None if fits else _overrides_that_fit(asked, launch, card),
@@ -192,7 +203,11 @@ def describe_plan(found: dict[str, Any]) -> str:
         f"Optimizer   {found['optimizer']}"
         + (f"; orthogonalizing adds {share:.1%} to the FLOPs" if (share := found["optimizer_share"]) else ""),
         *_traffic_line(found),
-        f"Checkpoint  {_gb(found['checkpoint_bytes'])}",
+        f"Checkpoint  {_gb(found['checkpoint_bytes'])}, written in {found['save_seconds']:,.0f} s at "
+        f"plan.write_gb_per_s; a stop {'fits' if found['save_fits_grace'] else 'may not fit'} in Slurm's grace time of "
+        f"{found['grace_seconds']} s"
+        + ("" if found["save_fits_grace"] else f", so set launch.grace={found['grace_needed']}"),
+        f"Host        {_gb(found['host_bytes'])} on each node, of which {_gb(found['staged_bytes'])} is for saving",
         "",
         table(["Training state", "bytes per parameter", "total"], ledger),
         "",

@@ -26,7 +26,7 @@ from .sections import Sections
 # Sections that belong to a command, and not to the run.
 TOOL_SECTIONS = tuple(section.name for section in fields(Sections))
 Section = TypeVar("Section")
-_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "time", "grace", "setup", "options")
+_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "memory", "time", "grace", "setup", "options")
 
 
 def _data_section(values: Values) -> DataConfig:

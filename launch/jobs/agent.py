@@ -36,7 +36,7 @@ class _Rendezvous(StaticTCPRendezvous):
 
     def next_rendezvous(self) -> RendezvousInfo:
         # torchrun's --signals-to-handle, which Accelerate does not pass on. It is read as the ranks start.
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGINT,SIGHUP,SIGQUIT"
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGINT,SIGQUIT"
         signal.signal(signal.SIGTERM, lambda *_: None)
         return super().next_rendezvous()
 

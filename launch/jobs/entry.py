@@ -10,12 +10,12 @@ from pathlib import Path
 
 from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.folder import RunFolder
-from ...trainer.tracking.recorder import Recorder
+from ..stored import _full_checkpoints
 from ..terminal.console import describe
 from ..terminal.output import say
-from . import nodes, slurm
+from . import _notify, _requeue, nodes, slurm
 from .job import Job, stop_on_signal
-from .record import JobRecord
+from .record import JobRecord, read_record
 
 _HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
 
@@ -26,17 +26,43 @@ def _under_slurm(folder: RunFolder, stopping: Callable[[], bool], record: JobRec
     if folder.summary()["status"] in ("finished", "diverged"):  # Slurm requeued it in its last moments
         return folder.summary()
     folder.write_config(on_this_machine(folder.config()))
-    job = os.environ["SLURM_JOB_ID"]
-    record = replace(record, slurm_id=job, slurm_name=os.environ["SLURM_JOB_NAME"])
-    summary = Job(folder, stopping, record=record).run()
+    cluster = (read_record(folder) or record).slurm_cluster
+    job = Job(
+        folder,
+        stopping,
+        record=replace(
+            record, slurm_id=os.environ["SLURM_JOB_ID"], slurm_name=os.environ["SLURM_JOB_NAME"], slurm_cluster=cluster
+        ),
+    )
+    summary = job.run()
     signalled = folder.requeue_request.exists()
     folder.requeue_request.unlink(missing_ok=True)
     unasked = summary["status"] == "stopped" and summary["step"] != folder.config().train.stop_after
-    if unasked and not folder.halt_request.exists() and (why := slurm.why_requeue(job, signalled)):
-        Recorder(folder).event("requeue", summary["step"], f"saved and requeued, {why}")
-        say(f"step {summary['step']}: saved and requeued, {why}")
-        slurm.requeue(job)
+    if unasked and not folder.halt_request.exists():
+        _requeue.requeue(folder, summary["step"], signalled, job._lost_node)
     return summary
+
+
+def _after_a_crash(folder: RunFolder) -> None:
+    """In the batch script, once every node has ended. Node 0 may have been killed, as for lack of memory."""
+    if _requeue.has_ended(folder) or folder.halt_request.exists():
+        return
+    with folder.locked(wait=_HANDOVER_SECONDS):
+        if folder.summary()["status"] not in ("running", "stopped"):
+            return
+        step, cause = max(_full_checkpoints(folder), default=0), "the job's first process was killed"
+        if _requeue.may_try_again(folder, step):
+            _requeue.requeue(folder, step, False, cause)
+        else:
+            _fail(folder, f"{cause}, again and again; see {folder.path / slurm.LOG}")
+
+
+def _fail(folder: RunFolder, message: str) -> None:
+    sending = _notify.send(folder, "has failed", message)
+    try:
+        folder.update_summary(status="failed", message=message)
+    finally:
+        sending.wait()
 
 
 def _lead(folder: RunFolder, stopping: Callable[[], bool], on_slurm: bool) -> dict:
@@ -45,8 +71,11 @@ def _lead(folder: RunFolder, stopping: Callable[[], bool], on_slurm: bool) -> di
         try:
             return _under_slurm(folder, stopping, record) if on_slurm else Job(folder, stopping, record=record).run()
         except (UserError, OSError) as error:
-            folder.update_summary(status="failed", message=str(error))
+            _fail(folder, str(error))
             raise
+        finally:
+            if on_slurm:
+                _requeue.note_end(folder)
 
 
 def main() -> int:
@@ -55,17 +84,19 @@ def main() -> int:
     parser.add_argument("--slurm", action="store_true")
     parser.add_argument("--node", type=int, default=0)
     parser.add_argument("--timeout", type=float)
+    parser.add_argument("--after", action="store_true")
     args = parser.parse_args()
-    folder, node = RunFolder(args.run), int(os.environ["SLURM_NODEID"]) if args.slurm else args.node
+    folder, node = RunFolder(args.run), int(os.environ.get("SLURM_NODEID", 0)) if args.slurm else args.node
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         with stop_on_signal(folder) as stopping:
+            if args.after:
+                _after_a_crash(folder)
+                return 0
             if node:
                 # Under Slurm, node 0 may end before it ever listens.
                 def give_up() -> bool:
-                    return stopping() or (
-                        args.slurm and folder.summary()["status"] in ("failed", "finished", "diverged")
-                    )
+                    return stopping() or (args.slurm and _requeue.has_ended(folder))
 
                 nodes.follow(folder, node, args.timeout or folder.config().launch.timeout, give_up)
                 return 0

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...trainer.data import _users
-from ...trainer.errors import RunError, UserError
+from ...trainer.errors import RunError
 from ...trainer.parallel import hardware
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
@@ -21,20 +21,20 @@ from ...trainer.tracking.lines import _of_steps
 from ...trainer.tracking.recorder import Recorder
 from .._health import verdict
 from .._health.history import note_kill
-from ..stored import _full_checkpoints, corpus_of
+from ..stored import DAMAGE, _full_checkpoints, corpus_of
 from ..terminal.console import Console
 from ..terminal.output import say
 from ..wandb.client import FLUSH_SECONDS
 from ..wandb.mirror import Mirror
+from . import _notify, _requeue, provenance, slurm
 from . import gpus as cards
-from . import provenance, slurm
+from ._hangs import Watchdog
 from ._scoring import Scorer
 from .introduction import introduction
-from .nodes import Crew
+from .nodes import Crew, _NodeLost
 from .ranks import Ranks
 from .record import BEAT_SECONDS, JobRecord, beat, write_record
 
-_START_SECONDS = 300  # allowed for imports and the first step, however short the timeout
 _WANDB_PROCESS = "widthwise.launch.dashboard.wandb_figures"
 
 
@@ -42,7 +42,8 @@ _WANDB_PROCESS = "widthwise.launch.dashboard.wandb_figures"
 def stop_on_signal(folder: RunFolder | None = None) -> Iterator[Callable[[], bool]]:
     """Yields whether a SIGTERM, a SIGUSR1 or Ctrl-C has come. A second Ctrl-C raises KeyboardInterrupt.
 
-    SIGUSR1 is Slurm's warning of the time limit, and asks for a requeue of `folder`.
+    SIGUSR1 is Slurm's warning of the time limit, and asks for a requeue of `folder`. A SIGHUP, from a terminal that
+    has closed, changes nothing.
     """
     received: list[int] = []
 
@@ -51,10 +52,11 @@ def stop_on_signal(folder: RunFolder | None = None) -> Iterator[Callable[[], boo
             raise KeyboardInterrupt
         if folder and number == signal.SIGUSR1:
             folder.requeue_request.touch()
-        received.append(number)
+        if number != signal.SIGHUP:
+            received.append(number)
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if in_main_thread else ()
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP) if in_main_thread else ()
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield lambda: bool(received)
@@ -82,6 +84,9 @@ class Job:
         ramp_tokens = steps * self.config.batch_tokens if self.config._batch_varies else None
         self._console = None if quiet else Console(folder, steps, ramp_tokens, stop_after=self.config.train.stop_after)
         self._watch = verdict.Watch(folder)
+        self._messages: list[_notify.Sending] = []
+        self._hangs = 0  # since the last new checkpoint
+        self._lost_node: str | None = None  # for which a Slurm job asks to be requeued
 
     def run(self) -> dict[str, Any]:
         """Train until the run ends or stops, and return its summary."""
@@ -90,19 +95,16 @@ class Job:
         write_record(folder, self._record)
         note_kill(folder)
         _mark_running(folder)
-        no_tokens = self._restore_tokens()
-        if self._console and not no_tokens:
-            say(introduction(config, folder))
         provenance.note_machine(folder, config)
-        this_launch, mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode, _WANDB_PROCESS)
+        this_launch, self._mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode, _WANDB_PROCESS)
         try:
             with ExitStack() as held:
                 self._take_gpus(held)
                 held.callback((scorer := Scorer(folder, config)).end)
-                self._restart_until_done(no_tokens)
+                self._restart_until_done()
                 if folder.summary()["status"] == "finished":
                     scorer.finish(self._gpus, self._stopping, self._console.refresh if self._console else lambda: None)
-            if speeds := [row["perf/tokens_per_s"] for row in _of_steps(this_launch.new_rows())]:
+            if speeds := [row["perf/tokens_per_s"] for row in this_launch.new_rows() if "train/loss" in row]:
                 speed, device = statistics.median(speeds), hardware.device_name(config.launch.device)
                 mfu = hardware.mfu(speed, config.model.flops_per_token, device, config.launch.ranks)
                 with suppress(OSError):  # the run's outcome matters more than its speed
@@ -119,9 +121,18 @@ class Job:
                     folder.update_summary(health=found["health"], verdict=found)
             if self._console:
                 self._console.close()
-            if warning := mirror.close(self._seconds_for_wandb()):
+            if (summary := folder.summary())["status"] in ("finished", "diverged"):
+                loss = f", with a validation loss of {summary['val_loss']:.4f}" if summary.get("val_loss") else ""
+                health = verdict.in_words(found) if found else ""
+                self._tell(f"has {summary['status']}", f"At step {summary['step']:,}{loss}. {health}")
+            if warning := self._mirror.close(self._seconds_for_wandb()):
                 say(f"warning: {warning}")
+            for message in self._messages:
+                message.wait()
         return folder.summary()
+
+    def _tell(self, what: str, details: str) -> None:
+        self._messages.append(_notify.send(self.folder, what, details))
 
     def _seconds_for_wandb(self) -> float:
         config, status = self.config, self.folder.summary()["status"]
@@ -177,28 +188,32 @@ class Job:
                     folder.write_corpus(corpus)
                 _users.note(folder.path, corpus)
                 outcome.append(None)
-            except (UserError, OSError) as error:
+            except DAMAGE as error:
                 outcome.append(Failure(str(error), final=True))
 
         (thread := threading.Thread(target=restore, daemon=True)).start()
         thread.join(BEAT_SECONDS)
         while thread.is_alive() and not self._stopping():
             thread.join(0.2)
-        return outcome[0] if outcome else Failure("the tokens were not yet prepared again", final=True)
+        return outcome[0] if outcome else Failure("the tokens were not yet prepared again", final=False)
 
-    def _restart_until_done(self, no_tokens: Failure | None) -> None:
+    def _restart_until_done(self) -> None:
         restarts, newest, nodes = 0, self._newest_checkpoint(), self.config.launch.nodes
         self._waits_for(f"all {nodes} nodes to join" if nodes > 1 else None)
-        obstacle = self._crew.gather(self._giving_up) or no_tokens
+        obstacle = self._crew.gather(self._giving_up)
         self._waits_for(None)
         if self._giving_up():
-            Recorder(self.folder).event("stopped", newest, "stopped before it began")
-            self.folder.update_summary(status="stopped", step=newest)
+            self._stop("stopped before it began")
             return
+        if not (obstacle := obstacle or self._restore_tokens()) and self._console:
+            say(introduction(self.config, self.folder))
         while failure := obstacle or self._launch_once():
             if newest != (newest := self._newest_checkpoint()):
-                restarts = 0  # a run that gets on between faults deserves to go on
+                restarts, self._hangs = 0, 0  # a run that gets on between faults deserves to go on
             restarts += 1
+            if self._left_to_slurm(failure):
+                self._stop(f"stopped at its last checkpoint: {failure.message}")
+                return
             if failure.final or restarts > self.config.launch.max_restarts or self._stopping():
                 self._fail(failure.message)
                 return
@@ -206,33 +221,54 @@ class Job:
             Recorder(self.folder).event("restart", newest, message, alert=True)
             obstacle = self._restore_tokens()
 
+    def _left_to_slurm(self, failure: Failure) -> bool:
+        """Whether a requeue may mend it: a node is lost, or the job's time is up anyway."""
+        if not self._record.slurm_id:
+            return False
+        if isinstance(failure, _NodeLost) and _requeue.may_try_again(self.folder, self._newest_checkpoint()):
+            self._lost_node = failure.message
+            return True
+        return not failure.final and self._stopping()
+
+    def _stop(self, message: str) -> None:
+        Recorder(self.folder).event("stopped", step := self._newest_checkpoint(), message)
+        self.folder.update_summary(status="stopped", step=step)
+
     def _newest_checkpoint(self) -> int:
         return max(_full_checkpoints(self.folder), default=0)
 
+    def _show_news(self) -> None:
+        warnings = [self._mirror._revive()]
+        if self._console:
+            self._console.refresh()
+            if (found := self._watch.look()) and self._watch.is_news(found):
+                warnings.append(verdict.in_words(found))
+                if found["tone"] == "bad" and found["health"] != "stalled":  # a hang is told once it is certain
+                    self._tell("needs a look", verdict.in_words(found))
+        for warning in filter(None, warnings):
+            self._console.warn(warning) if self._console else say(f"warning: {warning}")
+
     def _launch_once(self) -> Failure | None:
-        folder, timeout = self.folder, self.config.launch.timeout
+        folder, hang = self.folder, None
         folder.clear_drafts()
-        folder.heartbeat.touch()
-        # The file's time is only compared with itself, because a file server's clock is not ours.
-        beat, deadline = folder.heartbeat.stat().st_mtime_ns, time.monotonic() + max(timeout, _START_SECONDS)
-        ranks, hung = Ranks(folder, self.config.launch, self._gpus, self._crew.next_launch()), False
+        watchdog = Watchdog(
+            folder, self.config.launch.timeout, lambda: self._crew._stacks(ranks._stacks), 2**self._hangs
+        )
+        ranks = Ranks(folder, self.config.launch, self._gpus, self._crew.next_launch())
         try:
-            while not hung and ranks.running(wait=0.2) and not self._crew.trouble():
+            while not hang and ranks.running(wait=0.2) and not self._crew.trouble():
                 if self._stopping():
                     folder.stop_request.touch()
-                if self._console:
-                    self._console.refresh()
-                    if (found := self._watch.look()) and self._watch.is_news(found):
-                        self._console.warn(verdict.in_words(found))
-                if beat != (beat := folder.heartbeat.stat().st_mtime_ns):
-                    deadline = time.monotonic() + timeout
-                hung = time.monotonic() > deadline
+                self._show_news()
+                hang = watchdog.hang()
         finally:
             ranks.end()
         if folder.summary()["status"] != "running":
             return None
-        if hung:
-            return Failure(f"the ranks hung for {timeout:g} s (launch.timeout)", False)
+        if hang and not isinstance(self._crew.trouble(), _NodeLost):
+            self._hangs += 1
+            self._tell("has stalled", f"{hang[0].upper()}{hang[1:]}. The job restarts them.")
+            return Failure(hang, False)
         time.sleep(1.0 * (self.config.launch.nodes > 1))  # for the other nodes' word on why
         causes = [cause for cause in (self._crew.trouble(), ranks.failure()) if cause]
         return max(causes, key=lambda cause: cause.final)
@@ -240,6 +276,7 @@ class Job:
     def _fail(self, cause: str) -> None:
         message = f"{cause} (log: {self.folder.logs / 'ranks.log'})"
         step = max((row["step"] for row in _of_steps(self.folder.metrics.last_rows())[-1:]), default=0)
+        self._tell("has failed", f"At step {step:,}: {message}")
         try:
             self.folder.update_summary(status="failed", step=step, message=message)
             Recorder(self.folder).event("failed", step, message, alert=True)
@@ -275,7 +312,7 @@ def run_job(folder: RunFolder) -> dict[str, Any]:
     launch, job = folder.config().launch, None
     announce(folder)
     if launch.engine == "slurm":
-        job = slurm.submit(folder, launch)
+        job = slurm.submit(folder, slurm._with_memory(folder.config()))
     elif launch.detach:
         write_record(folder, JobRecord.of_process(spawn(folder, slurm.LOG), logged=True))
     else:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 _BEAT = 0.25
-_LONGEST_LINE = 2**14
+_LONGEST_LINE = 2**16
 
 
 class Link:

@@ -16,6 +16,7 @@ from ...trainer.errors import RunError, UserError
 from ...trainer.tracking.failure import Failure
 from ...trainer.tracking.folder import RunFolder
 from . import gpus
+from ._hangs import Stack
 from .link import Link
 from .network import Meeting, free_port, own_address
 from .ranks import Ranks
@@ -23,11 +24,16 @@ from .ranks import Ranks
 VERSION = 1
 _NOTICE = ".node-0.json"
 _LONGEST_SILENCE = 120.0
+_SLURM_JOIN_SECONDS = 600.0  # Slurm starts all nodes at once
 
 
 def _patience(timeout: float) -> float:
     """Under the timeout, so that a lost node is named before the ranks' own errors hide it."""
     return min(_LONGEST_SILENCE, max(2.0, timeout / 2))
+
+
+class _NodeLost(Failure):
+    """Only a new allocation can bring the node back."""
 
 
 class Crew:
@@ -48,7 +54,8 @@ class Crew:
             server = socket.create_server((self._address, launch.port or 0))
         except (OSError, UserError) as error:
             return Failure(f"node 0 cannot listen (launch.address, launch.port): {error}", final=True)
-        callers, deadline = [], time.monotonic() + launch.timeout
+        wait = min(launch.timeout, _SLURM_JOIN_SECONDS) if launch.engine == "slurm" else launch.timeout
+        callers, deadline = [], time.monotonic() + wait
         with server:
             server.settimeout(0.2)
             place = {"address": self._address, "port": server.getsockname()[1]}
@@ -58,7 +65,8 @@ class Crew:
                     return None
                 if time.monotonic() > deadline:
                     fix = f"start the same command there with launch.node_rank={missing[0]}, or use launch.nodes=1"
-                    return Failure(f"node {missing[0]} did not join within {launch.timeout:g} s; {fix}", final=True)
+                    fix = "see logs/job.log" if launch.engine == "slurm" else fix
+                    return _NodeLost(f"node {missing[0]} did not join within {wait:g} s; {fix}", final=True)
                 with suppress(TimeoutError):
                     callers.append(Link(server.accept()[0], {}, _patience(launch.timeout)))
                 for link in [link for link in callers if link.theirs or link.lost]:
@@ -88,12 +96,25 @@ class Crew:
     def trouble(self) -> Failure | None:
         for node, link in self._links.items():
             if link.lost:
-                return Failure(f"node {node} {link.lost}; resume when it is back, or with fewer launch.nodes", True)
+                fix = "; resume when it is back, or with fewer launch.nodes" if self._launch.engine == "local" else ""
+                host = f" ({link.theirs['host']})" if "host" in link.theirs else ""
+                return _NodeLost(f"node {node} {link.lost}{host}{fix}", True)
         for node, link in self._links.items():
             launch, message, final = link.theirs.get("failure") or (None, "", False)
             if launch == self._orders["launch"]:
                 return Failure(f"node {node}: {message}", final)
         return None
+
+    def _stacks(self, own: Callable[[], list[Stack]]) -> list[Stack]:
+        """Of every node's ranks."""
+        self._orders["stacks"] = asked = self._orders.get("stacks", 0) + 1
+        stacks, deadline = own(), time.monotonic() + 10
+        for link in self._links.values():
+            while link.theirs.get("stacks", [0])[0] != asked and not link.lost and time.monotonic() < deadline:
+                time.sleep(0.1)
+            answered, *theirs = link.theirs.get("stacks", [0])
+            stacks += [Stack(*one) for one in theirs if answered == asked]
+        return stacks
 
     def dismiss(self, why: str) -> None:
         self._orders["over"] = why
@@ -108,9 +129,8 @@ def _call_in(folder: RunFolder, node: int, timeout: float, stopping: Callable[[]
         try:  # the notice may be absent, or left by a job that was killed
             notice = files.read_json(folder.path / _NOTICE, VERSION)
             connection = socket.create_connection((notice["address"], notice["port"]), timeout=5)
-            return Link(connection, {"node": node, "job": notice["job"]}, _patience(notice["timeout"])), notice[
-                "address"
-            ]
+            ours = {"node": node, "job": notice["job"], "host": socket.gethostname()}
+            return Link(connection, ours, _patience(notice["timeout"])), notice["address"]
         except OSError as error:
             cause = str(error)
             time.sleep(0.5)
@@ -147,6 +167,8 @@ def follow(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], 
                 except RunError as error:
                     link.ours["failure"] = [launch, str(error), True]
             link.ours["stopping"] = stopping()
+            if ranks and orders.get("stacks", 0) != link.ours.get("stacks", [0])[0]:
+                link.ours["stacks"] = [orders["stacks"], *ranks._stacks()]
             if ranks and not ranks.running(wait=0) and not ranks.succeeded:
                 ranks.end()
                 link.ours["failure"], ranks = [launch, *ranks.failure()], None

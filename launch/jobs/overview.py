@@ -1,5 +1,6 @@
 """Runs as they stand now: what their folders say, checked against their processes and Slurm's queue."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -31,20 +32,31 @@ def slurm_queue(folders: Sequence[RunFolder]) -> Queue:
     for folder in folders:
         with suppress(*DAMAGE):
             if (record := read_record(folder)) and record.slurm_id and folder.summary()["status"] != "finished":
-                jobs.append(record.slurm_id)
+                jobs.append(slurm._key(record))
     return slurm.queue(jobs)
 
 
 def _presence(folder: RunFolder, record: JobRecord | None, queue: Queue) -> tuple[bool, str | None]:
     """Whether the job exists, and what it waits for."""
     if record and record.slurm_id and queue is not None:
-        found = queue.get(record.slurm_id)
+        found = queue.get(slurm._key(record))
         if not found or found.name != record.slurm_name:
             return False, None
         return True, f"Slurm ({found.reason})" if found.state in ("PENDING", "CONFIGURING", "SUSPENDED") else None
     if record and record.host is None:
         return True, "Slurm, which cannot be asked from here"
-    return process_lives(folder, record), record.waiting if record else None
+    if process_lives(folder, record):
+        return True, record.waiting if record else None
+    if record and record.slurm_id and shutil.which("squeue") and _may_be_requeued(folder):
+        return True, "Slurm, which does not answer"
+    return False, None
+
+
+def _may_be_requeued(folder: RunFolder) -> bool:
+    status, last = folder.summary()["status"], History(folder).last_event("requeue", "stopped")
+    return not folder.halt_request.exists() and (
+        status == "running" or (status == "stopped" and (last or {}).get("kind") == "requeue")
+    )
 
 
 def standing(folder: RunFolder, queue: Queue) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from ...trainer.config import Config, LaunchConfig
 from ...trainer.errors import UserError
 from ...trainer.parallel import hardware
 from ..config.resolve import _require_whole_shards, settled
-from . import slurm
+from ..wandb.client import _require_good_names
+from . import _notify, slurm
 from ._driver import require_no_unusable_gpu
 from .network import own_address
 from .provenance import require_no_secret
@@ -33,6 +34,8 @@ def on_this_machine(config: Config) -> Config:
 def placed(config: Config) -> Config:
     """The config of a job, for wherever it is to run."""
     require_no_secret(config)
+    _require_good_names(config.wandb)
+    _notify.require_usable()
     if config.launch.engine == "local":
         if config.launch.dry_run:
             raise UserError("launch.dry_run prints a Slurm script, so it needs launch=slurm; or see --cfg job")

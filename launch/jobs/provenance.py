@@ -21,7 +21,7 @@ from ...trainer.parallel import hardware
 from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Lines
 
-_SECRET_NAME = r"[A-Z0-9_]*(?:_KEY|TOKEN|SECRET|PASSWORD)"
+_SECRET_NAME = r"[A-Z0-9_]*(?:_KEY|TOKEN|SECRET|PASSWORD|WIDTHWISE_NOTIFY)"
 _LITERAL = r"""["']?[^\s"'$`]+"""
 _SECRET = re.compile(
     rf"\b{_SECRET_NAME}={_LITERAL}"

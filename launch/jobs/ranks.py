@@ -1,36 +1,44 @@
 """One launch of a run's ranks on this node, through Accelerate."""
 
 import os
+import shutil
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ...trainer.config import LaunchConfig
 from ...trainer.parallel import hardware
-from ...trainer.tracking.failure import Failure, failure_in
+from ...trainer.tracking.failure import _STACKS, Failure, failure_in
 from ...trainer.tracking.folder import RunFolder
 from ..processes import deaf_to
+from ._hangs import Stack
 from .network import Meeting, interface_towards
 
 # Given so that the user's own default Accelerate config is not read.
 _ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
+_ANSWER_SECONDS = 1.0
 _OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
 
 
 def rank_command(launch: LaunchConfig, program: list[str], meeting: Meeting | None = None) -> list[str]:
     """The command that runs `program`, a script or `-m MODULE` and its arguments, on every rank of this node."""
     if launch.ranks == 1:
-        return [*deaf_to("USR1"), sys.executable, "-P", *program]
+        return [*deaf_to("USR1", "HUP"), sys.executable, "-P", *program]
     address, port, node = meeting or ("127.0.0.1", 0, 0)
     # --multi_gpu is Accelerate's only way to start several ranks; ACCELERATE_USE_CPU makes them gloo's.
     options = f"--multi_gpu --num_processes {launch.ranks} --num_machines {launch.nodes} --machine_rank {node}"
     options += f" --main_process_ip {address} --main_process_port {port}"
     agent = [sys.executable, "-P", "-m", "widthwise.launch.jobs.agent", "--config_file", str(_ACCELERATE_CONFIG)]
-    return [*deaf_to("USR1"), *agent, *options.split(), *program]
+    return [*deaf_to("USR1", "HUP"), *agent, *options.split(), *program]
 
 
 def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> dict[str, str]:
@@ -56,9 +64,11 @@ class Ranks:
         self._family: set[psutil.Process] = set()
         self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0
         program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
+        self._dumps = Path(tempfile.mkdtemp(prefix="widthwise-stacks-"))
+        own = {_STACKS: str(self._dumps)} | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
         self._process = subprocess.Popen(
             rank_command(launch, program, meeting),
-            env=rank_environment(launch, meeting) | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus}),
+            env=rank_environment(launch, meeting) | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -93,6 +103,23 @@ class Ranks:
             with suppress(psutil.NoSuchProcess):
                 self._family.update(psutil.Process(self._process.pid).children(recursive=True))
 
+    def _stacks(self) -> list[Stack]:
+        """Of this node's ranks. The log gets them whole."""
+        self._note_family()
+        by_id: dict[int, Any] = {process.pid: process for process in (*self._family, self._process)}
+        dumps = {path: tuple(map(int, path.name.split("-"))) for path in self._dumps.glob("*")}
+        for path, (_, pid) in dumps.items():
+            path.write_bytes(b"")
+            with suppress(psutil.NoSuchProcess, KeyError):
+                by_id[pid].send_signal(signal.SIGUSR2)
+        time.sleep(_ANSWER_SECONDS)
+        stacks = []
+        for path, (rank, _) in sorted(dumps.items(), key=lambda pair: pair[1]):
+            stacks.append(Stack.parsed(rank, socket.gethostname(), dump := path.read_text(errors="replace")))
+            with suppress(OSError), self.log.open("a") as log:
+                log.write(f"The stack of rank {rank}:\n{dump or 'It does not answer.'}\n")
+        return stacks
+
     def end(self) -> None:
         """Kill whatever is left."""
         self._note_family()
@@ -102,6 +129,7 @@ class Ranks:
         self._process.kill()
         self._process.wait()
         self._reader.join(5)
+        shutil.rmtree(self._dumps, ignore_errors=True)
 
     def failure(self) -> Failure:
         """Why the ranks ended early. One rank's failure makes the others fail too, so the first counts."""

@@ -1,6 +1,5 @@
 """job.json: who is running this run, and how to tell whether they still are."""
 
-import fcntl
 import os
 import socket
 import time
@@ -9,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 import psutil
 
-from ...trainer import files
+from ...trainer import _locks, files
 from ...trainer.tracking.folder import RunFolder
 
 VERSION = 1
@@ -26,6 +25,7 @@ class JobRecord:
     logged: bool = False  # its output goes to logs/job.log
     slurm_id: str | None = None
     slurm_name: str | None = None
+    slurm_cluster: str | None = None  # if it was sent to another than the usual one
 
     @classmethod
     def of_process(cls, pid: int, logged: bool) -> "JobRecord":
@@ -74,9 +74,4 @@ def _is_suspended(record: JobRecord | None) -> bool:
 
 
 def _lock_is_held(folder: RunFolder) -> bool:
-    try:
-        with (folder.path / ".job.lock").open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    return _locks.is_held(folder.path / ".job.lock")

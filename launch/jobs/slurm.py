@@ -1,10 +1,11 @@
 """Slurm, through its own commands: the job script, submitting it, the queue, and requeueing."""
 
+import math
 import os
 import re
 import shlex
-import subprocess
 import sys
+import time
 import uuid
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,9 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...trainer import files
-from ...trainer.config import LaunchConfig
+from ...trainer.config import Config, LaunchConfig
 from ...trainer.errors import UserError
+from ...trainer.parallel import _host
 from ...trainer.tracking.folder import RunFolder
+from ..terminal.output import say
+from . import _slurm_commands as commands
+from ._slurm_commands import RejectedError, SilentError
 from .record import JobRecord, write_record
 
 LOG = "logs/job.log"
@@ -22,27 +27,10 @@ _USUAL_GRACE = 300
 _OURS = ("job-name", "nodes", "ntasks", "ntasks-per-node", "output", "chdir", "signal", "no-requeue", "array", "wrap")
 
 
-class RejectedError(UserError):
-    """One of Slurm's commands is missing, or said no."""
-
-
 class Queued(NamedTuple):
     state: str
     name: str
     reason: str
-
-
-def _ask(*command: str, cwd: Path | None = None) -> str:
-    """Raises a UserError with Slurm's own words."""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=120, stdin=subprocess.DEVNULL)
-    except FileNotFoundError:
-        raise RejectedError(f"there is no {command[0]} here; use a cluster's login node, or launch=local") from None
-    except subprocess.TimeoutExpired:
-        raise UserError(f"{command[0]} did not answer") from None
-    if done.returncode:
-        raise RejectedError(f"Slurm refused: {done.stderr.strip()}")
-    return done.stdout
 
 
 def _seconds(limit: str) -> int:
@@ -70,6 +58,8 @@ def placed(launch: LaunchConfig) -> LaunchConfig:
         raise UserError("launch.device=cuda, but no GPUs are asked of Slurm; add launch.gpus=N")
     if gpus and (launch.nproc or 0) > gpus:
         raise UserError(f"launch.nproc={launch.nproc}, but launch.gpus asks for {gpus} per node")
+    if launch.memory and not re.fullmatch(r"\d+[KMGT]?", launch.memory, re.I):
+        raise UserError(f"launch.memory={launch.memory} should be as 200G, or 0 for all of a node's")
     device = "cuda" if gpus and launch.device == "auto" else launch.device
     launch = replace(launch, nproc=launch.nproc or gpus or 1, device=device)
     _directives(launch, "name", Path())
@@ -85,6 +75,28 @@ def grace_seconds(launch: LaunchConfig) -> int:
     return grace
 
 
+def _with_memory(config: Config) -> LaunchConfig:
+    """Asking for what a node needs, but no more than the partition's nodes have."""
+    launch = config.launch
+    if launch.memory or any(re.match(r"--mem(-per|\b(?!-))", option) for option in launch.options):
+        return launch
+    needed = math.ceil(_host.node_bytes(config) / 2**20)
+    where = [f"--partition={launch.partition}"] if launch.partition else []
+    where += [option.replace(" ", "=", 1) for option in launch.options if option.startswith("--clusters")]
+    try:
+        listing = commands.ask_once("sinfo", "--noheader", "--exact", "--format=%m %P", *where, seconds=15)
+    except UserError:
+        listing = ""
+    rows = re.findall(r"^(\d+)\+? (\S+)", listing, re.M)
+    sizes = [int(size) for size, partition in rows if launch.partition or partition.endswith("*")]
+    if sizes and max(sizes) <= 1:  # a cluster that does not count memory refuses any request for it
+        return launch
+    if sizes and needed > max(sizes):
+        say(f"warning: a node may need {needed:,} MB of memory, and has {max(sizes):,}; asking for all")
+        needed = 0
+    return replace(launch, memory=f"{needed}M" if needed else "0")
+
+
 def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
     grace, gpus, log = grace_seconds(launch), gpus_a_node(launch), str(folder / LOG)
     values = {
@@ -95,6 +107,7 @@ def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
         "ntasks-per-node": 1,
         "gpus-per-node": launch.gpus if gpus else None,
         "cpus-per-task": launch.cpus or 4 * gpus or (launch.nproc or 1) * (launch.threads or 1),
+        "mem": launch.memory,
         "time": launch.time,
         "signal": f"USR1@{grace}",
         # Slurm reads % in a file's name as a pattern, unless the name has a backslash.
@@ -126,6 +139,7 @@ def script(launch: LaunchConfig, folder: Path, name: str | None = None) -> str:
         *_directives(launch, name or _job_name(folder), folder),
         "",
         f"cd {shlex.quote(os.getcwd())}",
+        "unset ${!SLURM_CPU_BIND@} ${!SLURM_MEM_PER_@}  # of a job that this one may have been submitted from",
         "set -e",
         *launch.setup,
         "set +e",
@@ -135,39 +149,75 @@ def script(launch: LaunchConfig, folder: Path, name: str | None = None) -> str:
         "trap : TERM",
         f'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --wait=0 --kill-on-bad-exit=0 {node} &',
         "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done",
+        f'[ "$status" = 0 ] || {node} --after',
         "exit $status",
     ]
     return "\n".join(lines) + "\n"
 
 
+def _submitted(name: str, script_text: str, folder: RunFolder) -> str:
+    """The job's id, and its cluster after a semicolon. A submission that timed out may have arrived."""
+    options = re.findall(r"^#SBATCH --([a-z-]+)", script_text, re.M)
+    environment = commands.environment(options)
+    if ignored := sorted(name for name in os.environ.keys() - environment.keys() if name.startswith("SBATCH_")):
+        say(f"Ignoring {', '.join(ignored)}; the job's options come from launch.* and launch.options.")
+    for pause in (*commands.PAUSES, None):
+        try:
+            return commands.ask_once("sbatch", "--parsable", "logs/job.sh", cwd=folder.path, env=environment).split()[
+                -1
+            ]
+        except SilentError:
+            time.sleep(pause or 0)
+            if found := commands.ask("squeue", "--noheader", "--all", "--format=%i", f"--name={name}").split():
+                return found[0]
+    raise RejectedError("Slurm did not answer, and has not taken the job; try again")
+
+
 def submit(folder: RunFolder, launch: LaunchConfig) -> str:
     """Returns the job's id. The caller holds the folder's lock."""
     name = _job_name(folder.path)
-    files.write_text(folder.logs / "job.sh", script(launch, folder.path, name))
-    job = _ask("sbatch", "--parsable", "logs/job.sh", cwd=folder.path).split()[-1].partition(";")[0]
-    write_record(folder, JobRecord(logged=True, slurm_id=job, slurm_name=name))
+    files.write_text(folder.logs / "job.sh", text := script(launch, folder.path, name))
+    job, _, cluster = _submitted(name, text, folder).partition(";")
+    write_record(folder, JobRecord(logged=True, slurm_id=job, slurm_name=name, slurm_cluster=cluster or None))
     return job
 
 
+def _key(record: JobRecord) -> str:
+    """In the answer of `queue`."""
+    return f"{record.slurm_id};{record.slurm_cluster}" if record.slurm_cluster else str(record.slurm_id)
+
+
+def _on(cluster: str | None) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
 def queue(jobs: Collection[str]) -> dict[str, Queued] | None:
-    """Those of the jobs that have not ended, or None if Slurm cannot be asked."""
-    try:
-        listing = _ask("squeue", "--noheader", "--format=%i|%T|%j|%r", f"--jobs={','.join(jobs)}") if jobs else ""
-    except UserError as error:
-        return {} if "Invalid job id" in str(error) else None
-    rows = (line.split("|", 3) for line in listing.splitlines())
-    return {row[0]: Queued(*row[1:]) for row in rows if len(row) == 4}
+    """Those of the jobs that have not ended, or None if Slurm cannot be asked. An id may end in ;CLUSTER."""
+    found: dict[str, Queued] = {}
+    for suffix in {job.partition(";")[2] for job in jobs}:
+        ids = ",".join(job.partition(";")[0] for job in jobs if job.partition(";")[2] == suffix)
+        try:
+            listing = commands.ask_once(
+                "squeue", "--noheader", "--all", "--format=%i|%T|%j|%r", f"--jobs={ids}", *_on(suffix)
+            )
+        except UserError as error:
+            if "Invalid job id" not in str(error):
+                return None
+            continue
+        rows = (line.split("|", 3) for line in listing.splitlines())
+        found |= {f"{row[0]};{suffix}" if suffix else row[0]: Queued(*row[1:]) for row in rows if len(row) == 4}
+    return found
 
 
 def cancel_if_waiting(record: JobRecord) -> None:
-    _ask("scancel", "--state=PENDING", f"--name={record.slurm_name}", str(record.slurm_id))
+    name = f"--name={record.slurm_name}"
+    commands.ask("scancel", "--state=PENDING", name, *_on(record.slurm_cluster), str(record.slurm_id))
 
 
 def why_requeue(job: str, signalled: bool) -> str | None:
     """For a job that has just saved and stopped. One that was cancelled has no reason."""
-    facts = dict(
-        re.findall(r"(?:^|\s)(JobState|Reason|Restarts|PreemptTime)=(\S+)", _ask("scontrol", "show", "job", job))
-    )
+    shown = commands.ask_once("scontrol", "show", "job", job)
+    facts = dict(reversed(re.findall(r"(?:^|\s)(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
     if facts["Restarts"] != os.environ.get("SLURM_RESTART_COUNT", "0"):
         return None  # Slurm has requeued it already
     if facts.get("PreemptTime", "None") != "None":
@@ -177,4 +227,4 @@ def why_requeue(job: str, signalled: bool) -> str | None:
 
 
 def requeue(job: str) -> None:
-    _ask("scontrol", "requeue", job)
+    commands.ask_once("scontrol", "requeue", job)

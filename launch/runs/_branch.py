@@ -141,7 +141,7 @@ def branch(
         config = _named(config, parent, step, asked)
         folder = RunFolder(named_folder(config) or Path())
         if config.launch.dry_run:
-            return {"script": slurm.script(placed(config).launch, folder.path)}
+            return {"script": slurm.script(slurm._with_memory(placed(config)), folder.path)}
         if config.launch.node_rank:
             return join(folder, config.launch)
         require_unused(folder.path)

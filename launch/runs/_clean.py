@@ -4,12 +4,10 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from ...trainer import _locks
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.data import _cache, _users
 from ...trainer.data.shards import Shards
@@ -76,9 +74,8 @@ def _is_used_elsewhere(folder: Path) -> bool:
 def _caches(caches: set[Path]) -> Iterator[Item]:
     for folder in sorted(path for cache in caches for path in cache.glob("*/")):
         ours = re.fullmatch(r"[0-9a-f]{24}", folder.name) and folder.with_suffix(".lock").exists()
-        if ours and not _is_used_elsewhere(folder):
-            with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):  # or else it is being made
-                yield _item("unused tokens", _tokens_named(folder), folder)
+        if ours and not _locks.is_held(folder.with_suffix(".lock")) and not _is_used_elsewhere(folder):
+            yield _item("unused tokens", _tokens_named(folder), folder)
 
 
 def clean(root: str, remove: bool, cache: str | None) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def resume(
     if asked.get("launch.node_rank") or asked.get("launch.dry_run"):
         config = _changed(folder.config(), overrides, progress_at(folder, max(standing_steps(folder), default=0)))
         if config.launch.dry_run:
-            return {"script": slurm.script(placed(config).launch, folder.path)}
+            return {"script": slurm.script(slurm._with_memory(placed(config)), folder.path)}
         return join(folder, config.launch)
     require_idle(folder)
     with folder.locked():

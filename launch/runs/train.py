@@ -128,7 +128,7 @@ def _place(config: Config) -> Path:
 
 def _dry_run(config: Config) -> dict[str, Any]:
     path = named_folder(config) or Path(config.run.root).expanduser().absolute() / time.strftime("%Y%m%d-%H%M%S")
-    return {"script": slurm.script(placed(config).launch, path)}
+    return {"script": slurm.script(slurm._with_memory(placed(config)), path)}
 
 
 def join(folder: RunFolder, launch: LaunchConfig) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec
 from ...trainer import files
 from ...trainer.config import Config
 from ...trainer.tracking.folder import RunFolder
+from ..jobs import _notify
 from ..jobs.job import stop_on_signal
 from ..jobs.record import BEAT_SECONDS, JobRecord, beat, read_record, write_record
 from ..jobs.slurm import LOG
@@ -90,5 +91,8 @@ def running(path: Path) -> Iterator[Callable[[], bool]]:
             yield stopping
         except BaseException as error:
             update(path, status="stopped" if stopping() else "failed", message=str(error))
+            if not stopping():
+                _notify.send(folder, "has failed", str(error)).wait()
             raise
     update(path, status="finished")
+    _notify.send(folder, "has finished", "`widthwise dashboard` shows its result.").wait()

@@ -38,6 +38,7 @@ def _publish(path: Path) -> None:
     saved = files.read_json(path / "study.json", STUDY_VERSION)
     kind, result = saved["kind"], saved["result"]
     settings, identity = WandbConfig(**saved["wandb"]), saved["identity"]
+    wandb_client._keep_to(path, own_id=True)
     run = wandb_client.start(settings, path, saved["wandb_id"], f"{path.name}-summary", identity, job_type=kind)
     found = {key: value for key, value in result.items() if isinstance(value, str | int | float) and key != "plot"}
     if figure := figures.of_study(path, kind, result):

@@ -8,9 +8,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ...trainer.tracking.folder import RunFolder
-from ...trainer.tracking.lines import _of_steps
 from ...trainer.tracking.recorder import BEGINNINGS
-from .output import printable, say
+from .output import _stderr, printable, say
 
 _LINE_SECONDS = 15.0
 
@@ -39,21 +38,28 @@ class Console:
         self._losses: dict[str, str] = {}
 
     def refresh(self) -> None:
-        rows = _of_steps(self._metrics.new_rows())
+        """It keeps only the newest row that has each value, since a replay may be of millions."""
+        newest: dict[str, dict[str, Any]] = {}
+        for row in (row for row in self._metrics.new_rows() if "train/loss" in row):
+            newest |= {key: row for key in ("step", "train/loss", "val/loss") if row.get(key) is not None}
         for event in self._events.new_rows():
-            tqdm.write(printable(f"step {event['step']}: {event['message']}"), file=sys.stderr)
+            self._write(f"step {event['step']}: {event['message']}")
             if event["kind"] in BEGINNINGS:  # the last validation may be of steps that are now abandoned
                 self._losses.pop("val", None)
-                rows = [row for row in rows if row["attempt"] >= event["attempt"]]
-        for row in rows:
-            for key, label in (("train/loss", "loss"), ("val/loss", "val")):
-                if row.get(key) is not None:
-                    self._losses[label] = f"{label} {row[key]:.3f}"
-        if rows:
-            self._draw(rows[-1])
+                newest = {key: row for key, row in newest.items() if row["attempt"] >= event["attempt"]}
+        for key, label in (("train/loss", "loss"), ("val/loss", "val")):
+            if key in newest:
+                self._losses[label] = f"{label} {newest[key][key]:.3f}"
+        if newest:
+            self._draw(newest["step"])
+
+    def _write(self, line: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        say(printable(line))
 
     def warn(self, message: str) -> None:
-        tqdm.write(printable(f"warning: {message}"), file=sys.stderr)
+        self._write(f"warning: {message}")
 
     def _draw(self, row: dict[str, Any]) -> None:
         facts = ", ".join([*self._losses.values(), f"{row['perf/tokens_per_s']:,.0f} tokens/s"])
@@ -67,7 +73,7 @@ class Console:
                 smoothing=0.05,
                 miniters=0,
                 mininterval=0.2,
-                file=sys.stderr if sys.stderr.isatty() else _Nowhere(),
+                file=_stderr() if sys.stderr.isatty() else _Nowhere(),
             )
         if self._ramp_tokens:
             self._bar.total = row["step"] - (row["tokens"] - self._ramp_tokens) // row["noise/batch_tokens"]

@@ -1,10 +1,13 @@
 """All printing. Results go to standard output, and everything else to standard error."""
 
+import errno
 import logging
 import os
 import sys
 import unicodedata
-from typing import TextIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO, cast
 
 
 def printable(text: str) -> str:
@@ -12,16 +15,49 @@ def printable(text: str) -> str:
     return "".join(c if c in "\n\t" or unicodedata.category(c) != "Cc" else "\ufffd" for c in text)
 
 
+class _Forgiving:
+    """A stream whose reader may go away, as a closed terminal or `| head -1` does. The rest is then dropped."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _dropping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def write(self, text: str) -> int:
+        with self._dropping_errors():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping_errors():
+            self._stream.flush()
+
+
+def _stderr() -> TextIO:
+    return cast(TextIO, _Forgiving(sys.stderr))
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(message, file=_stderr(), flush=True)
 
 
 def show(text: str, end: str = "\n", out: TextIO | None = None) -> None:
-    """A result. If its reader has gone, as `| head -1` does, the rest is dropped without a word."""
+    """A result. If its reader has gone, the rest is dropped without a word."""
     out = out or sys.stdout
     try:
         print(text, end=end, file=out, flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
 
 

@@ -38,7 +38,9 @@ def test_two_nodes_train_as_one_and_outlive_a_lost_rank_a_lost_node_and_a_cut_ca
         listening = run(*inside(hosts[0]), "ss", "-Hltn").splitlines()
         assert listening and all(line.split()[3].startswith("10.99.0.1:") for line in listening)
         wait_for(lambda: len(folder.checkpoint_steps()) > 1)
-        assert len(list(folder.checkpoint(folder.checkpoint_steps()[-1]).glob("*.safetensors"))) == 2  # one copy
+        sizes = [path.stat().st_size for path in folder.checkpoint(folder.checkpoint_steps()[-1]).glob("*.safetensors")]
+        (whole,) = alone.checkpoint(100).glob("*.safetensors")
+        assert sum(sizes) == pytest.approx(whole.stat().st_size, rel=0.05) and max(sizes) < 0.3 * sum(sizes)
         kill_all(hosts[1])
         assert "node 1 is gone" in last_words(jobs[0], 1) and not ranks_among(processes(hosts[0]))
         jobs[1].communicate()

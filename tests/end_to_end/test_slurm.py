@@ -1,14 +1,17 @@
 """A real Slurm with two nodes."""
 
 import json
+import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 
-from cluster import processes, run, slurm_cluster
+from cluster import boot_node, flaky_commands, kill_node, processes, run, slurm_cluster
 from support import column, events, identical, ranks_among, stored, tiny, trains_on, wait_for, wandb_history, widthwise
+from widthwise.launch.jobs.record import read_record
 from widthwise.trainer.tracking.folder import RunFolder
 
 NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
@@ -70,6 +73,50 @@ def test_a_two_node_job_requeues_at_each_signal_and_has_the_unbroken_runs_weight
     assert len({path.name.rpartition("-")[2] for path in folder.path.glob("wandb/offline-run-*")}) == 1
     assert len(wandb_history(folder, "train/loss")) == 240
     assert (tmp_path / "setup.txt").read_text() == "set up\n" * 4 and not list(tmp_path.rglob("gotcha"))
+
+
+def test_a_job_outlives_a_dead_node_a_purged_cache_and_a_killed_launcher_bit_for_bit(cluster, slurm, tmp_path, text):
+    (name, prefix), unbroken, folder = cluster, RunFolder(tmp_path / "unbroken"), RunFolder(tmp_path / "runs" / "a")
+    common = (*RUN, f"data.train={text}", "checkpoint.every=10")
+    widthwise("train", *tiny(*common, "launch.nproc=2", f"run.dir={unbroken.path}"))
+    options = ("launch=slurm", "launch.nodes=2", "run.name=a", f"data.cache={tmp_path / 'cache'}")
+    job = slurm("train", *tiny(*common, *options))["slurm_id"]
+    wait_for(lambda: 10 in folder.checkpoint_steps())
+    kill_node(name, "n2")
+    assert "node 1 is gone" in wait_for(lambda: events(folder, "requeue"))[0]["message"]
+    shutil.rmtree(tmp_path / "cache")
+    folder.update_summary(status="failed")  # as an earlier release left it
+    boot_node(prefix, "n2")
+    trains_on(folder)
+    next(p for p in processes(name) if p.cmdline()[-1:] == ["--slurm"] and p.pid == read_record(folder).pid).kill()
+    wait_for(lambda: state(prefix, job) == "COMPLETED", 240)
+    assert folder.summary()["status"] == "finished" and identical(stored(folder), stored(unbroken))
+    assert "first process was killed" in events(folder, "requeue")[-1]["message"] and not events(folder, "failed")
+
+
+def test_a_slow_controller_and_a_misleading_environment_change_nothing(cluster, slurm, tmp_path, text):
+    prefix, folder, tools = cluster[1], RunFolder(tmp_path / "runs" / "a"), tmp_path / "bin"
+    leaks = {"SBATCH_PARTITION": "closed", "SBATCH_NO_REQUEUE": "1", "SBATCH_TIMELIMIT": "77", "SQUEUE_STATES": "CD"}
+    leaks |= {"SLURM_CPU_BIND": "mask_cpu:0xff00", "SLURM_MEM_PER_CPU": "999999", "SLURM_RESTART_COUNT": "4"}
+    environment = os.environ | leaks | {"PATH": flaky_commands(tools)}
+    (tools / "sbatch.fails").write_text("once\n")
+    (tools / "scontrol.fails").write_text("twice\n" * 2)
+    options = ("launch=slurm", "launch.partition=main", "train.steps=1000000", "run.name=a")
+    job = slurm("train", *tiny(f"data.train={text}", *options), env=environment)["slurm_id"]
+    found = run(*prefix, "squeue", "-h", "-o", "%i %P %l %m").split()
+    assert found[:3] == [job, "main", "1:17:00"] and 4000 < int(found[3].removesuffix("M")) < 8000 and len(found) == 4
+    trains_on(folder)
+    assert slurm("runs", env=environment)["runs"][0]["state"] == "running"
+    run(*prefix, "scontrol", "update", "partition=main", "state=DOWN")
+    try:
+        run(*prefix, "scancel", "--signal=USR1", job)
+        wait_for(lambda: state(prefix, job) == "PENDING")
+        (tools / "squeue.fails").write_text("often\n" * 9)
+        assert "another job is queued" in slurm("resume", "a", env=environment, expect=2)["error"]
+    finally:
+        run(*prefix, "scancel", job)
+        run(*prefix, "scontrol", "update", "partition=main", "state=UP")
+    assert len(events(folder, "requeue")) == 1 and not (tools / "scontrol.fails").read_text()
 
 
 def test_slurms_own_time_limit_signal_requeues(cluster, slurm, tmp_path, text):

@@ -1,27 +1,38 @@
 """The real W&B client: its offline files, and a stand-in for its server on loopback."""
 
-import gzip
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 
-from support import TROUBLED, Troubled, config_of, new_run, tiny, train_here, wait_for, widthwise
+from support import (
+    CLI,
+    TROUBLED,
+    Troubled,
+    config_of,
+    new_run,
+    refusal,
+    tiny,
+    train_here,
+    trains_on,
+    wait_for,
+    widthwise,
+)
+from wandb_server import KEY, stand_in
 from widthwise.launch._health.band import band_rows
 from widthwise.launch.cli import main
 from widthwise.launch.wandb import account as wandb_account
 from widthwise.launch.wandb import mirror as wandb_mirror
+from widthwise.trainer.loop import Trainer
 from widthwise.trainer.parallel.world import World
 from widthwise.trainer.tracking.folder import RunFolder
-
-KEY = {"WANDB_API_KEY": "0" * 40}
 
 
 def records(folder, kind):
@@ -57,6 +68,8 @@ def test_troubles_samples_figures_and_the_checkpoint_reach_the_client(troubled):
     alerts = json.dumps(records(troubled, "alert"))
     assert "Widthwise: spike" in alerts and "Widthwise: rewind" in alerts
     assert "step-00000150/manifest.json" in json.dumps(records(troubled, "artifact"))
+    (held,) = troubled.path.glob("wandb/checkpoints/*/*.safetensors")
+    assert held.samefile(troubled.checkpoint(150) / held.name) and not list(Path.home().rglob("artifacts/staging/*"))
     assert (
         "rewound to here"
         in max(troubled.path.glob("wandb/offline-run-*/files/media/plotly/figures/loss_*")).read_text()
@@ -72,55 +85,11 @@ def test_the_verdict_reaches_the_client_and_a_dead_run_raises_an_alert(tmp_path,
     assert "Recovered from 2 spikes and 1 divergence" in json.dumps(records(troubled, "summary"))
 
 
-class StandIn(BaseHTTPRequestHandler):
-    """Says yes to everything, and keeps what it was sent."""
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        asked = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
-        self.server.asked.append(asked)
-        project = {"id": "p", "name": "widthwise", "entity": {"id": "e", "name": "lab"}}
-        data = {
-            "viewer": {"id": "u", "entity": "lab", "username": "me", "teams": {"edges": []}},
-            "upsertBucket": {
-                "bucket": {"id": "b", "name": (asked.get("variables") or {}).get("name"), "project": project}
-            },
-            "upsertView": {"view": {"id": "v", "name": "nw-abc-v"}},
-        }
-        if "createRunFiles" in asked.get("query", ""):
-            place = f"http://127.0.0.1:{self.server.server_port}/file"
-            listed = [{"name": name, "uploadUrl": place} for name in asked["variables"]["files"]]
-            data["createRunFiles"] = {"runID": "b", "uploadHeaders": [], "files": listed}
-        self.answer(json.dumps({"data": data}).encode())
-
-    def do_PUT(self):
-        self.rfile.read(int(self.headers["Content-Length"] or 0))
-        self.answer(b"")
-
-    def answer(self, content):
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def stand_in():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.asked = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server.asked, os.environ | KEY | {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}"}
-        server.shutdown()
-
-
 def test_the_workspace_shows_only_what_runs_log(troubled):
-    with stand_in() as (asked, environment):
-        made, _ = widthwise("workspace", "wandb.project=mine", env=environment)
+    with stand_in() as server:
+        made, _ = widthwise("workspace", "wandb.project=mine", env=server.environment)
     assert "/lab/mine?nw=" in made["url"]
-    spec = json.loads(next(one for one in asked if "upsertView" in one.get("query", ""))["variables"]["spec"])
+    spec = json.loads(next(one for one in server.asked if "upsertView" in one.get("query", ""))["variables"]["spec"])
     panels = [panel for section in spec["section"]["panelBankConfig"]["sections"] for panel in section["panels"]]
     shown = {key for panel in panels for key in panel["config"].get("metrics", ())}
     forecast = band_rows(troubled, config_of("forecast.curve=[[256,1,2,3]]"))
@@ -135,14 +104,11 @@ def test_an_upload_sends_each_launch_once_as_one_run_with_no_row_lost(tmp_path, 
     )
     widthwise("resume", "a", cwd=tmp_path)
     assert "not logged in" in widthwise("upload", cwd=tmp_path, expect=2)[0]["error"]
-    with stand_in() as (asked, environment):
-        assert len(widthwise("upload", cwd=tmp_path, env=environment)[0]["uploaded"]) == 1
-        assert widthwise("upload", "a", cwd=tmp_path, env=environment)[0]["uploaded"] == []
-    sent = [one["files"]["wandb-history.jsonl"] for one in asked if "wandb-history.jsonl" in one.get("files", ())]
-    rows = [json.loads(line) for part in sent for line in part["content"]]
-    assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
-    assert [(row["step"], row["tokens"]) for row in rows if "train/loss" in row] == [(n, 256 * n) for n in range(1, 21)]
-    assert len({one["variables"]["name"] for one in asked if "upsertBucket" in one.get("query", "")}) == 1
+    with stand_in() as server:
+        assert len(widthwise("upload", cwd=tmp_path, env=server.environment)[0]["uploaded"]) == 1
+        assert widthwise("upload", "a", cwd=tmp_path, env=server.environment)[0]["uploaded"] == []
+    rows = [(row["step"], row["tokens"]) for row in server.history() if "train/loss" in row]
+    assert rows == [(n, 256 * n) for n in range(1, 21)]
 
 
 @pytest.mark.parametrize(("steps", "blocks"), [(150, 5), (10, 0)])
@@ -159,13 +125,93 @@ def test_rows_that_a_killed_client_held_are_sent_again(tmp_path, text, steps, bl
             process.kill()
     os.truncate(log, blocks * 2**15)  # as if the last block had not been written yet, inside a record
     folder.metrics.append({"step": steps + 1, "attempt": 0, "train/loss": 1.0})
-    with stand_in() as (asked, environment):
-        assert widthwise("upload", folder.path, env=environment)[0]["uploaded"]
-        assert not widthwise("upload", folder.path, env=environment)[0]["uploaded"]
-    sent = [one["files"]["wandb-history.jsonl"] for one in asked if "wandb-history.jsonl" in one.get("files", ())]
-    rows = [json.loads(line) for part in sent for line in part["content"]]
-    assert {row["step"] for row in rows if "train/loss" in row} == set(range(1, steps + 2))
-    assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
+    with stand_in() as server:
+        assert widthwise("upload", folder.path, env=server.environment)[0]["uploaded"]
+        assert not widthwise("upload", folder.path, env=server.environment)[0]["uploaded"]
+    assert server.steps() == list(range(1, steps + 2))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with stand_in() as found:
+        for key, value in found.variables.items():
+            monkeypatch.setenv(key, value)
+        yield found
+
+
+def copied(folder, mode="online", **variables):
+    """One launch's copy to W&B, of a run that is trained in this process. Returns the warning."""
+    with pytest.MonkeyPatch.context() as patch:
+        for key, value in variables.items():
+            patch.setenv(key, value)
+        folder.write_config(replace(saved := folder.config(), wandb=replace(saved.wandb, mode=mode)))
+        return wandb_mirror.Mirror(folder, mode).close()
+
+
+def train_to(folder, step):
+    saved = folder.config()
+    Trainer(replace(saved, train=replace(saved.train, stop_after=step)), folder, World()).run()
+
+
+def test_no_row_is_lost_or_doubled_through_an_offline_launch_a_401_and_a_new_project(tmp_path, text, server):
+    folder = train_here(tmp_path / "run", text, "train.stop_after=4").folder
+    assert not copied(folder)
+    train_to(folder, 8)
+    assert not copied(folder, "offline")
+    train_to(folder, 12)
+    assert not copied(folder) and server.steps() == list(range(1, 13))
+    train_to(folder, 19)
+    server.refusing = True
+    assert "401" in copied(folder)
+    server.refusing = False
+    assert widthwise("upload", folder.path)[0]["uploaded"] and server.steps() == list(range(1, 20))
+    assert "wandb.entity" in refusal("resume", folder.path, "wandb.project=lab/llm")
+    widthwise("resume", folder.path, "wandb.project=llm")
+    assert server.steps("llm") == list(range(1, 21)) and not widthwise("upload", folder.path)[0]["uploaded"]
+
+
+def test_a_refused_upload_is_tried_again_and_so_is_an_older_releases_offline_run(tmp_path, text, server):
+    folder = train_here(tmp_path / "run", text).folder
+    copied(folder, "offline")
+    older = RunFolder(shutil.copytree(folder.path, tmp_path / "older", symlinks=True))
+    server.refusing = True
+    assert "did not take all" in widthwise("upload", folder.path, expect=1)[0]["error"]
+    server.refusing = False
+    assert widthwise("upload", folder.path)[0]["uploaded"] and server.steps() == list(range(1, 21))
+    saved = json.loads((older.path / "wandb.json").read_text())
+    (older.path / "wandb.json").write_text(json.dumps({key: saved[key] for key in saved if key != "asked"}))
+    assert wandb_mirror.was_cut_off(older)
+
+
+def test_a_run_begun_by_an_agent_stays_one_run(tmp_path, text, server):
+    folder = train_here(tmp_path / "run", text, "train.stop_after=4").folder
+    copied(folder, WANDB_SWEEP_ID="s", WANDB_RUN_ID="theirs", WANDB_PROJECT="swept")
+    train_to(folder, 8)
+    copied(folder)
+    assert [place for place, lines in server.lines.items() if lines] == [("swept", "theirs")]
+    assert server.steps("swept") == list(range(1, 9))
+
+
+def test_a_sigterm_to_every_process_is_a_stop_in_wandb_and_a_dead_client_is_reported(tmp_path, text, server):
+    folder = RunFolder(tmp_path / "run")
+    options = tiny(f"data.train={text}", f"run.dir={folder.path}", "wandb.mode=online", "train.steps=100000")
+
+    def clients():
+        return [one for one in psutil.Process(job.pid).children(recursive=True) if one.name() == "wandb-core"]
+
+    with subprocess.Popen([*CLI, "train", *options], stderr=subprocess.PIPE, text=True) as job:
+        trains_on(folder)
+        wait_for(lambda: (folder.path / "wandb.json").exists())
+        clients()[0].kill()
+        next(line for line in job.stderr if "the copy to W&B has stopped" in line)
+        before = (folder.path / "wandb.json").stat().st_mtime
+        wait_for(lambda: (folder.path / "wandb.json").stat().st_mtime > before and clients())
+        for process in (*psutil.Process(job.pid).children(recursive=True), job):
+            process.terminate()
+        assert "may lack" not in job.stderr.read() and job.wait() == 0
+    assert server.steps() == list(range(1, folder.summary()["step"] + 1))
+    assert [one["exitcode"] for one in server.asked if one.get("complete")][-1] == 0
+    assert any((one.get("variables") or {}).get("title") == "Widthwise: stopped" for one in server.asked)
 
 
 @pytest.mark.parametrize("hangs", [False, True])

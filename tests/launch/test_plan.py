@@ -129,3 +129,11 @@ def test_out_of_memory_names_the_settings_and_train_warns_as_plan_does(tmp_path,
     summary, shown = widthwise("train", *options, expect=1)
     assert summary["status"] == "failed" and "train.micro_batch_size=4" in summary["message"]
     assert "clipping is off" in shown and "Traceback" not in shown
+
+
+def test_plan_gives_the_host_memory_and_whether_a_save_fits_the_grace_time():
+    asked = ("plan", "model=7b", "plan.gpus=64", "train.batch_size=1024", "parallel.sharding=hybrid")
+    found, slow = widthwise(*asked)[0], (*asked, "plan.write_gb_per_s=0.2", "launch=slurm")
+    assert found["checkpoint_bytes"] / 8 <= found["staged_bytes"] < found["checkpoint_bytes"] / 6 < found["host_bytes"]
+    assert found["save_fits_grace"] and not (late := widthwise(*slow)[0])["save_fits_grace"]
+    assert widthwise(*slow, f"launch.grace={late['grace_needed']}")[0]["save_fits_grace"]

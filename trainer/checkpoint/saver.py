@@ -6,17 +6,13 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from .. import files
 from ..errors import RunError
-from ..optim.shards import local
-from ..parallel import fsdp
 from ..parallel.world import World
 from ..tracking.folder import RunFolder, _delete
-from ._files import Checkpoint, fingerprint
+from ._files import Checkpoint
+from ._staging import Part, Staging, share_of, write
 
 
 class Saver:
@@ -24,16 +20,15 @@ class Saver:
 
     def __init__(self, folder: RunFolder, keep: int, world: World) -> None:
         self._folder, self._keep, self._world = folder, keep, world
-        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writer = ThreadPoolExecutor(1, "checkpoint", initializer=world.claim_device)
+        self._staging = Staging(world.device)
         self._pending: Future[None] | None = None
 
     def start(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], spare: Collection[int]) -> None:
         """Begin a save. Once it is whole, old checkpoints are deleted, but for the steps in `spare`."""
         self.wait()
-        own = {name: t for name, t in tensors.items() if fsdp.is_first_copy(t, self._world)}
-        parts = {name: local(t).detach().to("cpu", copy=True) for name, t in own.items()}
-        first_rows = {name: str(fsdp.held_rows(t).start) for name, t in own.items()}
-        self._pending = self._writer.submit(self._write, step, parts, first_rows, state, spare)
+        parts = self._staging.copy(share_of(tensors, self._world))
+        self._pending = self._writer.submit(self._write, step, parts, state, spare)
 
     def wait(self) -> None:
         """Block until the save in hand is whole, or raise why it failed."""
@@ -46,30 +41,23 @@ class Saver:
         if self._pending and self._pending.done():
             self.wait()
 
-    def _write(
-        self,
-        step: int,
-        parts: dict[str, Tensor],
-        first_rows: dict[str, str],
-        state: dict[str, Any],
-        spare: Collection[int],
-    ) -> None:
+    def _write(self, step: int, parts: dict[str, Part], state: dict[str, Any], spare: Collection[int]) -> None:
         """`state["milestone"]` says how the step is kept for good, if it is."""
+        self._staging.wait()
         if state.get("milestone") == "weights":
             milestone = self._folder.path / "milestones" / self._folder.checkpoint(step).name
             weights = {name: part for name, part in parts.items() if name.startswith("model/")}
             if self._world.is_main and milestone.exists():  # a restart has come to this step again
                 _delete(milestone)
             brief = {"progress": state["progress"], "weights_only": True}
-            self._publish(step, Checkpoint(milestone), weights, {name: first_rows[name] for name in weights}, brief)
-        self._publish(step, Checkpoint(self._folder.checkpoint(step)), parts, first_rows, state, spare)
+            self._publish(step, Checkpoint(milestone), weights, brief)
+        self._publish(step, Checkpoint(self._folder.checkpoint(step)), parts, state, spare)
 
     def _publish(
         self,
         step: int,
         final: Checkpoint,
-        parts: dict[str, Tensor],
-        first_rows: dict[str, str],
+        parts: dict[str, Part],
         state: dict[str, Any],
         spare: Collection[int] | None = None,
     ) -> None:
@@ -79,10 +67,8 @@ class Saver:
             draft.path.mkdir(parents=True, exist_ok=True)
             if parts:
                 path = draft.shard(self._world.rank)
-                save_file(parts, path, metadata=first_rows)
-                files.sync(path)
-                receipt[path.name] = fingerprint(path)
-        except (OSError, SafetensorError) as error:
+                receipt[path.name] = write(path, parts)
+        except OSError as error:
             receipt = {"error": str(error)}
         listed: dict[str, Any] = {}
         for theirs in self._world.gather_bytes(json.dumps(receipt).encode()):

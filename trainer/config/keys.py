@@ -226,9 +226,9 @@ class HealthConfig:
 @dataclass(frozen=True)
 class WandbConfig:
     mode: Annotated[Literal["auto", "online", "offline", "disabled"], Trait.RESUME]
-    project: str
-    entity: str | None
-    group: str | None
+    project: Annotated[str, Trait.TEXT | Trait.RESUME]
+    entity: Annotated[str | None, Trait.TEXT | Trait.RESUME]
+    group: Annotated[str | None, Trait.RESUME]
     checkpoints: Annotated[Literal["none", "last", "all"], Trait.RESUME] = "none"
 
 
@@ -272,6 +272,7 @@ class LaunchConfig:
     setup: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     dry_run: bool = False
+    memory: Text = None
 
     @property
     def ranks(self) -> int:

@@ -3,14 +3,14 @@
 import errno
 import hashlib
 import logging
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from .. import _locks
 from ..config import DataConfig, Source
 from ..errors import UserError
 from . import shards
@@ -34,17 +34,13 @@ def key(source: Source, tokenizer: str, content: bytes) -> str:
 def claimed(folder: Path, role: str = "lock", wait: bool = True) -> Iterator[bool]:
     """Yields whether the folder is ours to write, which it always is after waiting."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_suffix(f".{role}"))
-    try:
-        lock.acquire(timeout=2 if wait else 0)
-    except Timeout:
-        if wait:
-            logging.getLogger(__name__).warning(f"Waiting for another job that is making {folder}")
-            lock.acquire()
-    try:
-        yield lock.is_locked
-    finally:
-        lock.release()
+    with _locks.held(folder.with_suffix(f".{role}"), 2 if wait else 0) as ours:
+        if ours or not wait:
+            yield ours
+            return
+    logging.getLogger(__name__).warning(f"Waiting for another job that is making {folder}")
+    with _locks.held(folder.with_suffix(f".{role}"), math.inf):
+        yield True
 
 
 def made(folder: Path, write: Callable[[Path], None]) -> Path:

@@ -7,6 +7,7 @@ import json
 import os
 from typing import NamedTuple
 
+_STACKS = "WIDTHWISE_STACKS"  # names a folder, in which each rank writes its stack when it gets SIGUSR2
 _MARK = b"widthwise-failure "
 
 

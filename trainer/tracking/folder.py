@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
-from .. import files
+from .. import _locks, files
 from ..config import Config, parse
 from ..errors import UserError
 from ..tokenizer import Tokenizer, load_tokenizer
@@ -84,16 +83,12 @@ class RunFolder:
 
     @contextmanager
     def locked(self, role: str = "job", wait: float = 0.2) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so it is never stale. The wait outlasts a look at it."""
-        lock = FileLock(self.path / f".{role}.lock")
-        try:
-            lock.acquire(timeout=wait)
-        except Timeout:
-            raise UserError(f"another job is running in {self.path}; stop it first") from None
-        try:
+        """The wait outlasts another process's look at the lock."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _locks.held(self.path / f".{role}.lock", wait) as ours:
+            if not ours:
+                raise UserError(f"another job is running in {self.path}; stop it first")
             yield
-        finally:
-            lock.release()
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump({"version": VERSION, **asdict(config)}, sort_keys=False, allow_unicode=True)
