@@ -33,8 +33,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
 
+# s3fs pins botocore. Unless it is told, pip tries boto3's releases one by one for the matching version.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install -c constraints.txt -e '.[s3]'
+	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]' \
+		boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')
 	touch $@ .venv/.train
 
 # With no constraints, so that it has the CUDA build of torch that a plain `pip install` gives to users.
