@@ -3,6 +3,7 @@
 python benchmarks/soak.py TEXT_FILE [FAULTS] [SEED]
 
 It needs root and Slurm, as the tests do, and uses their cluster and their stand-in for W&B's server.
+A SIGTERM ends it after the fault in hand, with its checks.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +132,8 @@ def trains(folder, after, restarted):
 def soak(scratch, text, count=200, seed=0):
     rng, folder, counts = random.Random(seed), RunFolder(scratch / "run"), Counter()
     options = (*RUN, f"data.train={text}", f"data.cache={scratch / 'cache'}")
+    enough = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: enough.set())
     kinds = [name for name in vars(Faults) if name[0] != "_" and name != "wandb_accepts_again"]
     with slurm_cluster() as cluster, stand_in(lambda: server_in(cluster[0])) as server:
         typed = {"via": cluster[1], "env": server.environment | {"PATH": flaky_commands(scratch / "bin")}}
@@ -138,6 +142,8 @@ def soak(scratch, text, count=200, seed=0):
         faults, began = Faults(cluster, job, folder, server, scratch, rng), time.time()
         trains(folder, last_row(folder), True)
         for number in range(count):
+            if enough.is_set():
+                break
             time.sleep(rng.random() / 2)
             before, kind, at = last_row(folder), rng.choice(kinds), time.time()
             if rng.random() < 0.4:
@@ -155,7 +161,8 @@ def soak(scratch, text, count=200, seed=0):
     theirs = [(row["attempt"], row["step"]) for row in server.history() if "train/loss" in row]
     step_seconds = statistics.median(256 / speed for speed in column(folder, "perf/tokens_per_s").values())
     print(dict(counts))
-    print(f"{count} faults, {last:,} steps, {seconds / 60:.0f} min, {last * step_seconds / seconds:.1%} of it training")
+    share = last * step_seconds / seconds
+    print(f"{counts.total()} faults, {last:,} steps, {seconds / 60:.0f} min, {share:.1%} of it training")
     print(f"The unbroken run's weights: {identical(stored(folder), stored(unbroken))}")
     print(f"W&B has {len(set(theirs))} of {len(ours)} rows, {len(theirs) - len(set(theirs))} twice; upload: {uploaded}")
 

@@ -21,12 +21,21 @@ run:
 model:
   width: 128
   depth: 4
-  head_dim: 32                # heads = width / head_dim
+  head_dim: 32                # heads = width x attention_ratio / head_dim
   seq_len: 128                # context length, in tokens
   kv_group: 1                 # query heads that share one key-value head
   mlp_ratio: 3.0              # SwiGLU width / model width, rounded to a multiple of 16
   vocab_size: null            # default: the tokenizer's
+  attention_ratio: 1.0        # the heads' total size over the width
+  qkv_bias: false             # biases on queries, keys and values, as in Qwen2
+  no_rope_every: null         # every such block has no RoPE, as in SmolLM3
   rope_base: 10000.0
+  rope_scaling: null          # yarn, llama3 or linear; see docs/long-context.md
+  rope_factor: null           # how far it stretches; when extending a model, seq_len / rope_original_len
+  rope_original_len: null     # the context before stretching; when extending a model, that model's
+  rope_turns: null            # turns in that context between which a wavelength is partly stretched; default: the usual
+  rope_gain: null             # yarn's factor on queries and keys; default: 1 + 0.1 ln(rope_factor)
+  max_len: null               # the context that an export declares, if over seq_len; default: that of init_from
   norm_eps: 1.0e-5
   qk_norm: false
   tie_embeddings: false
@@ -40,7 +49,8 @@ model:
   output_mult: 1.0
   base_depth: null            # set it to transfer hyperparameters across depth as well (CompleteP)
   without: []                 # muP rules to leave out, to see what each does; see docs/transfer.md
-  init_from: null             # a run, or a Llama-family model in a folder or on the hub; sets the shape and tokenizer
+  init_from: null             # a run, or an open model in a folder or on the hub; sets the shape and tokenizer
+  source: null                # filled in by init_from: the open model's name, token ids and generation settings
 
 data:                         # see docs/data.md
   train: null                 # a file, folder, glob, URL or hub data set, or a list; default: Python's own modules
@@ -52,6 +62,8 @@ data:                         # see docs/data.md
   tokenizer: bytes            # bytes; bpe, to train one; a hub name; a tokenizer.json or its folder; or a run
   vocab_size: 8192            # vocabulary size of a tokenizer trained with bpe
   end_token: null             # the token that ends a document; default: the tokenizer's own
+  start_token: null           # a token to begin each document with; default: none, or that of model.init_from
+  chat_template: null         # a Jinja file, for rows of messages; default: the tokenizer's; see docs/fine-tuning.md
   mask_documents: false       # true: no attention across document boundaries
   format: null                # text, jsonl, json, csv, tsv, parquet, arrow or tokens; default: by extension
   encoding: utf-8
@@ -73,6 +85,7 @@ data:                         # see docs/data.md
 train:
   steps: 800
   tokens: null                # the run's length in tokens, in place of steps
+  epochs: null                # or in passes over the source that is read most often
   batch_size: 16              # global batch size: sequences per step, over all ranks
   micro_batch_size: null      # most sequences per rank at once; sets gradient accumulation; default: see parallel.tune
   stop_after: null            # this launch saves a checkpoint and stops at that step
@@ -118,12 +131,13 @@ schedule:                     # the learning rate schedule
 parallel:                     # see docs/gpus.md
   sharding: full              # full, hybrid or replicated
   shard_size: null            # hybrid: ranks that share one copy of the model; default: the ranks of one machine
+  context: null               # ranks that split each sequence between them; see docs/long-context.md
   reshard_after_forward: auto # free gathered weights between the forward and backward passes
   reshard_after_backward: null  # free them between a step's micro-batches
   reduce_each_micro_batch: null      # false: reduce gradients once per step, and hold them unsharded until then
   activation_checkpointing: null  # false; selective, to keep only the results of matrix multiplications; or true
   checkpointed_blocks: null   # how many blocks use activation checkpointing; default: all
-  tune: true                  # choose the five above and the micro-batch size, where unset, for the fastest that fits
+  tune: true                  # choose the six above and the micro-batch size, where unset, for the fastest that fits
   chosen: []                  # filled in at launch: the keys that tuning set
 
 eval:

@@ -72,9 +72,11 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
     upload.add_argument("runs", metavar="RUN", nargs="*", help="a run, a study, or a folder of them; default: runs")
     command("prepare", "tokenize the data ahead of time")
 
-    def of_model(name: str, summary: str) -> argparse.ArgumentParser:
+    def of_model(
+        name: str, summary: str, or_else: str = ", an export, or a model on the hub"
+    ) -> argparse.ArgumentParser:
         sub = command(name, summary, composes=False)
-        sub.add_argument("run", metavar="RUN", help="a run's folder or name")
+        sub.add_argument("run", metavar="RUN", help=f"a run's folder or name{or_else}")
         sub.add_argument("--step", type=int, metavar="N", help="the checkpoint; default: the newest")
         return sub
 
@@ -83,13 +85,16 @@ def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> ar
     score.add_argument("--include-path", metavar="DIR", help="a folder of your own tasks")
     score.add_argument("--limit", type=int, metavar="N", help="examples of each task")
     score.add_argument("--shots", type=int, metavar="N", help="solved examples before each question")
+    score.add_argument("--plot", metavar="FILE", help="write the loss by position as an HTML page")
     sample = of_model("sample", "generate text")
     sample.add_argument("--prompt", default="", metavar="TEXT", help="default: begin a new document")
+    sample.add_argument("--chat", action="store_true", help="answer the prompt as a user's message")
+    sample.add_argument("--system", metavar="TEXT", help="a system message; it implies --chat")
     sample.add_argument("--tokens", type=int, default=200, metavar="N", help="at most this many; default: 200")
     sample.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest token; default: 0.7")
     sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     sample.add_argument("--seed", type=int, default=0)
-    export = of_model("export", "write a model that transformers loads")
+    export = of_model("export", "write a model that transformers loads", or_else="")
     export.add_argument("dir", metavar="DIR", help="a new or empty folder")
     export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
     command("sweep", "tune the learning rate on a narrow proxy model, and write the config of the wide model")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..trainer.config import WandbConfig, parse
 from ..trainer.errors import UserError
+from .config import _unused
 from .config.compose import Request, as_yaml, compose, overruled
 from .terminal.console import describe
 from .terminal.output import printable, say, show
@@ -131,14 +132,26 @@ def _average(args: Namespace) -> Outcome:
 
 
 def _eval(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
-    from .use.harness import describe_tasks, run_tasks
-    from .use.score import describe_score, score
+    from .use import _positions, harness, score
+    from .use.loading import _chosen
 
-    result = score(args.run, overrides, args.step)
-    if not args.tasks:
-        return Outcome(result, describe_score(result))
-    tasks = run_tasks(args.run, args.tasks.split(","), args.include_path, args.limit, args.shots, result["step"])
-    return Outcome(result | tasks, f"{describe_score(result)}\n\n{describe_tasks(tasks)}")
+    for option in ("include_path", "limit", "shots") if not args.tasks else ():
+        if vars(args)[option] is not None:
+            say(f"warning: --{option.replace('_', '-')} has no effect without --tasks")
+    if args.tasks:
+        harness._require_harness(args.include_path)
+    chosen, result, texts = _chosen(args.run, args.step), {}, []
+    if chosen.run or not args.tasks or args.plot or "data.val" in Request(overrides).keys():  # noqa: SIM118
+        result = score._scored(chosen, overrides)
+        texts += [score.describe_score(result), _positions.describe(result)]
+    if args.plot:
+        result["plot"] = _positions.plot(result, args.plot)
+        texts.append(printable(f"The plot is {result['plot']}"))
+    if args.tasks:
+        options = (args.tasks.split(","), args.include_path, args.limit, args.shots, overrides)
+        result |= harness._on_tasks(chosen, *options)
+        texts.append(harness.describe_tasks(result))
+    return Outcome(result, "\n\n".join(filter(None, texts)))
 
 
 def _job(args: Namespace) -> Outcome:
@@ -217,7 +230,16 @@ def _on_stored(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
         case "sample":
             from .use.sample import sample
 
-            options = (args.tokens, args.temperature, args.top_k, args.seed, args.step, overrides)
+            options = (
+                args.tokens,
+                args.temperature,
+                args.top_k,
+                args.seed,
+                args.step,
+                overrides,
+                args.chat,
+                args.system,
+            )
             return Outcome(result := sample(args.run, args.prompt, *options), printable(result["text"]))
         case "forecast":
             from .analysis._forecast import describe_forecast, forecast
@@ -249,6 +271,8 @@ def _shown_config(command: str, request: Request) -> dict[str, Any]:
 
 
 def dispatch(args: Namespace, overrides: tuple[str, ...]) -> Outcome:
+    if not vars(args).get("cfg"):
+        _unused.warn_of_foreign(args.command, Request(overrides).keys(), bool(vars(args).get("config_name")))
     if "cfg" not in args:
         return _on_stored(args, overrides)
     request = Request(overrides, args.config_dir, args.config_name)

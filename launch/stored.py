@@ -108,7 +108,7 @@ def corpus_of(folder: RunFolder, saved: Config, config: Config) -> Corpus:
     corpus = folder.corpus()
     if replace(config.data, cache=None) == replace(saved.data, cache=None):
         return restored(corpus, config.data, folder.tokenizer(), moved=config.data.cache != saved.data.cache)
-    again = prepare(config.data, folder.tokenizer())
+    again = prepare(config.data, folder.tokenizer(), config.model.seq_len)
     for key, old, new in (("data.train", corpus.trains, again.trains), ("data.val", corpus.vals, again.vals)):
         if [(split.identity, split.share) for split in old] != [(split.identity, split.share) for split in new]:
             raise UserError(f"the text of {key} is not what this run began with; point {key}= at the original")

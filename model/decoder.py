@@ -1,4 +1,4 @@
-"""A pre-norm decoder: RMSNorm, RoPE, grouped-query attention, SwiGLU, no biases.
+"""A pre-norm decoder: RMSNorm, RoPE, grouped-query attention, SwiGLU.
 
 Shapes: B sequences, T positions, D width, H heads, K head size, V vocabulary.
 
@@ -6,15 +6,16 @@ Each layer casts its weight to the dtype of its input. Under FSDP2 the gathered 
 already, so one rank and many ranks do the same arithmetic, with no autocast.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import _rope
 from ._recompute import Recompute, recomputed
-from .attend import attend
-from .documents import Mask, attend_within, document_mask
+from .documents import Mask, _attend_under, _mask_between
 from .fp8 import DelayedScaling
 from .loss import Scores, output_loss, softmax_rows
 from .parametrization import attention_scale, branch_scale, logit_scale
@@ -22,11 +23,11 @@ from .shape import Shape
 
 
 class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype))
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
 
 
 class RMSNorm(nn.Module):
@@ -39,12 +40,12 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
 
 
-def rope_tables(shape: Shape, length: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, each [T, 1, K/2]. The angles are fp32: bf16 cannot tell 256 from 257."""
-    exponents = torch.arange(0, shape.head_dim, 2, device=device, dtype=torch.float32) / shape.head_dim
-    positions = torch.arange(length, device=device, dtype=torch.float32)
-    angles = positions[:, None, None] / shape.rope_base**exponents
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+def rope_tables(
+    shape: Shape, length: int, device: torch.device, dtype: torch.dtype, first: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each [T, 1, K/2], for the positions from `first` on."""
+    angles, gain = _rope.angles(shape, first, length, device), _rope.gain(shape)
+    return (gain * angles.cos()).to(dtype), (gain * angles.sin()).to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, H, K] -> the same
@@ -58,17 +59,18 @@ class Attention(nn.Module):
         self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
         self.head_dim = shape.head_dim
         self.scale = attention_scale(shape)
-        self.qkv = Linear(shape.width, shape.qkv_width)
+        self.qkv = Linear(shape.width, shape.qkv_width, shape.qkv_bias)
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.out = Linear(shape.width, shape.width)
+        self.out = Linear(shape._query_width, shape.width)
+        # A key-value cache, or context parallelism, puts its own here, to reach the positions that `x` lacks.
+        self._attend: Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor] = _attend_under
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:  # [B, T, D] -> same
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, K]
-        y = attend(q, k, v, self.scale) if mask is None else attend_within(q, k, v, self.scale, mask)
-        return self.out(y.transpose(1, 2).flatten(2))
+        return self.out(self._attend(q, k, v, self.scale, mask).transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
@@ -116,17 +118,23 @@ class Decoder(nn.Module):
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
         self.fp8: DelayedScaling | None = None
         self.document_end: int | None = None  # the token across which there is no attention
+        self._first_position = 0  # of the tokens that it is given
         self._softmax = softmax_rows
         self._head_unit: nn.Module | None = None  # gathers the head, where FSDP2 shards it apart from the embedding
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Scores:  # [B, T] each
-        """Logits [B, T, V] or, given targets, their scores."""
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, ends: Tensor | None = None) -> Tensor | Scores:
+        """For tokens [B, T], logits [B, T, V] or the scores of targets [B, T]. `ends` marks where documents end."""
         shape = self.shape
         x = F.embedding(tokens, self.embedding).to(self.dtype) * shape.input_mult
-        cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype)
-        mask = None if self.document_end is None else document_mask(tokens, self.document_end, fused=x.is_cuda)
-        for block in self.blocks:
-            x = block(x, cos, sin, mask)
+        cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype, self._first_position)
+        if ends is None and self.document_end is not None:
+            ends = tokens == self.document_end
+        mask = None if ends is None else _mask_between(ends, fused=x.is_cuda)
+        for number, block in enumerate(self.blocks, 1):
+            if shape.no_rope_every and number % shape.no_rope_every == 0:
+                x = block(x, torch.ones_like(cos), torch.zeros_like(sin), mask)
+            else:
+                x = block(x, cos, sin, mask)
         x = self.norm(x) * logit_scale(shape)
         if self._head_unit is not None:
             return self._head_unit(x, partial(self._output, targets=targets))

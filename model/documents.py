@@ -9,13 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from .attend import attend
+
 Mask = Tensor | BlockMask
 _BLOCK = 128  # the kernel's own
 
 
 def document_mask(tokens: Tensor, end: int, fused: bool) -> Mask:  # [B, T]
     """A token sees the earlier ones of its own document, to which the end token belongs."""
-    ends = tokens == end
+    return _mask_between(tokens == end, fused)
+
+
+def _mask_between(ends: Tensor, fused: bool) -> Mask:  # [B, T], true at each document's last token
     document = ends.cumsum(dim=1) - ends.long()
     if not fused:
         return (document[:, None, :, None] == document[:, None, None, :]).tril()
@@ -24,8 +29,8 @@ def document_mask(tokens: Tensor, end: int, fused: bool) -> Mask:  # [B, T]
         return (query >= key) & (document[row, query] == document[row, key])
 
     # From each block's first and last document, since `create_block_mask` would test every pair of positions.
-    length = tokens.shape[1]
-    starts = torch.arange(0, length, _BLOCK, device=tokens.device)
+    length = ends.shape[1]
+    starts = torch.arange(0, length, _BLOCK, device=ends.device)
     first, last = document[:, starts], document[:, (starts + _BLOCK).clamp(max=length) - 1]
     some = (first[:, :, None] <= last[:, None, :]).tril()
     whole = (last[:, :, None] == first[:, None, :]).tril(-1) & (starts + _BLOCK <= length)[:, None]
@@ -52,3 +57,7 @@ def attend_within(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> 
     # Only compiled is it fused, so it is, even with compile=false and in validation.
     with torch.compiler.set_stance("default"):
         return _compiled()(q, k, v, block_mask=mask, **options)
+
+
+def _attend_under(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask | None) -> Tensor:
+    return attend(q, k, v, scale) if mask is None else attend_within(q, k, v, scale, mask)

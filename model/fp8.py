@@ -89,11 +89,12 @@ class _DynamicLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear, emulate: bool) -> None:
         super().__init__()
-        self.weight = linear.weight
+        self.weight, self.bias = linear.weight, linear.bias
         self.emulate = emulate
 
     def forward(self, x: Tensor) -> Tensor:
         y = _Projection.apply(x.flatten(0, -2), self.weight.to(x.dtype), self.scales, self.emulate)
+        y = y if self.bias is None else y + self.bias.to(y.dtype)
         return y.unflatten(0, x.shape[:-1])
 
 

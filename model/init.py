@@ -17,7 +17,7 @@ def initial_rows(name: str, size: torch.Size, rows: range, shape: Shape, seed: i
     """Those rows of the parameter `name`, whose whole size is `size`, in fp32 on the CPU."""
     std = rule_for(name, shape).init_std
     if std is None or not rows:
-        return torch.ones(len(rows), *size[1:])
+        return torch.full((len(rows), *size[1:]), 0.0 if name.endswith(".bias") else 1.0)
     bands = range(rows.start // _BAND, math.ceil(rows.stop / _BAND))
     drawn = np.empty((len(bands), _BAND, size[1]), dtype=np.float32)
     for band, out in zip(bands, drawn, strict=True):

@@ -13,7 +13,7 @@ _MUON_EMBEDDING_LR = 6.0  # to keep up with Muon's matrices, the embedding needs
 class Rule:
     """How one parameter starts, and the factors on the optimizer's base values."""
 
-    init_std: float | None  # None: a gain, which starts at one
+    init_std: float | None  # None: a gain, which starts at one, or a bias, at zero
     lr: float
     weight_decay: float
     eps: float
@@ -66,8 +66,8 @@ def _hidden_matrices(shape: Shape) -> dict[str, tuple[tuple[int, ...], int]]:
     """Those that Muon trains: the rows of each part that it orthogonalizes apart, and the columns."""
     width, keys, mlp = shape.width, shape.kv_heads * shape.head_dim, shape.mlp_width
     block = {
-        "attention.qkv": ((width, keys, keys), width),
-        "attention.out": ((width,), width),
+        "attention.qkv": ((shape._query_width, keys, keys), width),
+        "attention.out": ((width,), shape._query_width),
         "mlp.gate_up": ((mlp, mlp), width),
         "mlp.down": ((width,), mlp),
     }
@@ -81,7 +81,7 @@ def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
     """
     in_block = name.startswith("blocks.")
     eps = (branch_scale(shape) if in_block else 1.0) / _m(shape, "eps")
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", ".bias")):
         return Rule(None, lr=1.0, weight_decay=0.0, eps=eps)
     if muon and name == "embedding" and not shape.tie_embeddings:
         # The decay per step stays, or the rows of rare tokens would fade between their updates.

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import Flag, auto
+from fractions import Fraction
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt
@@ -28,6 +29,8 @@ class Trait(Flag):
 
 Text = Annotated[str | None, Trait.TEXT]
 
+# Keys of `Shape` that say where a token stands. A run that goes on from another may change them, to read longer text.
+_ROPE_KEYS = ("rope_base", "rope_scaling", "rope_factor", "rope_original_len", "rope_turns", "rope_gain")
 # Tensor cores want the output matrix's rows in whole tiles.
 VOCAB_MULTIPLE = 64
 # Up to this context, a CPU does bf16 attention faster by plain products than by the fused kernel.
@@ -66,8 +69,21 @@ class Shape:
     base_depth: Count | None
     without: tuple[MupRule, ...]
     init_from: Text = None
+    attention_ratio: Positive = 1.0
+    qkv_bias: bool = False
+    no_rope_every: Count | None = None
+    rope_scaling: Literal["yarn", "llama3", "linear"] | None = None
+    rope_factor: Annotated[float, Ge(1)] | None = None
+    rope_original_len: Count | None = None
+    rope_turns: tuple[Positive, Positive] | None = None
+    rope_gain: Positive | None = None
+    max_len: Count | None = None
+    source: Text = None
 
     def __post_init__(self) -> None:
+        self._require_whole_rope()
+        if self.qk_norm + self.qkv_bias + bool(self.no_rope_every) > 1:
+            raise ValueError("no exported model could have two of model.qk_norm, qkv_bias and no_rope_every; use one")
         if self.base_depth and self.parametrization != "mup":
             raise ValueError("depth transfer (model.base_depth, sweep.depth) needs model.parametrization=mup")
         if self.head_dim % 2:
@@ -77,17 +93,37 @@ class Shape:
             near = " or ".join(str(w) for w in (below, below + self.width_step) if w)
             raise ValueError(
                 f"model.width={self.width} must be a multiple of model.head_dim x model.kv_group "
-                f"= {self.width_step}; try {near}"
+                f"{'' if self.attention_ratio == 1 else '/ model.attention_ratio '}= {self.width_step}; try {near}"
             )
+
+    def _require_whole_rope(self) -> None:
+        for key in () if self.rope_scaling else ("rope_factor", "rope_original_len", "rope_turns", "rope_gain"):
+            if getattr(self, key) is not None:
+                raise ValueError(f"model.{key} needs model.rope_scaling, such as yarn")
+        if self.rope_scaling and not (self.rope_factor and self.rope_original_len):
+            raise ValueError("model.rope_scaling needs model.rope_factor and model.rope_original_len")
+        if self.rope_gain and self.rope_scaling != "yarn":
+            raise ValueError("model.rope_gain is for model.rope_scaling=yarn")
+        if self.rope_turns and (self.rope_scaling == "linear" or self.rope_turns[0] >= self.rope_turns[1]):
+            raise ValueError("model.rope_turns is [FEWEST,MOST], for model.rope_scaling=yarn or llama3")
 
     @property
     def width_step(self) -> int:
         """A model widens by whole groups of heads."""
-        return self.head_dim * self.kv_group
+        return (self.head_dim * self.kv_group / Fraction(self.attention_ratio).limit_denominator(2**16)).numerator
 
     @property
     def heads(self) -> int:
-        return self.width // self.head_dim
+        return self._query_width // self.head_dim
+
+    @property
+    def _query_width(self) -> int:
+        return round(self.width * self.attention_ratio)
+
+    @property
+    def _context(self) -> int:
+        """The longest text that the model is taken to handle."""
+        return max(self.seq_len, self.max_len or 0)
 
     @property
     def kv_heads(self) -> int:
@@ -107,18 +143,18 @@ class Shape:
 
     @property
     def block_matmul_parameters(self) -> int:
-        return self.width * (self.qkv_width + self.width + 3 * self.mlp_width)
+        return self.width * (self.qkv_width + self._query_width + 3 * self.mlp_width)
 
     @property
     def parameters(self) -> int:
         """Every stored weight, vocabulary padding included; a tied matrix counts once."""
         gains = 2 * self.width + (2 * self.head_dim if self.qk_norm else 0)
         tables = 1 if self.tie_embeddings else 2
-        blocks = self.depth * (self.block_matmul_parameters + gains)
+        blocks = self.depth * (self.block_matmul_parameters + gains + (self.qkv_width if self.qkv_bias else 0))
         return blocks + self.width + tables * self.padded_vocab * self.width
 
     @property
     def flops_per_token(self) -> int:
         """Forward and backward. Padding and recomputation are not useful work, so they do not count."""
         matmul = self.depth * self.block_matmul_parameters + self.vocab_size * self.width
-        return 6 * matmul + 12 * self.depth * self.width * self.seq_len
+        return 6 * matmul + 12 * self.depth * self._query_width * self.seq_len

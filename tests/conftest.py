@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import subprocess
@@ -44,6 +45,7 @@ def hub():
     """Downloads those files of a model, so that the product finds them in the cache. Skips if it cannot."""
 
     def download(name, *patterns):
+        patterns += ("special_tokens_map.json", "added_tokens.json")
         code = f"import huggingface_hub as h; print(h.snapshot_download({name!r}, allow_patterns={list(patterns)}))"
         online = os.environ | {"HF_HUB_OFFLINE": "0"}
         done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True)
@@ -64,4 +66,19 @@ def text(tmp_path_factory):
     lines = [" ".join(rng.choice(part) for part in (who, does, who, where)) + ".\n" for _ in range(1500)]
     path = tmp_path_factory.mktemp("text") / "toy.txt"
     path.write_text("".join(lines))
+    return path
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory, text):
+    """300 conversations in that language, of one to three exchanges and 30 to 250 bytes."""
+    rng, lines = random.Random(0), text.read_text().splitlines()
+
+    def exchange():
+        words = rng.choice(lines).split()[: rng.randint(1, 7)]
+        return [{"role": "user", "content": " ".join(words)}, {"role": "assistant", "content": words[-1].upper()}]
+
+    rows = [{"messages": [one for _ in range(rng.randint(1, 3)) for one in exchange()]} for _ in range(300)]
+    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -18,7 +18,7 @@ from widthwise.launch.config.compose import Request
 from widthwise.launch.config.resolve import requested
 from widthwise.launch.jobs.placement import on_this_machine
 from widthwise.launch.jobs.ranks import rank_command, rank_environment
-from widthwise.launch.runs.train import checked, create
+from widthwise.launch.runs.train import _held, checked, create
 from widthwise.trainer import build
 from widthwise.trainer.data.shards import Shards
 from widthwise.trainer.loop import Trainer
@@ -49,6 +49,22 @@ def prepared(source, *overrides):
     found, said = widthwise("prepare", f"data.train={source}", *overrides)
     shards = Shards(Path(found["sources"][0]["dir"]))
     return shards.read(0, len(shards)).tolist(), found, said
+
+
+def continuing(source, *overrides):
+    """The overrides of a very small run whose model comes from `source`."""
+    own = [word for word in TINY if not word.startswith("model.")]
+    return Request((f"model.init_from={source}", *map(str, overrides))).beneath(*own).overrides
+
+
+def train_from(path, source, *overrides):
+    """A whole one-rank run in this process, from another model."""
+    config = requested(Request(continuing(source, *overrides)))
+    with _held(config) as checkpoint:
+        config, corpus = checked(config, checkpoint)
+    (folder := RunFolder(Path(path))).path.mkdir(parents=True)
+    (trainer := Trainer(create(folder, config, corpus), folder, World())).run()
+    return trainer
 
 
 def refusal(*words):

@@ -12,7 +12,7 @@ from .config import Config
 from .optim import AdamW, Factors, Muon
 from .optim.ancestors import AdamL2, Momentum
 from .optim.shards import local
-from .parallel import fsdp
+from .parallel import _context, fsdp
 from .parallel._optimizer_cost import orthogonalizes_in_bf16
 from .parallel._strategy import strategy
 from .parallel.world import World
@@ -34,6 +34,7 @@ def empty_model(config: Config, world: World) -> Decoder:
                 model.fp8 = fp8.DelayedScaling(model, config.fp8.history, config.fp8.emulate)
             else:
                 fp8.use_dynamic_scaling(model, config.fp8.emulate)
+    _context.split(model, world)
     if config.compile is True:
         model.compile_parts()
     fsdp.shard(model, config, world)

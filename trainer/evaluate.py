@@ -1,20 +1,18 @@
 """Validation loss and text samples. Every rank must call these together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
+from ..model._cache import remembering
 from ..model.decoder import Decoder
 from ..model.loss import IGNORE
 from .data.batches import Batch, Sequences
 from .parallel import fsdp
 from .parallel.world import World
 from .tracking.corpus import Split
-
-_SHORTEST_PADDED = 256
 
 
 @contextmanager
@@ -36,8 +34,8 @@ def spread_ids(sequences: Sequences, most_tokens: int) -> np.ndarray:
 def _summed_loss(model: Decoder, batch: Batch, world: World) -> float:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     with _inference(model):
-        for tokens, targets in zip(*batch, strict=True):
-            total += model(tokens, targets).token_loss.sum(dtype=torch.float64)
+        for inputs in batch._micro_batches():
+            total += model(*inputs).token_loss.sum(dtype=torch.float64)
     return world.sum(total).item()
 
 
@@ -55,8 +53,7 @@ def _batch_loss(model: Decoder, batch: Batch, world: World) -> float:
 
 
 def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows: int, world: World) -> float:
-    ids = spread_ids(sequences, most_tokens)
-    return summed_loss(model, sequences, ids, rows, world) / (len(ids) * sequences.seq_len)
+    return _batch_loss(model, sequences.share(spread_ids(sequences, most_tokens), rows, world).to(world.device), world)
 
 
 def validation_metrics(
@@ -85,37 +82,31 @@ def generate(
     world: World,
     temperature: float = 0.7,
     top_k: int | None = None,
-    stop: int | None = None,
+    stop: int | Collection[int] | None = None,
 ) -> list[int]:
-    """Up to `length` more tokens, drawn from the first `vocab` ids, and ending before `stop`."""
-    random = torch.Generator(world.device).manual_seed(seed)
+    """Up to `length` more tokens, drawn from the first `vocab` ids, and ending before any `stop`.
+
+    When the context is full, it goes on from the newer half.
+    """
+    random, stops = torch.Generator(world.device).manual_seed(seed), [stop] if isinstance(stop, int) else stop
+    room, top_k = min(model.shape._context, len(prompt) + length), min(vocab, top_k or vocab) if temperature else 1
     tokens = torch.tensor([prompt], device=world.device)
-    top_k = min(vocab, top_k or vocab) if temperature else 1
-    with _inference(model), _unmasked(model):
+    unseen, seen = tokens[:, -room:], 0
+    with _inference(model), remembering(model, room):
         for _ in range(length):
-            logits = _next_logits(model, tokens)[:, :vocab].float().nan_to_num(0, 0, 0)
+            if seen + unseen.shape[1] > room:
+                unseen, seen = tokens[:, -max(1, room // 2) :], 0
+            model._first_position, seen = seen, seen + unseen.shape[1]
+            logits = model(unseen)[:, -1, :vocab].float().nan_to_num(0, 0, 0)
             logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
-            chosen = torch.multinomial((logits / (temperature or 1)).softmax(-1), 1, generator=random)
-            if stop is not None and chosen.item() == stop:
+            unseen = torch.multinomial((logits / (temperature or 1)).softmax(-1), 1, generator=random)
+            if stops and unseen.item() in stops:
                 break
-            tokens = torch.cat((tokens, chosen), dim=1)
+            tokens = torch.cat((tokens, unseen), dim=1)
     return tokens[0, len(prompt) :].tolist()
 
 
-def _next_logits(model: Decoder, tokens: torch.Tensor) -> torch.Tensor:  # [1, any length] -> [1, V]
-    seen = tokens[:, -model.shape.seq_len :]
-    length = seen.shape[1]
-    if seen.is_cuda:  # cuDNN plans anew for each shape; attention is causal, so padding at the end changes nothing
-        padded = min(model.shape.seq_len, max(_SHORTEST_PADDED, 1 << (length - 1).bit_length()))
-        seen = F.pad(seen, (0, padded - length))
-    return model(seen)[:, length - 1]
-
-
-@contextmanager
-def _unmasked(model: Decoder) -> Iterator[None]:
-    """The fused kernel would compile anew for each length."""
-    end, model.document_end = model.document_end, None
-    try:
-        yield
-    finally:
-        model.document_end = end
+def _opening(sequences: Sequences) -> list[int]:
+    """A prompt from the first sequence: its first words, or a conversation up to the first answer."""
+    tokens, targets, _ = sequences._example(0)
+    return tokens[: int(np.argmax(targets != IGNORE)) + 1 if sequences.splits[0].packed else 24].tolist()

@@ -73,9 +73,9 @@ def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1
     sums = []
     if model.fp8:
         model.fp8.begin_step()
-    for index, (tokens, targets) in enumerate(zip(*batch, strict=True)):
+    for index, inputs in enumerate(batch._micro_batches()):
         fsdp.before_micro_batch(model, last=index == len(batch.tokens) - 1)
-        scores = model(tokens, targets)
+        scores = model(*inputs)
         (scores.objective * weight).backward()
         sums.append(torch.stack((scores.token_loss, scores.top_logit)).sum(dim=2, dtype=torch.float64))
         if model.fp8:

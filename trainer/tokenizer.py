@@ -92,6 +92,7 @@ class LibraryTokenizer:
         if end not in special:
             inner.add_special_tokens([end])
         inner.encode_special_tokens = True
+        self._adds_start = bool(settings.get("add_bos_token"))
         self._settings = {key: _spelling(settings[key]) for key in _KEPT_SETTINGS if settings.get(key)}
         self._settings |= {"eos_token": end, "tokenizer_class": "PreTrainedTokenizerFast"}
         self.end: int = inner.get_vocab()[end]
@@ -136,6 +137,20 @@ class LibraryTokenizer:
             self._is_lost[new] = self.vocab_size in self._with_unknown.encode(new, add_special_tokens=False).ids
         return sum(count for character, count in counts.items() if self._is_lost[character])
 
+    def _control(self, spelling: str) -> int:
+        if spelling not in (ids := {text: number for number, text in self._controls.items()}):
+            raise UserError(f"data.start_token: {self.name} has no special token {spelling!r}")
+        return ids[spelling]
+
+    def _added_start(self) -> str | None:
+        """The token that its post-processor puts before a text."""
+        encoded = self._inner.encode("a")
+        return self._controls.get(encoded.ids[0]) if encoded.special_tokens_mask[:1] == [1] else None
+
+    def _own_start(self) -> str | None:
+        """The token that transformers puts before a text."""
+        return self._added_start() or (self._settings.get("bos_token") if self._adds_start else None)
+
     def _has_ids_of(self, other: "LibraryTokenizer") -> bool:
         """Tokens that were added to either do not count."""
         return bool(self._inner.get_vocab(False) == other._inner.get_vocab(False))
@@ -161,7 +176,7 @@ class LibraryTokenizer:
 
     def bytes_in(self, ids: np.ndarray) -> int:
         """Of the text that the ids stand for."""
-        text_ids = ids[ids != self.end].tolist()
+        text_ids = ids[~self._is_control[ids]].tolist()
         if isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):  # exact, even inside a character
             return sum(len(self._inner.id_to_token(i) or "") for i in text_ids)
         return len(self._inner.decode(text_ids, skip_special_tokens=False).encode())
@@ -182,6 +197,12 @@ class LibraryTokenizer:
 
 
 Tokenizer = ByteTokenizer | LibraryTokenizer
+
+
+def _start_ids(tokenizer: Tokenizer, start_token: str | None) -> list[int]:
+    """What begins each document. If that is the end token, the one of the document before serves."""
+    start = tokenizer.end if start_token is None else tokenizer.standard()._control(start_token)
+    return [] if start == tokenizer.end else [start]
 
 
 def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:

@@ -16,16 +16,18 @@ from .checkpoint.history import History
 from .checkpoint.saver import Saver
 from .checkpoint.tensors import tensors_of
 from .config import Config
+from .data._chats import ChatTokenizer
 from .data._mixture import Order
 from .data.batches import Loader, Sequences
 from .health import diagnostics
 from .health._pace import Pace
 from .health.detector import Detector
 from .health.guard import Guard
-from .parallel import hardware
+from .parallel import _context, hardware
 from .parallel.layout import micro_batch, rows_at
 from .parallel.world import World
 from .step import Measurement, attention_kernels
+from .tokenizer import _start_ids
 from .tracking.folder import RunFolder
 from .tracking.lines import Row
 from .tracking.recorder import Recorder
@@ -41,17 +43,21 @@ class TrainingState:
     def __init__(
         self, config: Config, folder: RunFolder, world: World, stop_requested: Callable[[], bool] = lambda: False
     ) -> None:
+        world = _context.joined(world, config)
         self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
         self._corpus = corpus = folder.corpus()
         _, self.rows = micro_batch(config)
         self.tokenizer = folder.tokenizer()
-        sequences = partial(Sequences, seq_len=config.model.seq_len, vocab_size=self.tokenizer.vocab_size)
-        train = sequences(corpus.train, more=corpus.more_train)
+        end = self.tokenizer.end if config.data.mask_documents else None
+        sequences = partial(
+            Sequences, seq_len=config.model.seq_len, vocab_size=self.tokenizer.vocab_size, document_end=end
+        )
+        train = sequences(corpus.trains[0], more=corpus.trains[1:])
         self.loader = Loader(train, config.seed, partial(rows_at, config), world)
         self.vals = [sequences(split) for split in corpus.vals]
         self.val = self.vals[0]
         self.model = build.empty_model(config, world)
-        self.model.document_end = self.tokenizer.end if config.data.mask_documents else None
+        self.model.document_end = end
         self.optimizer = build.build_optimizer(self.model, config)
         self.progress = Progress.at_start(config.precision)
         self.record = Recorder(folder, active=world.is_main)
@@ -148,11 +154,16 @@ class TrainingState:
         return row
 
     def sample(self) -> dict[str, str]:
-        settings, tokenizer = self.config.eval, self.tokenizer
-        prompt = (tokenizer.encode(settings.prompt) if settings.prompt else self.val.read(0)[:24]).tolist()
-        more = evaluate.generate(
-            self.model, prompt, settings.sample_tokens, tokenizer.vocab_size, self.config.seed, self.world
-        )
+        settings, tokenizer, data = self.config.eval, self.tokenizer, self.config.data
+        chat = ChatTokenizer(tokenizer, data.chat_template, data.start_token) if self.val.splits[0].packed else None
+        if not settings.prompt:
+            prompt = evaluate._opening(self.val)
+        elif chat:
+            prompt = chat.prompt([{"role": "user", "content": settings.prompt}])
+        else:
+            prompt = [*_start_ids(tokenizer, data.start_token), *tokenizer.encode(settings.prompt).tolist()]
+        options = (settings.sample_tokens, tokenizer.vocab_size, self.config.seed, self.world)
+        more = evaluate.generate(self.model, prompt, *options, stop=chat.turn_end if chat else None)
         return {"prompt": tokenizer.decode(prompt), "sample": tokenizer.decode(more)}
 
     def metrics(self, found: Measurement, lr: float, skipped: bool) -> Row:

@@ -9,7 +9,7 @@ from ...trainer.config.batch_sizes import last_step, planned
 from ...trainer.errors import UserError
 from ...trainer.parallel import _host, hardware, memory
 from ...trainer.parallel._optimizer_cost import muon_cost, second_moments, stored_bytes
-from ...trainer.parallel._strategy import memory_savers, padding, recomputed_flops, stages, strategy, traffic
+from ...trainer.parallel._strategy import exchanged, memory_savers, padding, recomputed_flops, stages, strategy, traffic
 from ...trainer.parallel._tuning import MICRO_BATCH, reopened, thriftiest, with_values
 from ...trainer.parallel.hardware import Card
 from ...trainer.parallel.layout import micro_batch, shard_size
@@ -99,7 +99,8 @@ def _overrides_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> list
 def _traffic(config: Config, passes: int) -> dict[str, int]:
     sent, muon = traffic(config, passes), muon_cost(config)
     sent = sent._replace(all_gather=sent.all_gather + muon.all_gather)
-    return sent._asdict() | ({"all_to_all": muon.all_to_all} if muon.all_to_all else {})
+    all_to_all = muon.all_to_all + exchanged(config, stages(config)[-1])
+    return sent._asdict() | ({"all_to_all": all_to_all} if all_to_all else {})
 
 
 def plan(request: Request) -> dict[str, Any]:
@@ -142,6 +143,7 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "accumulation_steps": passes,
         "padding": padding(config),
         "parallel": strategy(config)._asdict(),
+        "context": config._context_ranks,
         "chosen": list(config.parallel.chosen),
         "step": [describe_passes(config), describe_strategy(config)],
         "traffic_bytes": _traffic(config, passes),

@@ -49,7 +49,7 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
     shape, device = config.model, world.device
     passes, rows = micro_batch(config)
     say(f"Timing {shape.parameters:,} parameters in {config.precision}; compiling takes a minute or two")
-    corpus = prepare(config.data)
+    corpus = prepare(config.data, seq_len=config.model.seq_len)
     require_enough(corpus, shape.seq_len, config.train.batch_size)
     ours = Ours(config, corpus, scratch, world)
     contenders: dict[str, Ours | Baseline] = {"widthwise": ours}
@@ -94,7 +94,7 @@ def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) ->
 def _fp8_case(config: Config, settings: BenchConfig, world: World, scratch: Path) -> dict[str, Any]:
     """fp8 beside our own bf16, from one seed: speed at the case's batch, then the loss at one pass a step."""
     say(f"Timing fp8 beside bf16, and training each for {settings.fp8_steps} steps")
-    corpus, (_, rows) = prepare(config.data), micro_batch(config)
+    corpus, (_, rows) = prepare(config.data, seq_len=config.model.seq_len), micro_batch(config)
     short = replace(config.train, batch_size=rows, steps=settings.fp8_steps)
     schedule = replace(config.schedule, warmup=None)
 

@@ -3,14 +3,15 @@
 import math
 from dataclasses import asdict, replace
 
-from ...trainer.batch import ramp
 from ...trainer.batch.progress import Progress
-from ...trainer.config import Config, TrainConfig, Trait, flatten, keys_with
+from ...trainer.config import Config, RampConfig, TrainConfig, Trait, flatten, keys_with
 from ...trainer.config.schedule import rate_share
 from ...trainer.errors import UserError
+from ...trainer.parallel._tuning import reopened
 from ...trainer.tracking.lines import Row
 from ...trainer.tracking.recovery import Recovery
 from ..terminal.output import say
+from . import _extension
 from .compose import Request, Values, _typed_groups, override_values
 from .inherit import _require_same_optimizer
 from .resolve import overridden
@@ -60,26 +61,6 @@ def steps_ending_at(last: int, config: Config, progress: Progress) -> int:
     return max(1, samples // config.train.batch_size)
 
 
-def _with_batch(saved: Config, progress: Progress, size: int) -> Config:
-    """The same schedule over the same tokens, counted in steps of the new batch size."""
-    sizes, old = progress.sizes(saved), saved.train.batch_size
-    earlier, scale = sizes.then(progress.step + 1, size).stages, old / size
-    rewarmup = saved.schedule.rewarmup
-    return replace(
-        saved,
-        train=replace(
-            saved.train, batch_size=size, steps=math.ceil(saved.train.steps * scale), earlier_batches=earlier
-        ),
-        optim=replace(saved.optim, lr=saved.optim.lr * ramp.rate_factor(saved, sizes.at(progress.step + 1))),
-        schedule=replace(
-            saved.schedule,
-            warmup=round((saved.schedule.warmup or 0) * scale),
-            rewarmup=rewarmup and (rewarmup[0] * scale, rewarmup[1] * scale, rewarmup[2]),
-        ),
-        ramp=replace(saved.ramp, schedule=None, follow=False, max_batch_size=None),
-    )
-
-
 def _cooldown(config: Config, progress: Progress, steps: int | None, asked: Values) -> Values:
     """From the learning rate that the parent had, to zero."""
     if clash := asked.keys() & {
@@ -123,7 +104,8 @@ def _inherited_plans(config: Config, changes: Values) -> Values:
 def _require_unchanged(saved: Config, asked: Values) -> None:
     _require_same_optimizer(saved.optim.algorithm, asked.get("optim.algorithm"), saved.run.dir or "RUN")
     before = flatten(asdict(saved))
-    for key in sorted(asked.keys() & set(keys_with(Trait.FIXED)) - {"model.z_loss"}):
+    free = {f"model.{key}" for key in ("z_loss", *_extension.KEYS)}
+    for key in sorted(asked.keys() & set(keys_with(Trait.FIXED)) - free):
         if (tuple(asked[key]) if isinstance(asked[key], list) else asked[key]) != before[key]:
             raise UserError(
                 f"{key} is {before[key]} in the parent and cannot become {asked[key]} in a branch, which goes on from "
@@ -141,12 +123,28 @@ def _typed_sizes(saved: Config, asked: Values, every_key: tuple[str, ...]) -> Tr
     return overridden(plain, numbers, every_key, "").train
 
 
+def at_new_length(saved: Config, progress: Progress, asked: Values) -> tuple[Config, Progress, Values]:
+    """The parent in sequences of the branch's length, and the changes with all that follows for the model."""
+    own = {key: asked[f"model.{key}"] for key in _extension.KEYS if f"model.{key}" in asked}
+    if not own:
+        return saved, progress, asked
+    keys = {f"model.{key}": value for key, value in _extension.model_keys(vars(saved.model), own).items()}
+    every_key = tuple(flatten(asdict(saved)))
+    plain = replace(saved, ramp=RampConfig(), data=replace(saved.data, phases=None))
+    seq_len = overridden(plain, keys, every_key, "").model.seq_len
+    if seq_len != saved.model.seq_len:
+        size = _typed_sizes(saved, asked, every_key).batch_size if "train.batch_size" in asked else None
+        saved, progress = _extension.at_length(saved, progress, seq_len, size)
+        saved = reopened(saved)
+    return saved, progress, asked | keys
+
+
 def branched(saved: Config, progress: Progress, asked: Values, cooldown: bool, cooldown_steps: int | None) -> Config:
     _require_unchanged(saved, asked)
     every_key, asked, config = tuple(flatten(asdict(saved))), dict(asked), saved
     checked = _typed_sizes(saved, asked, every_key)
     if "train.batch_size" in asked and checked.batch_size != progress.sizes(saved).at(progress.step + 1):
-        config = _with_batch(saved, progress, checked.batch_size)
+        config = _extension.with_batch(saved, progress, checked.batch_size, saved.model.seq_len)
     elif "train.batch_size" in asked:
         del asked["train.batch_size"]  # which a ramp may have reached from another
     if "train.steps" in asked and config.train.earlier_batches:

@@ -17,6 +17,8 @@ def describe_passes(config: Config) -> str:
 def describe_strategy(config: Config) -> str:
     how, parts = strategy(config), []
     several = any(stage.passes > 1 for stage in stages(config))
+    if config._context_ranks > 1:
+        parts.append(f"each sequence split over {config._context_ranks} ranks")
     if shard_size(config) > 1:
         each_pass = how.reshard_after_backward and several
         if how.reshard_after_forward:

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,15 +43,18 @@ class Request:
     overrides: tuple[str, ...] = ()
     config_dir: str | None = None
     config_name: str | None = None
+    # Keys that need no warning if they have no effect: a command's own defaults, and those that have had one.
+    _quiet: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def plus(self, *overrides: str) -> "Request":
-        return Request((*self.overrides, *overrides), self.config_dir, self.config_name)
+        return replace(self, overrides=(*self.overrides, *overrides))
 
     def beneath(self, *overrides: str) -> "Request":
         """With these as defaults that the user's own overrides beat."""
         own = self.keys()
         kept = [override for override in overrides if override.partition("=")[0] not in own]
-        return Request((*kept, *self.overrides), self.config_dir, self.config_name)
+        self._quiet.update(Request(tuple(kept)).keys())
+        return replace(self, overrides=(*kept, *self.overrides))
 
     def keys(self) -> set[str]:
         return {override.partition("=")[0].lstrip("+~") for override in self.overrides}
@@ -109,7 +112,7 @@ def expand(request: Request) -> list[Request]:
             choices.append([f"{parsed.get_key_element()}={value}" for value in parsed.sweep_string_iterator()])
         else:
             raise UserError(f"{override} is not a list of values; -m takes a,b,c or range(...)")
-    return [Request(chosen, request.config_dir, request.config_name) for chosen in itertools.product(*choices)]
+    return [replace(request, overrides=chosen) for chosen in itertools.product(*choices)]
 
 
 def _composed(request: Request) -> DictConfig:

@@ -1,26 +1,27 @@
 """`model.init_from` and `train.branch_from`: the source decides the model's shape and the tokenizer."""
 
-import json
 import shlex
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ...model.llama import our_keys
 from ...model.parametrization import usual_rate
+from ...model.shape import Shape
 from ...trainer import files, hub, tokenizer
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, flatten
+from ...trainer.data import _templates
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
 from ..stored import DAMAGE, _model_checkpoint, find_run
 from ..terminal.output import say
+from . import _extension, _open_model
+from ._open_model import CHOICES as _CHOICES
+from ._open_model import KEY as _KEY
 from .compose import Request, Values, compose
 
-_KEY = "model.init_from"
-_CHOICES = "a run, one of its checkpoints, a model's folder or its name on the hub"
-_FREE = ("seq_len", "z_loss", "init_from")
+_FREE = ("seq_len", "z_loss", "init_from", "source")
 _ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
 _PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 3e-4
 
@@ -42,23 +43,40 @@ def _of_run(run: RunFolder, checkpoint: Path | None, muon: bool = False) -> tupl
     source = checkpoint or _model_checkpoint(run, None, _KEY)
     # The two optimizers' learning rates are in different units.
     lr = saved.optim.lr / 10 * (usual_rate(saved.model, muon) / usual_rate(saved.model, saved.optim._is_muon))
-    return fixed, {_KEY: str(source), "optim.lr": lr, "model.seq_len": saved.model.seq_len}
+    suggested = {_KEY: str(source), "optim.lr": lr, "model.seq_len": saved.model.seq_len}
+    suggested |= {"model.source": _source_of(saved.model), "data.start_token": saved.data.start_token}
+    return fixed, suggested | {"data.chat_template": _learned_template(run)}
 
 
-def _of_model(name: str, seq_len: int, muon: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    local = Path(name).expanduser().absolute()
-    folder = local if local.exists() else hub.fetched(_KEY, name, ("config.json", *tokenizer.FILES), _CHOICES)
-    try:
-        keys = our_keys(json.loads((folder / "config.json").read_bytes()), seq_len)
-    except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{_KEY}: {name} has no usable config.json ({error!r}); give {_CHOICES}") from None
-    except ValueError as error:
-        raise UserError(f"{_KEY}: {name} cannot be represented: {error}") from None
-    fixed = {f"model.{key}": value for key, value in keys.items()}
-    if (folder / tokenizer.FILES[0]).exists():
-        fixed["data.tokenizer"] = str(local) if local.exists() else name
-    lr = _PRETRAINED_MUON_RATE if muon else _PRETRAINED_RATE
-    return fixed, {_KEY: str(local) if local.exists() else name, "optim.lr": lr}
+def _source_of(shape: Shape) -> str | None:
+    """Its model.source. The first release kept none, but the open model's folder may still be there."""
+    if shape.source or not (shape.init_from and (folder := Path(shape.init_from) / "config.json").exists()):
+        return shape.source
+    return _open_model.described(folder.parent, folder.parent.name)
+
+
+def _learned_template(run: RunFolder) -> str | None:
+    """The chat template that it has been trained with here, if any."""
+    data = run.config().data
+    if not run.corpus()._has_chats:
+        return data.chat_template
+    return _templates.chosen(data.chat_template, run.tokenizer(), data.start_token)
+
+
+def _of_model(name: str, seq_len: int | None, muon: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    fixed, suggested = _open_model.keys(name, seq_len)
+    return fixed, suggested | {"optim.lr": _PRETRAINED_MUON_RATE if muon else _PRETRAINED_RATE}
+
+
+def _with_context(values: Values, own: set[str], fixed: Values, suggested: Values, run: RunFolder | None) -> None:
+    """The length and RoPE are the source's unless they are set. With new RoPE, a run's batch keeps its tokens."""
+    before = {key: fixed.pop(f"model.{key}", suggested.get(f"model.{key}")) for key in _extension.KEYS}
+    asked = {key: values["model"][key] for key in _extension.KEYS if f"model.{key}" in own}
+    keys = _extension.model_keys(before, asked)
+    suggested |= {f"model.{key}": value for key, value in keys.items()}
+    is_longer = isinstance(keys["seq_len"], int) and keys["seq_len"] > before["seq_len"]
+    if run and is_longer and _extension._changes_rope(before, keys) and "train.batch_size" not in own:
+        suggested["train.batch_size"] = _extension.batch_size(run.config().batch_tokens, keys["seq_len"])
 
 
 def inherit(values: Values, request: Request) -> None:
@@ -74,7 +92,9 @@ def inherit(values: Values, request: Request) -> None:
         fixed, suggested = _of_run(run, checkpoint, muon=True)
         suggested |= {"optim.algorithm": "muon", "optim.weight_decay": run.config().optim.weight_decay}
     else:
-        fixed, suggested = _of_run(run, checkpoint, muon) if run else _of_model(name, flat["model.seq_len"], muon)
+        seq_len = flat["model.seq_len"] if "model.seq_len" in own else None
+        fixed, suggested = _of_run(run, checkpoint, muon) if run else _of_model(name, seq_len, muon)
+    _with_context(values, own, fixed, suggested, run)
     if "data.tokenizer" not in fixed and "data.tokenizer" not in own:
         raise UserError(f"{_KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
     _take(values, name, own, fixed, suggested)
@@ -100,6 +120,9 @@ def _inherit_branch(values: Values, request: Request) -> None:
         "fp8.",
         "data.mask_documents",
         "data.end_token",
+        "data.start_token",
+        "data.chat_template",
+        "model.source",
     )
     wanted += () if own & {"data.train", "data"} else ("data.",)
     suggested = {key: value for key, value in saved.items() if key.startswith(wanted) and key not in fixed}
@@ -111,6 +134,7 @@ def _inherit_branch(values: Values, request: Request) -> None:
             suggested["data.weights"] = list(
                 run.corpus()._shares_at(Checkpoint(path).progress().tokens // saved["model.seq_len"] + 1)
             )
+    _with_context(values, own, fixed, suggested, run)
     if "seed" not in own:
         values["seed"] = saved["seed"]
     _take(values, run.path.name, own, fixed, suggested)
@@ -147,7 +171,7 @@ def with_weights(config: Config) -> Config:
         return config
     from ...trainer.checkpoint import pretrained  # which imports torch
 
-    patterns = ("config.json", *pretrained.WEIGHT_FILES)
+    patterns = (*_open_model.FILES, *pretrained.WEIGHT_FILES)
     folder = Path(name) if Path(name).is_absolute() else hub.fetched(_KEY, name, patterns, _CHOICES)
     if not Checkpoint(folder).exists:
         pretrained.located(folder, config.model)

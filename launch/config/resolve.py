@@ -9,16 +9,27 @@ from typing import TypeVar
 
 from ...trainer import files
 from ...trainer.batch.ramp import rate_factor
-from ...trainer.config import Config, DataConfig, LaunchConfig, Trait, flatten, keys_with, parse, unknown_key
+from ...trainer.config import (
+    Config,
+    DataConfig,
+    LaunchConfig,
+    TrainConfig,
+    Trait,
+    flatten,
+    keys_with,
+    parse,
+    unknown_key,
+)
 from ...trainer.config.schedule import warmup_steps
-from ...trainer.data import sources
+from ...trainer.data import _templates, sources
+from ...trainer.data.prepare import prepare
 from ...trainer.errors import UserError
 from ...trainer.parallel import _tuning, hardware, memory
 from ...trainer.parallel.hardware import Card
-from ...trainer.parallel.layout import shard_size
+from ...trainer.parallel.layout import _context_degrees, shard_size
 from ...trainer.tokenizer import load_tokenizer
 from ...trainer.tracking.folder import RunFolder
-from . import _data, _scaled
+from . import _data, _scaled, _unused
 from .compose import Request, Values, _keys_set, compose
 from .inherit import _inherit_branch, _require_same_optimizer, inherit
 from .sections import Sections
@@ -26,6 +37,8 @@ from .sections import Sections
 # Sections that belong to a command, and not to the run.
 TOOL_SECTIONS = tuple(section.name for section in fields(Sections))
 Section = TypeVar("Section")
+_LENGTHS = ("steps", "tokens", "epochs")
+_MOST_STREAMED = 10**10  # tokens of a hub data set that count as one epoch
 _SLURM_KEYS = ("partition", "account", "gpus", "cpus", "memory", "time", "grace", "setup", "options")
 
 
@@ -83,10 +96,13 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
             f"model.vocab_size={config.model.vocab_size} is under the tokenizer's {vocab} ids; set it to null"
         )
     train = config.train
+    if train.epochs is not None:
+        raise UserError("train.epochs is for a new run; here, give train.steps or train.tokens")
     if train.tokens is not None:
         train = replace(train, steps=math.ceil(train.tokens / config.batch_tokens), tokens=None)
     warmup = warmup_steps(config.schedule, train.steps)
     data = replace(data, train=sources.settled(data.train), val=sources.settled(data.val), cache=_absolute(data.cache))
+    data = replace(data, chat_template=_templates.settled(data.chat_template))
     train = replace(train, branch_from=_absolute(train.branch_from))
     config = replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup))
     config = replace(config, eval=replace(config.eval, task_path=_absolute(config.eval.task_path)))
@@ -151,11 +167,33 @@ def resolved_values(request: Request, values: Values) -> Values:
     return values | files.finite(asdict(_requested(request, copy.deepcopy(values))))
 
 
+def _in_steps(values: Values) -> Values:
+    """With train.epochs as steps, which takes tokenizing the data. The run ends when a source has had that many."""
+    if values["train"].get("epochs") is None:
+        return values
+    values = copy.deepcopy(values)
+    epochs = parse(TrainConfig, values["train"], "train.").epochs or 1
+    values["train"] |= {"epochs": None, "tokens": None}
+    if values["data"].get("phases"):
+        raise UserError("train.epochs needs one mixture; with data.phases, give train.steps or train.tokens")
+    data = _data_section(values)
+    if any(
+        sources._on_hub(one.path) for one in sources.listed(replace(data, train=sources.settled(data.train)), "train")
+    ):
+        values["data"]["max_tokens"] = data.max_tokens or _MOST_STREAMED
+    config = to_config(values | {"ramp": values["ramp"] | {"schedule": None}})
+    splits = prepare(config.data, seq_len=config.model.seq_len).trains
+    sequences = min(split.sequences(config.model.seq_len) / split.share for split in splits if split.share)
+    values["train"]["steps"] = max(1, math.ceil(round(epochs * sequences / config.train.batch_size, 6)))
+    return values
+
+
 def _requested(request: Request, values: Values) -> Config:
-    if {"train.steps", "train.tokens"} <= request.keys() and values["train"]["tokens"] is not None:
-        raise UserError("train.steps and train.tokens both set the run's length; give one")
-    if "train.steps" in request.keys():  # noqa: SIM118
-        values["train"]["tokens"] = None  # the command line beats a config file's token count
+    typed = [key for key in _LENGTHS if f"train.{key}" in request.keys() and values["train"][key] is not None]  # noqa: SIM118
+    if len(typed) > 1:
+        raise UserError(f"train.{typed[0]} and train.{typed[1]} both set the run's length; give one")
+    if typed:  # the command line beats a config file
+        values["train"] |= dict.fromkeys({"tokens", "epochs"} - set(typed))
     if isinstance(values.get("train"), dict) and values["train"].get("branch_from") is not None:
         _inherit_branch(values, request)
     elif isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
@@ -163,10 +201,12 @@ def _requested(request: Request, values: Values) -> Config:
     elif isinstance(values.get("data"), dict) and values["data"].get("tokenizer") == "bytes":
         data = _data_section(values)
         values["data"]["tokenizer"] = _data.tokenizer_for(data, lambda: "data.tokenizer" in _keys_set(request, values))
-    config, typed = to_config(values), request.keys()
-    stray = [key for key in _SLURM_KEYS if f"launch.{key}" in typed and getattr(config.launch, key)]
-    if stray and config.launch.engine != "slurm" and not typed & {"launch", "launch.engine"}:
+    config, keys = to_config(_in_steps(values)), request.keys()
+    stray = [key for key in _SLURM_KEYS if f"launch.{key}" in keys and getattr(config.launch, key)]
+    if stray and config.launch.engine != "slurm" and not keys & {"launch", "launch.engine"}:
         raise UserError(f"launch.{stray[0]} is for Slurm; add launch=slurm, or launch=local to train on this machine")
+    _unused.warn_of_idle(config, keys - request._quiet)
+    request._quiet.update(keys)
     return config
 
 
@@ -220,6 +260,12 @@ def _require_whole_shards(config: Config) -> None:
     if (ranks := config.launch.ranks) % shard_size(config):
         fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
         raise UserError(f"parallel.shard_size must divide the {ranks} ranks; use one of {fits}")
+    if config._context_ranks not in (degrees := _context_degrees(config)):
+        shape = config.model
+        raise UserError(
+            f"parallel.context={config.parallel.context} must divide the {shape.kv_heads} key-value heads, the {ranks} "
+            f"rank{'s' if ranks > 1 else ''} and model.seq_len={shape.seq_len}; use one of {degrees}"
+        )
 
 
 def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:

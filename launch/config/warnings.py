@@ -31,6 +31,21 @@ def _padding(config: Config) -> list[str]:
     ]
 
 
+def _context(config: Config) -> list[str]:
+    seq_len, known = config.model.seq_len, config.model.max_len or config.model.seq_len
+    if seq_len > known:
+        return [
+            f"the model has never seen a position past {known:,}. It learns them sooner with model.rope_scaling=yarn, "
+            "or a higher model.rope_base."
+        ]
+    if seq_len < known:
+        return [
+            f"this trains at a context of {seq_len:,}, and the model has {known:,}. An export keeps that, but a long "
+            "run may weaken it; see model.seq_len."
+        ]
+    return []
+
+
 def hazards(config: Config, has_bf16: bool) -> list[str]:
     optim, found = config.optim, []
     if (config.schedule.warmup or 0) < min(10, config.train.steps // 10) and optim.lr >= 1e-3:
@@ -71,4 +86,4 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
         )
     if config.launch.device == "cuda" and config.data.mask_documents and config.train.attention != "auto":
         found.append(f"data.mask_documents trains with FlexAttention, not train.attention={config.train.attention}.")
-    return found + _padding(config)
+    return found + _context(config) + _padding(config)

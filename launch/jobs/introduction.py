@@ -7,6 +7,7 @@ import numpy as np
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config
+from ...trainer.data import _packing
 from ...trainer.data._findings import warnings_of
 from ...trainer.data._mixture import Order, cursor_after
 from ...trainer.data.shards import Shards
@@ -48,7 +49,9 @@ def _source(config: Config, split: Split, before: int, after: int, share: float 
     tail = split.tokens - 1 - split.sequences(seq_len) * seq_len
     epochs = after / split.sequences(seq_len)
     line = f"{split.name}, {100 * share:.3g}% of the mixture: " if share is not None else ""
-    line += f"{split.tokens:,} tokens ({tail} left over at the end), {epochs:.2f} epochs"
+    line += _packing.in_words(manifest) if split.packed else f"{split.tokens:,} tokens ({tail} left over at the end)"
+    line += f", the {split.tokens / (split.stop - split.start):.0%} that was not read before" if split.earlier else ""
+    line += f", {epochs:.2f} epochs"
     line += f", {before / split.sequences(seq_len):.2f} of them before the branch" if before else ""
     line += f"; the run reads {(after - before) * seq_len:,} tokens" if mixed else ""
     line += f", {manifest['empty_documents']:,} empty documents left out" if manifest.get("empty_documents") else ""

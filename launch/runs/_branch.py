@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ...model.shape import _ROPE_KEYS
 from ...trainer.batch import ramp
 from ...trainer.batch.progress import Progress
+from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, flatten
 from ...trainer.data import _phases
 from ...trainer.data.prepare import prepare, require_enough
@@ -19,7 +21,7 @@ from ...trainer.tracking.folder import RunFolder
 from ...trainer.tracking.lines import Row, _of_steps
 from ...trainer.tracking.recorder import Recorder
 from ...trainer.tracking.recovery import Recovery
-from ..config import _branch
+from ..config import _branch, _unused
 from ..jobs import _scoring, slurm
 from ..jobs.placement import placed
 from ..stored import _full_checkpoints, corpus_of, find_run
@@ -62,25 +64,26 @@ def _require_same_numbers(config: Config, saved: Config) -> None:
         )
 
 
-def _corpus(config: Config, parent: RunFolder, progress: Progress) -> tuple[Corpus, bool]:
-    """And whether it is read as the parent would have read it."""
+def _corpus(config: Config, parent: RunFolder, theirs_at: Progress, progress: Progress) -> tuple[Corpus, bool]:
+    """And whether it is read as the parent would have read it. The two places differ at another model.seq_len."""
     saved, theirs, trained = parent.config(), parent.corpus(), progress.tokens // config.model.seq_len
     like_parent = replace(config.data, phases=saved.data.phases, mask_documents=saved.data.mask_documents)
-    if replace(like_parent, cache=saved.data.cache) == saved.data:
+    same_length = config.model.seq_len == saved.model.seq_len
+    is_packed = any(split.packed for split in (*theirs.trains, *theirs.vals))
+    if replace(like_parent, cache=saved.data.cache) == saved.data and (same_length or not is_packed):
         corpus = corpus_of(parent, saved, replace(saved, data=like_parent))
     else:
-        corpus = prepare(config.data, parent.tokenizer())
+        corpus = prepare(config.data, parent.tokenizer(), config.model.seq_len)
+    corpus = replace(corpus, readings=())
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     sources = [[(split.identity, split.share) for split in one.trains] for one in (corpus, theirs)]
     phases = config.data.phases or ()
     kept = phases == (saved.data.phases or ())[: len(phases)] and all(
         phase.number <= len(phases) for phase in theirs.phases if phase.first < trained
     )
-    if sources[0] == sources[1] and kept and config.seed == saved.seed:
+    if sources[0] == sources[1] and kept and config.seed == saved.seed and same_length:
         return _phases.replanned(replace(corpus, phases=theirs.phases, readings=theirs.readings), config, trained), True
-    _origin.warn_of_restarts(corpus, theirs)
-    order, reshuffle = _origin.order_at(parent, progress), config.seed != saved.seed
-    return _phases.continued(corpus, config, trained, theirs, order, progress.cursor, reshuffle), False
+    return _origin.going_on(corpus, config, trained, parent, theirs_at), False
 
 
 def _phases_begun(parent: RunFolder, progress: Progress) -> list[Any] | None:
@@ -120,6 +123,13 @@ def _warn_of_a_jump(saved: Config, before: Recovery, config: Config, after: Reco
         say("warning: the warm-up is longer than the branch, which never reaches its schedule's learning rate.")
 
 
+def _start_afresh(source: Checkpoint, progress: Progress, config: Config) -> None:
+    """Losses at other positions are no baseline, so the branch's own copy of the state forgets them."""
+    state = {key: value for key, value in source.state().items() if key not in ("hard_data", "noise")}
+    detector = {"near_best": progress.step, "rewarming_until": progress.step + 2 * config.health.patience}
+    source._restate(state | {"progress": asdict(progress), "detector": detector})
+
+
 def branch(
     name: str, overrides: tuple[str, ...] = (), step: int | None = None, cooldown: bool | int = False
 ) -> dict[str, Any]:
@@ -131,14 +141,16 @@ def branch(
         if problem := source.corruption() if source else "it has just been deleted":
             raise UserError(f"{path} cannot be used: {problem}; name another with --step")
         assert source
-        progress = source.progress()
+        progress = theirs_at = source.progress()
         saved, inherited = _branch.as_it_stood(parent.config(), parent.recovery(), parent.events.rows(), step)
         if cooldown and saved.data.phases and not asked.keys() & {"data.phases", "data.weights", "data.train"}:
             asked["data.phases"] = _phases_begun(parent, progress)
+        saved, progress, changes = _branch.at_new_length(saved, progress, asked)
         config = _branch.branched(
-            saved, progress, asked, bool(cooldown), None if cooldown is True else cooldown or None
+            saved, progress, changes, bool(cooldown), None if cooldown is True else cooldown or None
         )
         config = _named(config, parent, step, asked)
+        _unused.warn_of_idle(config, asked.keys())
         folder = RunFolder(named_folder(config) or Path())
         if config.launch.dry_run:
             return {"script": slurm.script(slurm._with_memory(placed(config)), folder.path)}
@@ -149,9 +161,12 @@ def branch(
         _scoring.require_possible(config)
         if (config.train.stop_after or step + 1) <= step:
             raise UserError(f"train.stop_after={config.train.stop_after}, but the branch begins at step {step}")
-        corpus, same_order = _corpus(config, parent, progress)
+        corpus, same_order = _corpus(config, parent, theirs_at, progress)
         # What lay ahead in the parent's order means nothing in another.
         skipped = [pair for pair in inherited.skipped if same_order or pair[0] < progress.cursor]
+        if any(getattr(config.model, key) != getattr(parent.config().model, key) for key in ("seq_len", *_ROPE_KEYS)):
+            _start_afresh(source, progress, config)
+            skipped = skipped if progress is theirs_at else []
         recovery = inherited._with_typed(asked.keys())
         recovery = replace(recovery, skipped=skipped, tries=0, last_trouble=0, rewinds=0, back_to=None)
         _warn_of_a_jump(saved, inherited, config, recovery, progress)

@@ -64,20 +64,32 @@ def order_at(parent: RunFolder, progress: Progress) -> Order:
 
 def warn_of_restarts(corpus: Corpus, parent: Corpus) -> None:
     known = {split.identity for split in parent.trains}
-    for split in corpus.trains:
-        if split.identity not in known and any(split.digest == other.digest for other in parent.trains):
+    for split in (split for split in corpus.trains if split.identity not in known):
+        if any(split.digest == other.digest for other in parent.trains):
             say(f"warning: another part of {split.name} is held out now, so it is read again from its beginning")
+        elif any(other.packed and other.name == split.name for other in parent.trains):
+            say(f"warning: the conversations of {split.name} are packed anew, so they are read from their beginning")
+
+
+def going_on(corpus: Corpus, config: Config, trained: int, parent: RunFolder, progress: Progress) -> Corpus:
+    """After `trained` samples, with each source going on from where the parent had read to at `progress`."""
+    theirs, saved = parent.corpus(), parent.config()
+    warn_of_restarts(corpus, theirs)
+    order, reshuffle = order_at(parent, progress), config.seed != saved.seed
+    corpus = _phases.continued(corpus, config, trained, theirs, order, progress.cursor, reshuffle)
+    if config.model.seq_len != saved.model.seq_len:
+        corpus = _phases.cut_anew(corpus, saved.model.seq_len)
+    corpus, used_up = _phases.with_enough(corpus, config)
+    for name in used_up:
+        say(f"warning: too little of {name} is unread for this run, so all of it is used, and text is repeated")
+    return corpus
 
 
 def following(corpus: Corpus, config: Config, parent: RunFolder, progress: Progress) -> Corpus:
-    """For `train.branch_from`: with each source going on from where the parent had read to."""
+    """For a new run that goes on in its parent's data."""
     theirs, saved = parent.corpus(), parent.config()
-    if config.model.seq_len != saved.model.seq_len:
-        say("warning: with another model.seq_len the parent's place in the data is lost, so text may be repeated")
-        return corpus
     same = [(split.identity, split.share) for split in corpus.trains] == [(s.identity, s.share) for s in theirs.trains]
-    if same and config.seed == saved.seed and not (theirs.phases or config.data.phases):
+    same_order = (config.seed, config.model.seq_len) == (saved.seed, saved.model.seq_len) and config.train.branch_from
+    if same and same_order and not (theirs.phases or config.data.phases):
         return corpus
-    warn_of_restarts(corpus, theirs)
-    order, reshuffle = order_at(parent, progress), config.seed != saved.seed
-    return _phases.continued(replace(corpus, phases=()), config, 0, theirs, order, progress.cursor, reshuffle)
+    return going_on(replace(corpus, phases=()), config, 0, parent, progress)

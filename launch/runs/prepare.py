@@ -4,7 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...trainer.config import Config
+from ...trainer.data import _packing
+from ...trainer.data._chats import FIRST, ID, SCORED
 from ...trainer.data._findings import warnings_of
 from ...trainer.data._selection import some_of
 from ...trainer.data.prepare import prepare
@@ -22,7 +26,7 @@ _FILES_NAMED, _START = 100, 200  # the second is in characters
 
 def prepare_ahead(request: Request) -> dict[str, Any]:
     config = requested(request)
-    result = report(config, prepare(config.data))
+    result = report(config, prepare(config.data, seq_len=config.model.seq_len))
     for source in (*result["sources"], *result["val_sources"]):
         for warning in source["warnings"]:
             say(printable(f"warning: {warning}"))
@@ -34,6 +38,18 @@ def _start_of(shards: Shards, tokenizer: Tokenizer) -> str:
     ids = shards.read(0, _START).tolist()
     ids = ids[1:] if ids[0] == tokenizer.end else ids  # some writers put the end token first
     return tokenizer.decode(ids[: ids.index(tokenizer.end)] if tokenizer.end in ids else ids)[:_START]
+
+
+def _first_conversation(shards: Shards, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Of the last sequence, which has short ones: all that the model sees, and the part that is scored."""
+    chats = shards.manifest["chats"]
+    ids = shards.read(start := (chats["sequences"] - 1) * chats["seq_len"], start + chats["seq_len"] + 1)
+    ids = ids[: np.flatnonzero(ids & FIRST)[1]]
+    whole, scored = (
+        tokenizer.standard()._inner.decode((part & ID).tolist(), skip_special_tokens=False)[: 3 * _START]
+        for part in (ids, ids[ids & SCORED > 0])
+    )
+    return {"start": whole, "chats": chats | {"scored": scored, "packing": _packing.in_words(shards.manifest)}}
 
 
 def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -50,7 +66,7 @@ def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
         "files": [one["name"] for one in manifest["sources"][:_FILES_NAMED]],
         "columns": manifest.get("columns", []),
         "in_place": sorted({f"{one['writer']}, {shards._types[0].name}" for one in shards._shards if "writer" in one}),
-        "start": _start_of(shards, tokenizer),
+        **(_first_conversation(shards, tokenizer) if split.packed else {"start": _start_of(shards, tokenizer)}),
         "warnings": warnings_of(split.name, manifest),
     }
 
@@ -78,7 +94,10 @@ def _taken(source: dict[str, Any], role: str) -> str:
     count = source["file_count"]
     how = [f"column {column}" for column in source["columns"]] + [f"in place: {one}" for one in source["in_place"]]
     files = some_of(source["files"][:3]) + (f" and {count - 3:,} more" if count > 3 else "")
-    return f"{source['name']}{role}\n  from    {'; '.join([files, *how])}\n  begins  {source['start']!r}\n"
+    text = f"{source['name']}{role}\n  from    {'; '.join([files, *how])}\n"
+    if chats := source.get("chats"):
+        return f"{text}  packed  {chats['packing']}\n  one is  {source['start']!r}\n  scored  {chats['scored']!r}\n"
+    return f"{text}  begins  {source['start']!r}\n"
 
 
 def describe_corpus(result: dict[str, Any]) -> str:

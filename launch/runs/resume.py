@@ -18,8 +18,9 @@ from ...trainer.tracking.recorder import Recorder
 from ...trainer.tracking.recovery import Recovery
 from .._health import verdict
 from .._health.history import note_kill
+from ..config import _unused
 from ..config._branch import steps_ending_at
-from ..config.compose import override_values
+from ..config.compose import Request, override_values
 from ..config.resolve import overridden
 from ..jobs import _scoring, slurm
 from ..jobs.control import require_idle
@@ -46,6 +47,7 @@ def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> C
     if saved.train.earlier_batches and isinstance(changes.get("train.steps"), int):
         changes["train.steps"] = steps_ending_at(changes["train.steps"], saved, progress)
     config = overridden(saved, changes, keys_with(Trait.RESUME), "on resume")
+    _unused.warn_of_idle(config, Request(overrides).keys())
     if config.train.steps != saved.train.steps and config.schedule.kind == "cosine":
         raise UserError(
             f"train.steps cannot go from {saved.train.steps} to {config.train.steps}: the shape of a cosine schedule "

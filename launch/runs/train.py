@@ -14,10 +14,12 @@ from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, LaunchConfig
 from ...trainer.data import _phases, _users
 from ...trainer.data.prepare import prepare, require_enough
+from ...trainer.data.shards import Shards
 from ...trainer.errors import UserError
 from ...trainer.tracking.corpus import Corpus
 from ...trainer.tracking.folder import RunFolder
-from ..config.compose import Request, expand
+from ..config import _extension
+from ..config.compose import Request, _keys_set, compose, expand
 from ..config.inherit import with_weights
 from ..config.resolve import requested
 from ..jobs import _scoring, nodes, slurm
@@ -25,6 +27,8 @@ from ..jobs.job import run_job, spawn, stop_on_signal
 from ..jobs.placement import placed
 from ..terminal.output import say
 from . import _origin
+
+_SHORTEST_CONTEXT = 128
 
 
 def named_folder(config: Config) -> Path | None:
@@ -71,12 +75,14 @@ def checked(config: Config, source: Checkpoint | None = None) -> tuple[Config, C
         if not (source := source or Checkpoint(Path(name))).exists:
             raise UserError(f"train.branch_from: {name} is not a checkpoint, such as RUN/checkpoints/step-00000200")
         _origin.require_fitting(source, config, "train.branch_from")
-    config, corpus = config if source else with_weights(config), prepare(config.data)
+    config, corpus = config if source else with_weights(config), prepare(config.data, seq_len=config.model.seq_len)
     require_enough(
         corpus, config.model.seq_len, config.largest_batch if config.ramp.schedule else config.train.batch_size
     )
-    if name and source and (parent := RunFolder(Path(name).parent.parent)).holds_run:
-        corpus = _origin.following(corpus, config, parent, source.progress())
+    path = _origin.source_of(config)
+    if path and source and (parent := RunFolder(path.parent.parent)).holds_run:  # noqa: SIM102
+        if name or _extension.is_extension(parent.config().model, config.model):
+            corpus = _origin.following(corpus, config, parent, source.progress())
     return config, _phases.planned(corpus, config)
 
 
@@ -142,6 +148,26 @@ def join(folder: RunFolder, launch: LaunchConfig) -> dict[str, Any]:
         return nodes.follow(folder, node, launch.timeout, stopping)
 
 
+def _at_a_context_that_fits(config: Config, request: Request) -> Config:
+    """An open model's usual context is halved while there is too little data for a batch of it."""
+    is_open = config.model.init_from and not Checkpoint(Path(config.model.init_from)).exists
+    if not is_open or "model.seq_len" in _keys_set(request, compose(request)):
+        return config
+    require_unused(named_folder(config))
+    while config.model.seq_len >= 2 * _SHORTEST_CONTEXT:
+        corpus = prepare(config.data, seq_len=config.model.seq_len)
+        with suppress(UserError):
+            require_enough(corpus, config.model.seq_len, config.largest_batch)
+            break
+        shorter = config.model.seq_len // 2
+        if any(
+            Shards(Path(split.folder)).manifest["chats"]["longest"] > shorter for split in corpus.trains if split.packed
+        ):
+            break
+        config = requested(request.plus(f"model.seq_len={shorter}"))
+    return config
+
+
 def train(request: Request) -> dict[str, Any]:
     config = requested(request)
     if config.launch.dry_run:
@@ -153,13 +179,15 @@ def train(request: Request) -> dict[str, Any]:
     if config.launch.node_rank and (path := named_folder(config)):
         return join(RunFolder(path), config.launch)
     with _held(config) as source:
-        return launch(*checked(config, source), source)
+        return launch(*checked(_at_a_context_that_fits(config, request), source), source)
 
 
 def train_each(request: Request) -> list[dict[str, Any]]:
     """Hydra's multirun. Each job is its own launch, and one that fails does not end the others."""
     requests = expand(request)
     configs = [requested(one) for one in requests]
+    if not any(config.launch.dry_run for config in configs):
+        configs = list(map(_at_a_context_that_fits, configs, requests))
     sharing = Counter(named_folder(config) for config in configs)
     for number, config in enumerate(configs):
         if (path := named_folder(config)) and sharing[path] > 1:

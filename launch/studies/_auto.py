@@ -73,7 +73,9 @@ def auto(request: Request) -> Result:
     say("\n".join(draft.spending["lines"]))
     _require_runnable(order)
     # A corpus that is too small for the budget makes it a smaller model, with that one's context and tokenizer.
-    most_tokens = budget.asked.epochs * epoch_tokens(prepare(brief.recipe.data), brief.recipe)
+    most_tokens = budget.asked.epochs * epoch_tokens(
+        prepare(brief.recipe.data, seq_len=brief.recipe.model.seq_len), brief.recipe
+    )
     return run_auto(Order(*brief_of(request, values, most_tokens=most_tokens), *studies), draft.spending)
 
 
@@ -264,7 +266,8 @@ def _launch(result: Result, resuming: bool) -> Result:
 def run_auto(order: Order, announced: Result | None = None) -> Result:
     """`announced` is the spending that has been printed already."""
     recipe, asked = order.brief.recipe, order.budget.asked
-    corpus, request = prepare(recipe.data), _life.request_of(recipe, asked) | {"order": asdict(order)}
+    corpus = prepare(recipe.data, seq_len=recipe.model.seq_len)
+    request = _life.request_of(recipe, asked) | {"order": asdict(order)}
     most_tokens = asked.epochs * epoch_tokens(corpus, recipe)
     draft = _draft(order, most_tokens)
     with open_study("auto", recipe, asked.dir, _identity(order), asked.nproc, asked.parallel, corpus, request) as study:

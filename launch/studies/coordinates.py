@@ -112,7 +112,7 @@ def run_coordinate_check(config: Config, settings: CheckConfig) -> dict[str, Any
     widths = sorted(set(settings.widths or [first * 2**n for n in range(5 if first < 128 else 4)]))
     if len(widths) < 4 or any(width % config.model.width_step for width in widths):
         raise UserError(f"coord_check.widths must be four or more multiples of {config.model.width_step}")
-    corpus = prepare(config.data)
+    corpus = prepare(config.data, seq_len=config.model.seq_len)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     path = Path(settings.dir).absolute() if settings.dir else fresh_folder(config.run.root, "coord-check-")
     if (path / "study.json").exists():

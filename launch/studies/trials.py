@@ -38,6 +38,7 @@ _ENDED = ("finished", "diverged")
 
 # The command that began an older study has these today. The text's digest shows whether they changed anything.
 _FOUND_BY_THEIR_DEFAULTS = {"data.as_is": False, "data.hold_out": "auto"}
+_LATER_OPTIONS = ("document_separator", "bad_characters", "token_type", "as_is", "verify")  # of a source
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,19 @@ class Trial:
     health: str = "healthy"
 
 
+def _as_released(source: str | dict[str, Any]) -> str | dict[str, Any]:
+    """Without the unset options that came later, so that an older release's study is recognized."""
+    if isinstance(source, str):
+        return source
+    return {key: value for key, value in source.items() if value is not None or key not in _LATER_OPTIONS}
+
+
 def _identity(config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> dict[str, Any]:
     incidental = keys_with(Trait.INCIDENTAL)
     values = {key: value for key, value in flatten(asdict(reopened(config))).items() if key not in incidental}
     values[RECOMPUTE] = values[RECOMPUTE] or False  # as folders of format 1 have it when it is unset
+    for key in ("data.train", "data.val"):
+        values[key] = list(map(_as_released, values[key])) if isinstance(values[key], tuple) else values[key]
     splits = {"training text": corpus.trains, "validation text": corpus.vals}
     text = {key: " ".join(split.digest for split in some) for key, some in splits.items()}
     return files.finite({**values, **text, **settings})
@@ -112,7 +122,7 @@ class Study:
                 config,
                 run=replace(config.run, name=None),
                 launch=_launch_of(config.launch, self._ranks, self._threads),
-                parallel=replace(config.parallel, shard_size=None, tune=tune),
+                parallel=replace(config.parallel, shard_size=None, context=None, tune=tune),
                 train=replace(config.train, stop_after=None),
                 eval=replace(config.eval, sample_tokens=0, tasks=()),
                 checkpoint=replace(config.checkpoint, keep=1, keep_every=None),
@@ -209,13 +219,10 @@ def open_study(
     if config.launch.dry_run:
         raise UserError(f"{kind} has no dry run, since later trials depend on earlier ones; try it with train")
     if corpus is None:
-        corpus = prepare(require_from_scratch(config, kind).data)
+        corpus = prepare(require_from_scratch(config, kind).data, seq_len=config.model.seq_len)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
-    launch = placed(
-        replace(
-            config, launch=_launch_of(config.launch, ranks, None), parallel=replace(config.parallel, shard_size=None)
-        )
-    ).launch
+    parallel = replace(config.parallel, shard_size=None, context=None)
+    launch = placed(replace(config, launch=_launch_of(config.launch, ranks, None), parallel=parallel)).launch
     device = "slurm" if launch.engine == "slurm" else launch.device
     identity = {"kind": kind, **_identity(config, corpus, settings)}
     # Without the keys that came later and change nothing, so that an older release's folder is found.

@@ -24,7 +24,7 @@ from ..stored import _model_checkpoints, find_run
 from ..terminal.output import say
 
 _USUAL_COUNT = 3
-_FREE = ("seq_len", "z_loss", "init_from")
+_FREE = ("seq_len", "z_loss", "init_from", "max_len", "source")
 
 
 class _Part(NamedTuple):

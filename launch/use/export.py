@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 from safetensors.torch import save_file
 
@@ -14,9 +15,13 @@ from ...model.llama import Rows, layout, their_config
 from ...trainer.build import DTYPES
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.checkpoint.pretrained import WEIGHT_FILES, whole_sizes
+from ...trainer.data._chats import ChatTokenizer
 from ...trainer.errors import UserError
+from ...trainer.tokenizer import FILES, Tokenizer
 from ...trainer.tracking.folder import RunFolder
+from ..config.inherit import _learned_template, _source_of
 from ..stored import find_run, whole_checkpoint
+from ._card import card
 from .loading import step_of
 
 FILE_BYTES = 4 * 2**30  # of weights, which is also about the most that is in memory
@@ -62,16 +67,63 @@ def export(name: str, destination: str, step: int | None = None, dtype: str = "f
     return _exported(folder, whole_checkpoint(folder, step, "--step"), out, dtype)
 
 
-def _exported(folder: RunFolder, source: Path, out: Path, dtype: str = "fp32") -> dict[str, Any]:
-    shape, tokenizer = folder.config().model, folder.tokenizer()
-    config = their_config(shape, tokenizer.vocab_size)
-    config |= {"bos_token_id": tokenizer.end, "eos_token_id": tokenizer.end}
+def _stop_tokens(source: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
+    """Those of the open model that it came from, and the end of a document."""
+    named = source.get("generation", {}).get("eos_token_id", source.get("ids", {}).get("eos_token_id"))
+    own = named if isinstance(named, list) else [named]
+    return list(dict.fromkeys(token for token in (*own, tokenizer.end) if isinstance(token, int)))
+
+
+def _write_tokenizer(folder: RunFolder, source: dict[str, Any], template: str | None, out: Path) -> None:
+    """It reads text as the model has seen it. One that came with an open model keeps all that it did."""
+    config, tokenizer = folder.config(), folder.tokenizer().standard()
+    tokenizer.save(out, as_trained=not source)
+    settings = json.loads((out / FILES[1]).read_text()) | source.get("tokenizer", {})
+    # Without the names, transformers 4 adds token_type_ids, which `generate` refuses.
+    settings |= {"model_input_names": ["input_ids", "attention_mask"], "model_max_length": config.model._context}
+    if template:  # whose control tokens transformers reads from the rendered text
+        settings |= {"chat_template": template, "split_special_tokens": False}
+    if start := config.data.start_token or (tokenizer._own_start() if source else None):
+        settings |= {"bos_token": start, "add_bos_token": True}
+    if start and not (source and start == tokenizer._added_start()):
+        inner = tokenizers.Tokenizer.from_file(str(out / FILES[0]))
+        special = [{"id": "start", "ids": [tokenizer._control(start)], "tokens": [start]}]
+        inner.post_processor = tokenizers.processors.TemplateProcessing("start $A", "start $A start $B", special)
+        inner.save(str(out / FILES[0]))
+    (out / FILES[1]).write_text(json.dumps(settings, indent=2))
+
+
+def _token_ids(folder: RunFolder, source: dict[str, Any], template: str | None) -> tuple[dict[str, Any], ...]:
+    """For config.json, and all of generation_config.json."""
+    tokenizer, start = folder.tokenizer(), folder.config().data.start_token
+    stops = _stop_tokens(source, tokenizer)
+    if template and (turn_end := ChatTokenizer(tokenizer, template, start).turn_end) not in stops:
+        stops.append(turn_end)
+    ids = source.get("ids") or {"bos_token_id": tokenizer.end, "eos_token_id": tokenizer.end, "pad_token_id": None}
+    generation = source.get("generation") or ids | {"pad_token_id": ids["pad_token_id"] or tokenizer.end}
+    started = {"bos_token_id": tokenizer.standard()._control(start)} if start else {}
+    return ids | started, generation | started | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+
+
+def _exported(folder: RunFolder, checkpoint: Path, out: Path, dtype: str = "fp32") -> dict[str, Any]:
+    shape, template = folder.config().model, _learned_template(folder)
+    source = json.loads(_source_of(shape) or "{}")
+    vocab = shape.vocab_size if source else folder.tokenizer().vocab_size
+    ids, generation = _token_ids(folder, source, template)
+    config = their_config(shape, vocab) | ids
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(DTYPES[dtype]).removeprefix("torch."))
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        # A pretrained model has seen its start token and its chat template; ours have not.
-        tokenizer.standard().save(draft := Path(scratch) / "model", as_trained=shape.init_from is None)
+        _write_tokenizer(folder, source, template, draft := Path(scratch) / "model")
         (draft / "config.json").write_text(json.dumps(config, indent=2))
-        count = _write_weights(source, layout(shape, tokenizer.vocab_size), whole_sizes(shape), DTYPES[dtype], draft)
+        (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        count = _write_weights(checkpoint, layout(shape, vocab), whole_sizes(shape), DTYPES[dtype], draft)
+        about: dict[str, Any] = {
+            "dir": str(out),
+            "step": step_of(checkpoint),
+            "architecture": config["architectures"][0],
+        }
+        text = card(folder, Checkpoint(checkpoint), source.get("name"), about["architecture"], count)
+        (draft / "README.md").write_text(text, encoding="utf-8")
         draft.rename(out)
-    return {"dir": str(out), "step": step_of(source), "architecture": config["architectures"][0], "parameters": count}
+    return about | {"parameters": count}

@@ -1,41 +1,72 @@
-"""`widthwise eval --tasks`: lm-evaluation-harness, on a temporary export."""
+"""`widthwise eval --tasks`: lm-evaluation-harness, on an open model or a temporary export."""
 
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 
+from ...trainer.config import Trait
 from ...trainer.errors import UserError
 from ...trainer.parallel import hardware
 from ...trainer.tracking.folder import RunFolder
-from ..stored import find_run, whole_checkpoint
+from ..config.compose import override_values
 from ..terminal.table import table
 from .export import _exported
-from .loading import step_of
+from .loading import _Chosen, _chosen
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def run_tasks(
-    name: str, tasks: list[str], include_path: str | None, limit: int | None, shots: int | None, step: int | None
-) -> dict[str, Any]:
+def _require_harness(include_path: str | None) -> None:
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError(
             "--tasks needs lm-evaluation-harness, which is the eval extra: pip install lm-eval transformers"
         )
     if include_path and not Path(include_path).is_dir():
         raise UserError(f"--include-path: there is no folder {include_path}")
-    path = whole_checkpoint(folder := find_run(name), step, "--step")
-    return {"step": step_of(path), "tasks": _scores_of(folder, path, tasks, include_path, limit, shots)}
+
+
+def run_tasks(
+    name: str, tasks: list[str], include_path: str | None, limit: int | None, shots: int | None, step: int | None
+) -> dict[str, Any]:
+    _require_harness(include_path)
+    return _on_tasks(_chosen(name, step), tasks, include_path, limit, shots)
+
+
+def _on_tasks(
+    chosen: _Chosen,
+    tasks: list[str],
+    include_path: str | None,
+    limit: int | None,
+    shots: int | None,
+    overrides: tuple[str, ...] = (),
+) -> dict[str, Any]:
+    config = chosen.changed(changes := override_values(overrides), Trait.EVAL, "eval")
+    options: dict[str, Any] = {"device": config.launch.device, "dtype": "float32"}
+    options |= {"dtype": _DTYPES[config.precision]} if "precision" in changes else {}
+    options |= {"max_length": config.model.seq_len} if "model.seq_len" in changes else {}
+    return chosen.about | {"tasks": _scores_of(chosen.run, chosen.path, tasks, include_path, limit, shots, **options)}
 
 
 def _scores_of(
-    folder: RunFolder, path: Path, tasks: list[str], include_path: str | None, limit: int | None, shots: int | None
+    folder: RunFolder | None,
+    path: Path,
+    tasks: list[str],
+    include_path: str | None,
+    limit: int | None,
+    shots: int | None,
+    **options: Any,
 ) -> dict[str, dict[str, Any]]:
+    """Of a run's checkpoint or, with no run, of a model's folder. `options` are for the harness's model."""
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        _exported(folder, path, Path(scratch))
+        if folder:
+            _exported(folder, path, Path(scratch))
         import lm_eval
         from lm_eval.models.huggingface import HFLM
         from lm_eval.tasks import TaskManager
@@ -46,13 +77,22 @@ def _scores_of(
             manager = TaskManager(include_path=include_path)
         if unknown := [task for task in tasks if task not in manager.all_tasks]:
             raise UserError(f"there is no task {unknown[0]}; a task of your own needs --include-path or eval.task_path")
-        model = HFLM(scratch, device="cuda" if hardware.gpu_count() else "cpu", batch_size=8)
+        options = {"device": "cuda" if hardware.gpu_count() else "cpu", "batch_size": 8} | options
+        model = HFLM(scratch if folder else str(path), trust_remote_code=False, **options)
         try:
             found = lm_eval.simple_evaluate(
                 model, tasks=tasks, task_manager=manager, limit=limit, num_fewshot=shots, log_samples=False
             )
         except (ConnectionError, FileNotFoundError) as error:
             raise UserError(f"a task's data cannot be loaded: {error}") from None
+        except AssertionError as error:  # which is how the harness refuses, often with no words
+            check = f"{traceback.extract_tb(error.__traceback__)[-1].line} {error}"
+            if not re.search("max_length|max_ctx_len", check):
+                raise UserError(f"the harness cannot run a task, since this does not hold: {check}") from None
+            raise UserError(
+                f"a task has an answer that is longer than the model's context of {model.max_length:,} tokens. Leave "
+                "that task out, or give `eval` a longer model.seq_len, at which the model may do badly"
+            ) from None
     return {
         task: {key.removesuffix(",none"): value for key, value in row.items() if "," in key and value != "N/A"}
         for task, row in found["results"].items()

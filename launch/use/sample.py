@@ -1,15 +1,27 @@
 """`widthwise sample`: text from a prompt."""
 
+import json
 import math
 from typing import Any
 
 from ...trainer import evaluate
-from ...trainer.config import Trait, keys_with
+from ...trainer.config import Config, Trait
+from ...trainer.data import _templates
+from ...trainer.data._chats import ChatTokenizer
 from ...trainer.errors import UserError
+from ...trainer.tokenizer import _start_ids
 from ..config.compose import override_values
-from ..config.resolve import overridden
-from ..stored import find_run, whole_checkpoint
-from .loading import ONE_DEVICE, for_inference, load_model, step_of
+from ..config.inherit import _learned_template, _source_of
+from ..terminal.output import say
+from .export import _stop_tokens
+from .loading import _Chosen, _chosen, load_model
+
+
+def _chat(chosen: _Chosen, config: Config) -> ChatTokenizer:
+    template = config.data.chat_template or (chosen.run and _learned_template(chosen.run))
+    if not template and not (_source_of(config.model) and _templates.own(chosen.tokenizer)):
+        say("warning: this model was not trained on conversations, so it may not answer as an assistant")
+    return ChatTokenizer(chosen.tokenizer, template or None, config.data.start_token)
 
 
 def sample(
@@ -21,17 +33,32 @@ def sample(
     seed: int = 0,
     step: int | None = None,
     overrides: tuple[str, ...] = (),
+    chat: bool = False,
+    system: str | None = None,
 ) -> dict[str, Any]:
     if tokens < 1 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1) or not 0 <= seed < 2**63:
         raise UserError("--tokens and --top-k must be 1 or more, and --temperature and --seed 0 or more")
-    folder, changes = find_run(name), override_values(overrides)
-    config = overridden(folder.config(), ONE_DEVICE | changes, keys_with(Trait.SAMPLE), "in sample")
-    path, tokenizer = whole_checkpoint(folder, step, "--step"), folder.tokenizer()
-    model, world = load_model(path, for_inference(config, "precision" in changes))
-    given = tokenizer.encode(prompt).tolist()
-    options = (tokenizer.vocab_size, seed, world, temperature, top_k, tokenizer.end)
+    if (chat := chat or system is not None) and not prompt:
+        raise UserError("--chat needs the user's message as --prompt")
+    chosen = _chosen(name, step)
+    config, tokenizer = chosen.changed(override_values(overrides), Trait.SAMPLE, "sample"), chosen.tokenizer
+    stops = _stop_tokens(json.loads(_source_of(config.model) or "{}"), tokenizer)
+    if chat:
+        messages = [{"role": "system", "content": system}] if system is not None else []
+        given = (template := _chat(chosen, config)).prompt([*messages, {"role": "user", "content": prompt}])
+        stops.append(template.turn_end)
+    else:
+        given = [*_start_ids(tokenizer, config.data.start_token), *tokenizer.encode(prompt).tolist()]
+        if chosen.run and chosen.run.corpus()._has_chats:
+            say("This run was trained on conversations; --chat asks it in that form.")
+    if len(given) > config.model._context:
+        say(
+            f"warning: the prompt has {len(given):,} tokens, and the model sees only the last {config.model._context:,}"
+        )
+    model, world = load_model(chosen.path, config)
+    options = (tokenizer.vocab_size, seed, world, temperature, top_k, stops)
     more = evaluate.generate(model, given or [tokenizer.end], tokens, *options)
     # Decoded together, since some tokenizers drop the space before a text's first word.
     completion = tokenizer.decode(given + more)[len(tokenizer.decode(given)) :]
-    found = {"prompt": prompt, "completion": completion, "text": prompt + completion, "tokens": len(more)}
-    return {"dir": str(folder.path), "step": step_of(path), **found}
+    text = completion if chat else prompt + completion
+    return {**chosen.about, "prompt": prompt, "completion": completion, "text": text, "tokens": len(more)}

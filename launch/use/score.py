@@ -2,22 +2,33 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from ...model.decoder import Decoder
+from ...model.loss import IGNORE
 from ...trainer import evaluate
 from ...trainer.checkpoint import Checkpoint
-from ...trainer.config import Trait, keys_with
+from ...trainer.config import Config, Trait
+from ...trainer.data import _packing
 from ...trainer.data.batches import Sequences
-from ...trainer.data.prepare import inputs, tokenized
+from ...trainer.data.prepare import inputs, prepare, tokenized
+from ...trainer.data.shards import Shards
+from ...trainer.errors import UserError
 from ...trainer.parallel.layout import micro_batch
+from ...trainer.parallel.world import World
+from ...trainer.tracking.corpus import Split
+from ..config import _unused
 from ..config.compose import Request, compose, override_values
-from ..config.resolve import overridden
-from ..stored import corpus_of, find_run, whole_checkpoint
+from ..config.inherit import _learned_template
+from ..stored import corpus_of
+from ..terminal.output import printable, say
 from ..terminal.table import table
-from .loading import ONE_DEVICE, for_inference, load_model, step_of
+from . import _positions
+from .loading import _Chosen, _chosen, load_model
 
 _READING = (
     *("format", "encoding", "text_column", "separator", "quoted", "skip_lines", "config", "val_split"),
@@ -31,46 +42,77 @@ def _figures(nats: float, tokens: float, size: float) -> dict[str, float]:
     return {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf, "bits_per_byte": bits}
 
 
+def _own_splits(chosen: _Chosen, config: Config) -> list[Split]:
+    """What the run validated on, or would have with these settings."""
+    if not chosen.run:
+        raise UserError(f"{chosen.name} has no validation text of its own; name some with data.val=")
+    saved, theirs = chosen.config, chosen.run.corpus()
+    like_saved = replace(config.data, mask_documents=saved.data.mask_documents)
+    is_same = replace(like_saved, cache=saved.data.cache) == saved.data
+    if is_same and {split.packed for split in theirs.vals} <= {0, config.model.seq_len}:
+        corpus = corpus_of(chosen.run, saved, replace(saved, data=like_saved))
+    else:
+        corpus = replace(prepare(config.data, chosen.tokenizer, config.model.seq_len), phases=theirs.phases)
+    if config.data.val_fraction != saved.data.val_fraction and not saved.data.val:
+        say("warning: another data.val_fraction holds out other text, and the run may have trained on that")
+    return list(corpus._vals_at(Checkpoint(chosen.path).progress().tokens // saved.model.seq_len))
+
+
+def _by_position(model: Decoder, sequences: Sequences, ids: np.ndarray, world: World) -> np.ndarray:  # [2, T]
+    """The summed loss, and the count of scored tokens."""
+    batch = sequences.share(ids, len(ids), world)
+    with evaluate._inference(model):
+        losses = model(*next(batch.to(world.device)._micro_batches())).token_loss.double().cpu().numpy()
+    ends = [sequences._example(index)[2] for index in ids.tolist()]
+    positions = _positions.within_documents(np.stack([np.pad(one, (0, sequences.seq_len - len(one))) for one in ends]))
+    terms = (losses, batch.targets[0].numpy() != IGNORE)
+    return np.stack([np.bincount(positions.ravel(), term.ravel(), sequences.seq_len) for term in terms])
+
+
 def score(name: str, overrides: tuple[str, ...] = (), step: int | None = None) -> dict[str, Any]:
     """On the sequences that the run validated on or, given data.val, on all of that."""
-    folder, changes = find_run(name), override_values(overrides)
-    saved, tokenizer, other_text = folder.config(), folder.tokenizer(), "data.val" in changes
-    # How the run's own files were read says nothing about another.
-    defaults = {f"data.{key}": value for key, value in compose(Request())["data"].items() if key in _READING}
-    config = overridden(
-        saved, ONE_DEVICE | (defaults if other_text else {}) | changes, keys_with(Trait.EVAL), "in eval"
-    )
-    config, path = for_inference(config, "precision" in changes), whole_checkpoint(folder, step, "--step")
-    if other_text:
-        splits = tokenized(inputs(config.data, "val"), tokenizer)
-    else:
-        corpus = corpus_of(folder, saved, replace(config, data=replace(saved.data, cache=config.data.cache)))
-        splits = list(corpus._vals_at(Checkpoint(path).progress().tokens // saved.model.seq_len))
-    model, world = load_model(path, config)
-    model.document_end = tokenizer.end if config.data.mask_documents else None
-    rows = micro_batch(config)[1]
+    return _scored(_chosen(name, step), overrides)
+
+
+def _scored(chosen: _Chosen, overrides: tuple[str, ...]) -> dict[str, Any]:
+    changes, tokenizer = override_values(overrides), chosen.tokenizer
+    defaults = {}
+    if other_text := changes.get("data.val") is not None:  # how the run's own files were read says nothing about it
+        defaults = {f"data.{key}": value for key, value in compose(Request())["data"].items() if key in _READING}
+        defaults["data.chat_template"] = chosen.run and _learned_template(chosen.run)
+    config = chosen.changed(defaults | changes, Trait.EVAL, "eval")
+    _unused.warn_of_idle(config, changes.keys())
+    seq_len = config.model.seq_len
+    splits = tokenized(inputs(config.data, "val"), tokenizer, seq_len) if other_text else _own_splits(chosen, config)
+    model, world = load_model(chosen.path, config)
+    model.document_end = end = tokenizer.end if config.data.mask_documents else None
+    rows, by_position = micro_batch(config)[1], np.zeros((2, seq_len))
     sources: list[dict[str, Any]] = []
     for split in splits:
-        tail = other_text or not split.sequences(config.model.seq_len)
-        sequences = Sequences(split, config.model.seq_len, tail=tail, vocab_size=tokenizer.vocab_size)
+        for warning in _packing.warnings_of(split.name, Shards(Path(split.folder)).manifest) if split.packed else ():
+            say(printable(f"warning: {warning}"))
+        tail = other_text or not split.sequences(seq_len)
+        sequences = Sequences(split, seq_len, tail=tail, vocab_size=tokenizer.vocab_size, document_end=end)
         whole = other_text and "eval.tokens" not in changes
         ids = evaluate.spread_ids(sequences, 2**62 if whole else config.eval.tokens // len(splits))
-        nats, tokens, size = 0.0, 0, 0
+        own, size = np.zeros_like(by_position), 0
         for some in tqdm(np.split(ids, range(rows, len(ids), rows)), desc=f"Scoring {split.name}", delay=2):
-            nats += evaluate.summed_loss(model, sequences, some, len(some), world)
-            targets = np.concatenate([sequences.read(index)[1:] for index in some.tolist()])
-            tokens, size = tokens + len(targets), size + tokenizer.bytes_in(targets)
+            own += _by_position(model, sequences, some, world)
+            size += tokenizer.bytes_in(np.concatenate([sequences._scored(index) for index in some.tolist()]))
+        nats, tokens = float(own[0].sum()), int(own[1].sum())
+        by_position += own
         counts = {"tokens": tokens, "bytes": size}
         sources.append({"name": split.name, "share": split.share, **_figures(nats, tokens, size), **counts})
     loss = sum(one["share"] * one["loss"] for one in sources)
     bytes_a_token = sum(one["share"] * one["bytes"] / one["tokens"] for one in sources)
     totals = {key: sum(one[key] for one in sources) for key in ("tokens", "bytes")}
     return {
-        "dir": str(folder.path),
-        "step": step_of(path),
+        **chosen.about,
         **_figures(loss, 1, bytes_a_token),
         **totals,
         "sources": sources,
+        "context": chosen.config.model._context,
+        "by_position": _positions.in_ranges(*by_position),
     }
 
 
@@ -86,4 +128,5 @@ def describe_score(result: dict[str, Any]) -> str:
         ]
         for one in shown
     ]
-    return table([f"At step {result['step']:,}", "loss", "perplexity", "bits per byte", "tokens"], rows)
+    where = "Source" if result["step"] is None else f"At step {result['step']:,}"
+    return table([where, "loss", "perplexity", "bits per byte", "tokens"], rows)

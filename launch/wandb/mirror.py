@@ -113,6 +113,7 @@ class _Copy:
         elif "open_since" in saved:  # the client's file may lack its last rows
             for lines, began in zip((self._metrics, self._events), saved["open_since"], strict=True):
                 lines.offset = max(began, lines.offset - _BUFFERED_BYTES)
+        self._count += 1  # a client that is ended may send the empty row above, and our first must not share its step
         self._began, self._saved = [self._metrics.offset, self._events.offset], saved
         self._artifacts = _artifacts.Artifacts(folder, self.run, saved.get("artifacts", []), again)
         self._keep_place()

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from support import tiny, train_here, widthwise
+from support import refusal, tiny, train_here, widthwise
 from widthwise.launch.cli import main
 from widthwise.launch.config.compose import Request
 from widthwise.launch.config.resolve import requested
@@ -16,6 +16,7 @@ from widthwise.launch.use import export as exporting
 from widthwise.launch.use.export import export
 from widthwise.launch.use.sample import sample
 from widthwise.launch.use.score import score
+from widthwise.trainer import evaluate
 from widthwise.trainer.errors import UserError
 from widthwise.trainer.tokenizer import FILES
 
@@ -25,6 +26,7 @@ KINDS = {
     "llama": (),
     "qwen3": ("model.qk_norm=true", "model.tie_embeddings=true", "data.tokenizer=bpe", "data.vocab_size=300"),
 }
+SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 STORY = "the miller paints Zoë's 日本\t<|endoftext|> heron at noon.\n" * 3
 
 
@@ -87,6 +89,33 @@ def test_greedy_sampling_is_transformers_and_a_seed_repeats(trained):
     assert sample(run, seed=1)["text"] == sample(run, seed=1)["text"] != sample(run, seed=2)["text"]
 
 
+def test_a_sample_goes_on_past_the_context_and_each_token_costs_one_position(trained):
+    trainer, lengths = trained[0], []
+    with trainer.model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1])):
+        more = evaluate.generate(trainer.model, [1, 2, 3], 40, 257, 0, trainer.world)
+    assert len(more) == 40 and lengths == [3, *[1] * 29, 16, *[1] * 9]
+
+
+def test_eval_and_sample_take_an_export_as_they_take_its_run(tmp_path, text):
+    run = train_here(tmp_path / "a|b`", text, "model.kv_group=2").folder.path
+    widthwise("export", run, out := tmp_path / "out")
+    ours, theirs = (widthwise("eval", one, f"data.val={text}", "eval.tokens=640")[0] for one in (run, out))
+    assert theirs["loss"] == pytest.approx(ours["loss"], abs=1e-5) and theirs["tokens"] == ours["tokens"] == 640
+    assert sample(str(out), "the", 20, temperature=0)["text"] == sample(str(run), "the", 20, temperature=0)["text"]
+    assert "data.val=" in refusal("eval", out) and "--step is for a run" in refusal("sample", out, "--step", "1")
+    assert "is not a run" in refusal("eval", "mistyped")
+    card = (out / "README.md").read_text()
+    assert "| `toy` | text | 5,120 |" in card and f"| `val/loss` | {score(str(run))['loss']:.4f} |" in card
+    assert "# `a\\|b'`" in card and str(tmp_path) not in card
+    assert "token_type_ids" not in json.loads((out / "tokenizer_config.json").read_text())["model_input_names"]
+
+
+def test_eval_takes_another_held_out_share_and_says_what_that_means(tmp_path, text):
+    run = train_here(tmp_path / "run", text, "train.steps=1").folder.path
+    found, said = widthwise("eval", run, "data.val_fraction=0.5", "eval.tokens=1000000")
+    assert found["tokens"] == pytest.approx(len(text.read_bytes()) / 2, abs=33) and "may have trained on" in said
+
+
 def test_the_harness_runs_a_local_task(tmp_path, text):
     pytest.importorskip("lm_eval")
     folder = train_here(tmp_path / "run", text, "train.steps=60").folder
@@ -99,6 +128,10 @@ def test_the_harness_runs_a_local_task(tmp_path, text):
     (tasks / "toy.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
     found, _ = widthwise("eval", folder.path, "--tasks", "toy", "--include-path", tasks)
     assert found["tasks"]["toy"]["acc"] == 0.75 and found["bits_per_byte"] > 0
+    export(str(folder.path), str(tmp_path / "out"))
+    assert widthwise("eval", tmp_path / "out", "--tasks", "toy", "--include-path", tasks)[0]["tasks"] == found["tasks"]
+    said = refusal("eval", folder.path, "--tasks", "toy", "--include-path", tasks, "model.seq_len=4")
+    assert "longer than the model's context of 4" in said
 
 
 def test_a_run_goes_on_from_another_run_or_from_its_export(trained, tmp_path, text):
@@ -123,8 +156,10 @@ def test_a_run_goes_on_from_another_run_or_from_its_export(trained, tmp_path, te
         {"model_type": "gpt2"},
         {"attention_bias": True},
         {"hidden_act": "gelu"},
-        {"head_dim": 16},
-        {"rope_scaling": {"rope_type": "llama3", "factor": 8}},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 8}},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 8, "truncate": False}},
+        {"no_rope_layers": [1, 0, 0, 1], "model_type": "smollm3"},
+        {"layer_types": ["sliding_attention"], "model_type": "qwen2"},
         {"sliding_window": 8, "model_type": "mistral"},
     ],
     ids=lambda field: next(iter(field)),
@@ -132,18 +167,25 @@ def test_a_run_goes_on_from_another_run_or_from_its_export(trained, tmp_path, te
 def test_an_architecture_that_differs_is_refused_by_its_field(tmp_path, capsys, field):
     config = transformers.LlamaConfig(hidden_size=32, num_attention_heads=4).to_dict()
     (tmp_path / "config.json").write_text(json.dumps(config | field))
-    assert main(["train", f"model.init_from={tmp_path}"]) == 2
+    assert main(["train", f"model.init_from={tmp_path}", "model.seq_len=16"]) == 2
     assert f"its {next(iter(field))} is" in capsys.readouterr().err
 
 
 def test_smollm2_has_transformers_loss_and_then_learns(tmp_path, hub):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    path = hub(name, "config.json", "model.safetensors", *FILES)
+    path = hub(name, "config.json", "generation_config.json", "model.safetensors", *FILES)
     real_text = json.decoder.__file__
     options = (f"model.init_from={name}", f"data.train={real_text}", f"data.val={real_text}", "model.seq_len=64")
     options += ("train.steps=3", "train.batch_size=2", "precision=fp32", "launch.nproc=1", "eval.tokens=64")
     options += ("health.max_rewinds=0", "eval.sample_tokens=0", "wandb.mode=disabled", f"run.root={tmp_path}")
-    summary, _ = widthwise("train", *options)
+    summary, said = widthwise("train", *options)
+    assert "trains at a context of 64, and the model has 8,192" in said
+    export(summary["dir"], str(out := tmp_path / "out"), dtype="bf16")
+    theirs, ours = ({name: json.loads((one / name).read_text()) for name in SETTINGS} for one in (path, out))
+    assert ours["generation_config.json"] == theirs["generation_config.json"]
+    for key in ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "vocab_size", "rope_theta"):
+        assert ours["config.json"][key] == theirs["config.json"][key]
+    assert ours["tokenizer_config.json"]["chat_template"] == theirs["tokenizer_config.json"]["chat_template"]
     with open(real_text) as file:
         ids = transformers.AutoTokenizer.from_pretrained(path)(file.read()).input_ids[:65]
     expected = their_nats(transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), ids, 64) / 64

@@ -22,7 +22,7 @@ def test_a_run_goes_through_a_ramp_saves_validation_a_rewind_and_sampling(tmp_pa
     # The ramp's second stage has its own shape. Nothing else compiles: not the rewind, nor the short last batch.
     assert [step["step"] for step in steps if step["graphs"]] == [1, 16] and steps[-1]["batch"] < 32
     assert {(2, 6, 1024, 64), (4, 6, 1024, 64)} < set(map(tuple, found["cudnn_shapes"]))
-    assert len(found["cudnn_shapes"]) == 4  # and two lengths for the sample's 300 tokens
+    assert len(found["cudnn_shapes"]) == 3  # and the sample's prompt
     # After a load, the optimizer looks over its moments on the device, and that needs no read of its own.
     assert {step["syncs"] for step in steps if step["verdict"] == "ok" and not step["graphs"]} == {1}
 

@@ -29,7 +29,10 @@ CASES = {
         "flash",
     ),
     # Only tuning's own use of recomputation lets this fit.
-    "long-context": (8, "model=7b model.seq_len=32768 train.batch_size=16", "cudnn"),
+    "long-context": (8, "model=7b model.seq_len=32768 train.batch_size=16 parallel.context=1", "cudnn"),
+    "128k": (8, "model=7b model.seq_len=131072 train.batch_size=1", "cudnn"),
+    "128k-masks": (8, "model=7b model.seq_len=131072 train.batch_size=1 data.mask_documents=true", "flex"),
+    "32b": (64, "model=32b model.seq_len=65536 train.batch_size=8", "cudnn"),
     "one-gpu": (1, "model=124m train.batch_size=128", "cudnn"),
 }
 
@@ -63,7 +66,12 @@ def expected_collectives(shape, planned):
         gathered += block * (shape.depth - 1) * how["reshard_after_forward"]
         reduced += shape.parameters * (number == planned["accumulation_steps"] or how["reduce_each_micro_batch"])
     between_replicas = shape.parameters / shards * (shards < ranks)
-    return {"all_gather": 2 * gathered, "reduce_scatter": 4 * reduced, "all_reduce": 4 * between_replicas}
+    expected = {"all_gather": 2 * gathered, "reduce_scatter": 4 * reduced, "all_reduce": 4 * between_replicas}
+    if planned["context"] > 1:  # q, k, v and the output, in each of a block's passes
+        tokens = planned["accumulation_steps"] * planned["micro_batch_size"] * shape.seq_len / planned["context"]
+        heads = 2 * shape.heads + 2 * shape.kv_heads
+        expected["all_to_all"] = 2 * tokens * heads * shape.head_dim * (2 * shape.depth + how["recomputed_blocks"])
+    return expected
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,4 +1,4 @@
-"""Run on real ranks by test_ranks.py: `rank_checks.py RANKS DEVICE TEXT FOLDER`.
+"""Run on real ranks by test_ranks.py: `rank_checks.py RANKS DEVICE TEXT FOLDER RUNS [DOCUMENTS CHATS]`.
 
 Each check compares the sharded result with one process's, which every rank computes for itself.
 """
@@ -6,6 +6,7 @@ Each check compares the sharded result with one process's, which every rank comp
 import json
 import math
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 from support import TROUBLED, Troubled, config_of, model_of, new_run, stored, train_here
+from widthwise.launch.config.compose import Request
 from widthwise.launch.use.export import export
 from widthwise.model.loss import IGNORE
 from widthwise.trainer import build, evaluate, optim
@@ -23,6 +25,7 @@ from widthwise.trainer.batch.gradient_norms import Gauge
 from widthwise.trainer.checkpoint import pretrained
 from widthwise.trainer.data.batches import Batch, Sequences
 from widthwise.trainer.data.prepare import prepare
+from widthwise.trainer.health.diagnostics import worst_sequences
 from widthwise.trainer.loop import Trainer
 from widthwise.trainer.optim.shards import local
 from widthwise.trainer.parallel import _owners, fsdp
@@ -155,6 +158,36 @@ def muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout):
     assert all(map(torch.equal, before, map(local, sharded.parameters.values())))
 
 
+def split_sequences_give_one_ranks_gradients_noise_and_samples(degree, source, *layout):
+    options = ("model.seq_len=256", "model.width=64", "model.kv_group=2", "train.batch_size=5", "eval.tokens=700")
+    options += ("train.micro_batch_size=2", "eval.sample_tokens=8", "noise.preconditioned=true", "noise.every=1")
+    options += tuple(word for word in layout if word.startswith(("model.", "data.")))
+    name = f"split-{ranks}-{degree}-{zlib.crc32(repr(layout).encode())}"
+    split, alone = RunFolder(root / name), new_run(root / f"{name}-{world.rank}", source, *options)
+    if world.is_main:
+        new_run(split.path, source, *Request(layout).beneath(*HERE, *options, f"parallel.context={degree}").overrides)
+    world.gather_bytes(b"")
+    found = []
+    for folder, place in ((split, world), (alone, World())):
+        trainer = Trainer(folder.config(), folder, place)
+        trainer.restore()
+        losses = trainer.backward()
+        gradients = [whole(weight.grad).clone() for weight in trainer.model.parameters()]
+        worst = worst_sequences(
+            losses.rows, trainer.loader.ids(0, 5), trainer.loader.sequences, trainer.tokenizer, trainer.world
+        )
+        numbers = [trainer.validate(), *(one[key] for one in worst for key in ("loss", "sequence"))]
+        sample = trainer.sample() if device == "cpu" else None
+        trainer.update(losses)
+        measured = measure(trainer.optimizer, trainer.backward(), extra=trainer.batching.gauge.sums())
+        noise = [term for one in trainer.batching.gauge.samples(measured.extra, measured.grad_norm) for term in one]
+        found.append((gradients, numbers, sample, noise))
+    torch.testing.assert_close(found[0][0], found[1][0], atol=1e-5, rtol=0)
+    assert found[0][1] == pytest.approx(found[1][1], abs=1e-5) and found[0][2] == found[1][2]
+    if degree == ranks:  # then the two divide a batch into the same parts
+        assert found[0][3] == pytest.approx(found[1][3], rel=1e-2)
+
+
 def validation_is_the_single_rank_answer():
     config = config_of(*HERE, f"data.train={text}")
     sequences = Sequences(prepare(config.data).val, 32)
@@ -185,7 +218,8 @@ def train(name, stop_after, *options):
     world.gather_bytes(b"")
     config = folder.config()
     config = replace(config, launch=config_of(*HERE).launch, train=replace(config.train, stop_after=stop_after))
-    seen = {}
+    degree = config_of(*HERE, *(word for word in options if word.startswith("parallel.context"))).parallel.context
+    config, seen = replace(config, parallel=replace(config.parallel, context=degree)), {}
 
     class Watched(Trainer):
         def update(self, loss):
@@ -250,6 +284,17 @@ for layout in LAYOUTS:
     the_noise_gauge_sees_each_part_of_the_batch(*layout)
     muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout)
 validation_is_the_single_rank_answer()
+splitting = split_sequences_give_one_ranks_gradients_noise_and_samples
+if ranks in (2, 4) and len(sys.argv) > 6:
+    documents, chats = sys.argv[6:8]
+    splitting(ranks, text, "model.qk_norm=true", "parallel.activation_checkpointing=true")
+    splitting(ranks, chats, "model.qkv_bias=true", "parallel.activation_checkpointing=selective")
+    splitting(1, chats)
+    if ranks == 4:
+        splitting(2, f"[{documents},{chats}]", "data.mask_documents=true", "model.attention_ratio=2", *HYBRID)
+        splitting(2, documents, "data.mask_documents=true", *EACH_PASS)
+    else:
+        splitting(2, documents, "data.mask_documents=true", "compile=true", "parallel.activation_checkpointing=true")
 if ranks == 4 and device == "cpu":
     a_sub_group_gives_up_at_the_launch_timeout()
 for name, stop_after, options in json.loads(sys.argv[5]):

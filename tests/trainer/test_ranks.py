@@ -25,13 +25,19 @@ MUON = ["optim=muon", "train.steps=12", "model.kv_group=2", "model.depth=1", "tr
 PLAN[4] += [("muon-moved", 4, MUON), ("muon-hybrid", None, [*MUON, *HYBRID[-2:]])]
 PLAN[2] += [("muon-moved", 8, MUON), ("muon", None, MUON), *(("muon-broken", step, MUON) for step in (5, None))]
 PLAN[3] += [("muon-moved", None, MUON)]
+SPLIT = ["train.steps=12", "train.batch_size=6", "model.depth=1", "optim=muon"]
+PLAN[4] += [("split-moved", step, [*SPLIT, f"parallel.context={degree}"]) for step, degree in ((3, 4), (6, 2))]
+PLAN[2] += [("split-moved", 9, [*SPLIT, "parallel.context=2"])]
+PLAN[3] += [("split-moved", None, SPLIT)]
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory, text):
+def root(tmp_path_factory, text, chats):
     root = tmp_path_factory.mktemp("ranks")
+    (documents := root / "documents.jsonl").write_text("\n".join(map(json.dumps, text.read_text().split("again."))))
     for ranks, runs in PLAN.items():
-        on_ranks(ranks, Path(__file__).with_name("rank_checks.py"), ranks, "cpu", text, root, json.dumps(runs))
+        arguments = (ranks, "cpu", text, root, json.dumps(runs), documents, chats)
+        on_ranks(ranks, Path(__file__).with_name("rank_checks.py"), *arguments)
     return root
 
 
@@ -88,6 +94,16 @@ def test_muon_trains_on_any_ranks_as_on_one_and_resumes_bit_for_bit(root, tmp_pa
     assert identical(stored(RunFolder(root / "muon-broken")), stored(RunFolder(root / "muon")))
     shape = one.config().model
     assert [note["state"] for note in notes(root, "muon")] == [shape.parameters - shape.block_matmul_parameters / 2] * 2
+
+
+def test_a_checkpoint_resumes_at_other_degrees_of_context_parallelism(root, tmp_path, text):
+    moved, one = RunFolder(root / "split-moved"), train_here(tmp_path / "run", text, *SPLIT).folder
+    assert column(moved, "train/loss") == pytest.approx(column(one, "train/loss"), abs=1e-4)
+    torch.testing.assert_close(stored(moved), stored(one), atol=1e-3, rtol=0)
+    lengths = {
+        int(step): len(seen["rows"][0]) for note in notes(root, "split-moved") for step, seen in note["steps"].items()
+    }
+    assert [lengths[step] for step in (3, 6, 9, 12)] == [8, 16, 16, 32]
 
 
 def test_a_nan_on_one_rank_is_explained(root):

@@ -34,9 +34,10 @@ class Batching:
         settings, (passes, rows, _) = self._config.noise, batch.tokens.shape
         occasion = (step - 1) % settings.every == 0
         alone = passes * self._ranks == 1
-        self._every = settings.every if alone else 1
+        is_costly = alone or self._config._context_ranks > 1
+        self._every = settings.every if is_costly else 1
         self.gauge.forget()
-        if not settings.enabled or (alone and not (occasion and rows > 1)):
+        if not settings.enabled or (is_costly and not occasion) or (alone and rows == 1):
             return batch, nullcontext()
         batch = batch.halved() if alone else batch
         scored = (batch.targets != IGNORE).sum(dim=(1, 2))

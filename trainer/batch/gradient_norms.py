@@ -2,6 +2,7 @@
 
 Tensor hooks see a gradient before it is accumulated or reduced, and run outside compiled graphs. Under FSDP2
 the tensors that get gradients are the gathered weights, which stand in their modules only during a pass.
+Ranks that split a sequence sum their gradients first, since its parts are not independent samples.
 """
 
 from collections.abc import Iterator, Sequence
@@ -56,7 +57,7 @@ class Gauge:
     def watching(self, scored: Tensor, preconditioned: bool = False) -> Iterator[None]:
         """Around a step's passes, which score `scored` [passes] tokens on this rank."""
         self.forget()
-        self._scored = scored.double()
+        self._scored = self._world._over_context(scored.double())
         hooked: dict[str, Tensor] = {}
         self._correction = 1 - self._optimizer.param_groups[0]["betas"][1] ** self._optimizer.steps  # Adam's, of bias
         preconditioned = preconditioned and self._correction > 0
@@ -77,13 +78,15 @@ class Gauge:
 
     def _measure_gains(self) -> None:
         if self._gains:
-            self._norms.append(_norm(torch.cat(self._gains)))
+            self._norms.append(_norm(self._world._over_context(torch.cat(self._gains))))
             self._gains = []
 
     def _see(self, name: str, preconditioned: bool, gradient: Tensor) -> None:
         if gradient.dim() == 1:
             self._gains.append(gradient.detach())
-        else:
+        if gradient.dim() > 1 or preconditioned:
+            gradient = self._world._over_context(gradient)
+        if gradient.dim() > 1:
             self._norms.append(_norm(gradient))
         if preconditioned:
             second = self._optimizer.state[name]["exp_avg_sq"]
@@ -97,14 +100,16 @@ class Gauge:
         if not self._norms:
             return None
         terms = [self._scored.sum(), self._scored.square().sum(), torch.stack(self._norms).double().square().sum()]
+        copies = self._world._context  # ranks that have the same terms, but for their own rows of the whole
         if self._adam_norms:
             whole = [self._scored.new_zeros(())]
             for name, weight in self._optimizer.parameters.items():
                 if weight.grad is not None and fsdp.is_first_copy(weight, self._world):
                     second = local(self._optimizer.state[name]["exp_avg_sq"])
                     whole.append(_norm(local(weight.grad) * (second + self._floors[name]).rsqrt_()).double())
-            terms += [torch.stack(norms).double().square().sum() for norms in (self._adam_norms, whole)]
-        return torch.stack(terms)
+            of_parts, of_whole = (torch.stack(norms).double().square().sum() for norms in (self._adam_norms, whole))
+            terms += [of_parts, copies * of_whole]
+        return torch.stack(terms) / copies
 
     def samples(
         self, sums: Sequence[float], grad_norm: float, loss_scale: float = 1.0

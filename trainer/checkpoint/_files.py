@@ -70,6 +70,12 @@ class Checkpoint:
         draft.rename(self.path)
         files.sync(self.path.parent)
 
+    def _restate(self, state: dict[str, Any]) -> None:
+        """Of a private copy. Both files are replaced, so one that it was linked from stays as it is."""
+        files.write_json(self.path / _STATE, VERSION, state)
+        listed = self._listed() | {_STATE: fingerprint(self.path / _STATE)}
+        files.write_json(self.path / _MANIFEST, VERSION, {"files": listed})
+
     def corruption(self, world: "World | None" = None) -> str | None:
         """What is wrong with it, if anything. The ranks of `world` share the hashing and agree on the answer."""
         found, (rank, ranks) = "", (world.rank, world.size) if world else (0, 1)

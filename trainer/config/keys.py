@@ -90,6 +90,8 @@ class DataConfig:
     as_is: Annotated[bool, Trait.EVAL] = True
     verify: Annotated[bool, Trait.EVAL] = False
     hold_out: Literal["auto", "spread", "end"] = "end"
+    start_token: Annotated[str | None, Trait.TEXT | Trait.EVAL | Trait.SAMPLE] = None
+    chat_template: Annotated[str | None, Trait.TEXT | Trait.EVAL | Trait.SAMPLE] = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class TrainConfig:
     branch_from: Annotated[str | None, Trait.TEXT | Trait.FIXED] = None
     branch_v_scale: Annotated[Positive, Trait.FIXED] = 1.0
     until_loss: float | None = None
-    earlier_batches: Annotated[tuple[tuple[Count, Count], ...] | None, Trait.FIXED] = None
+    earlier_batches: Annotated[tuple[tuple[Count, Whole], ...] | None, Trait.FIXED] = None
+    epochs: Positive | None = None
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,7 @@ class ParallelConfig:
     reduce_each_micro_batch: Annotated[bool | None, Trait.INCIDENTAL] = None
     tune: Annotated[bool, Trait.INCIDENTAL | Trait.RETUNE] = False
     chosen: Annotated[tuple[str, ...], Trait.INCIDENTAL] = ()  # the keys that tuning set, and may set again
+    context: Annotated[Count | None, Trait.INCIDENTAL | Trait.RETUNE] = 1
 
 
 @dataclass(frozen=True)
@@ -340,7 +344,11 @@ class Config:
     @property
     def data_ranks(self) -> int:
         """The ranks that read different sequences, as `World.data_size` counts them."""
-        return self.launch.ranks
+        return max(1, self.launch.ranks // self._context_ranks)
+
+    @property
+    def _context_ranks(self) -> int:
+        return self.parallel.context or 1
 
     @property
     def batch_tokens(self) -> int:

@@ -12,16 +12,15 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import files
-from ..tokenizer import Tokenizer
 from . import _cache, _streams
 from ._integrity import DAMAGE, fault_in, suspect_position
-from .encoding import _COUNTS, _Pass, _progress_bar, _require_tokens, encode
+from .encoding import _COUNTS, _AnyTokenizer, _Pass, _progress_bar, _require_tokens, encode
 from .inputs import Input, _own_turn_first
 from .shards import _BLOCK, _SUSPECT, MANIFEST, VERSION, Shards, _Digest
 
 
 class Building:
-    def __init__(self, source: Input, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: Input, tokenizer: _AnyTokenizer) -> None:
         self._source, self._tokenizer = source, tokenizer
         self._parts = source._parts if len(source._parts) > 1 and not source.source.max_tokens else []
         self.folder = self._folder_for(source.content)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..tokenizer import END
+from . import _packing
 from ._selection import some_of
 from .inputs import Input
 from .readers._rows import IDS
@@ -47,7 +48,7 @@ def padding(name: str, shards: Shards) -> str | None:
 
 
 def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:
-    warnings = []
+    warnings = _packing.warnings_of(name, manifest) if "chats" in manifest else []
     if unknown := manifest.get("unknown_tokens"):
         warnings.append(f"the tokenizer turns {unknown:,} pieces of {name} into its unknown token, losing their text.")
     if lost := manifest.get("lost_characters"):

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..tracking.corpus import Corpus, _Reading
+from ..tracking.corpus import Corpus, _Earlier, _Reading
 from .order import Mix, sequence_ids
 
 _STRETCH = 64
@@ -55,6 +55,13 @@ def _reshuffled(positions: np.ndarray, at: int, count: int, seed: int) -> np.nda
     return moved
 
 
+def ids_at(positions: np.ndarray, count: int, reading: _Reading | _Earlier) -> np.ndarray:
+    """The sequences at those places in the order of a source that has `count`."""
+    for at, seed in reversed(reading.reshuffles):
+        positions = _reshuffled(positions, at, count, seed)
+    return sequence_ids(positions, count, reading.seed)
+
+
 class Order:
     """`first_sample` and `skipped` place the phases, which are planned in samples trained on, among all samples."""
 
@@ -97,10 +104,7 @@ class Order:
         ids, read = np.empty(size, np.int64), self.read_before(cursor)
         for source in np.unique(sources).tolist():
             own, count, reading = sources == source, self.counts[source], self.readings[source]
-            positions = read[source] + np.arange(own.sum())
-            for at, seed in reversed(reading.reshuffles):
-                positions = _reshuffled(positions, at, count, seed)
-            ids[own] = sum(self.counts[:source]) + sequence_ids(positions, count, reading.seed)
+            ids[own] = sum(self.counts[:source]) + ids_at(read[source] + np.arange(own.sum()), count, reading)
         return ids
 
 

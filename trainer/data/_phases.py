@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..config import Config
 from ..errors import UserError
-from ..tracking.corpus import Corpus, _Phase, _Reading
+from ..tracking.corpus import Corpus, _Earlier, _Phase, _Reading
 from ._mixture import Order
 from .order import Mix
 
@@ -88,3 +88,24 @@ def held_constant(corpus: Corpus, order: Order, trained: int, cursor: int) -> Co
     """For a run that counts from 0 again, and keeps the mixture that was in force after `trained` samples."""
     phase = _Phase(0, corpus._shares_at(trained), 0)
     return replace(corpus, phases=(phase,), readings=tuple(_readings(corpus, corpus, order, cursor, None)))
+
+
+def cut_anew(corpus: Corpus, old_length: int) -> Corpus:
+    """For another context length. What each source has left of the old sequences is cut into new ones."""
+
+    def anew(one: _Reading) -> _Reading:
+        earlier = (*one.earlier, _Earlier(old_length, one.read, one.seed, one.reshuffles))
+        return _Reading(one.source, 0, one.seed, earlier=earlier) if one.read else one
+
+    return replace(corpus, readings=tuple(map(anew, corpus.readings)))
+
+
+def with_enough(corpus: Corpus, config: Config) -> tuple[Corpus, list[str]]:
+    """A source with too little left starts over whole, or that little would be repeated. Also returns their names."""
+    readings, used_up = list(corpus.readings), []
+    wanted = Order(corpus, config.model.seq_len, config.seed).read_before(config.train.steps * config.train.batch_size)
+    for index, split in enumerate(corpus.trains):
+        if split.earlier and split.sequences(config.model.seq_len) < max(1, wanted[index]):
+            readings[index] = _Reading(split.identity, 0, readings[index].seed)
+            used_up += [split.name] if wanted[index] > corpus.readings[index].read else []
+    return replace(corpus, readings=tuple(readings)), used_up

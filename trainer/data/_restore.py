@@ -10,15 +10,16 @@ from ..tokenizer import Tokenizer
 from ..tracking.corpus import Corpus, Split
 from . import _cache, sources
 from ._integrity import fault_in
-from .prepare import _opened, _places, _places_of, _standard_library, _stored, inputs
+from .prepare import _opened, _packing_of, _places, _places_of, _standard_library, _stored, inputs
 from .shards import Shards
 
 _log = logging.getLogger(__name__)
 
 
-def _made_again(data: DataConfig, key: str, index: int, tokenizer: Tokenizer) -> Path:
+def _made_again(data: DataConfig, key: str, index: int, tokenizer: Tokenizer, seq_len: int) -> Path:
+    packing = _packing_of(data, key, seq_len)
     if not (listed := sources.listed(data, key)):
-        return _stored([_standard_library(data, key)], tokenizer)[0]
+        return _stored([_standard_library(data, key)], tokenizer, packing)[0]
     if key == "train":
         taken = _places_of(data, "val")
     else:
@@ -26,7 +27,7 @@ def _made_again(data: DataConfig, key: str, index: int, tokenizer: Tokenizer) ->
             taken = _places(inputs(data, "train"))
         except UserError:
             taken = set()
-    return _stored([_opened(data, key, listed[index], taken)], tokenizer)[0]
+    return _stored([_opened(data, key, listed[index], taken)], tokenizer, packing)[0]
 
 
 def _holds(folder: Path, split: Split) -> bool:
@@ -40,7 +41,7 @@ def _folder_of(split: Split, data: DataConfig, key: str, index: int, tokenizer: 
     fault = fault or f"{folder} holds other tokens"
     _log.warning(f"Preparing {split.name or 'the data'} again, since {fault}")
     try:
-        folder = _made_again(data, key, index, tokenizer)
+        folder = _made_again(data, key, index, tokenizer, split.packed)
     except UserError as error:
         fix = f"Point data.cache= at a copy of the shards, or data.{key}= at the original"
         raise UserError(f"{fault}, and its source cannot be read: {error}. {fix}") from None

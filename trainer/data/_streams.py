@@ -5,21 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..tokenizer import Tokenizer
 from . import _cache
 from ._integrity import DAMAGE
-from .encoding import _PROGRESS, _STREAM, VERSION
+from .encoding import _PROGRESS, _STREAM, VERSION, _AnyTokenizer
 from .inputs import Input
 from .shards import Shards, ShardWriter
 
 
-def _index(source: Input, tokenizer: Tokenizer) -> Path:
+def _index(source: Input, tokenizer: _AnyTokenizer) -> Path:
     """It has an empty file for each budget's folder."""
     content = source._files + source._options(None)
     return source.cache / "streams" / _cache.key(source.source, tokenizer.fingerprint, content)
 
 
-def note(source: Input, tokenizer: Tokenizer, folder: Path) -> None:
+def note(source: Input, tokenizer: _AnyTokenizer, folder: Path) -> None:
     (index := _index(source, tokenizer)).mkdir(parents=True, exist_ok=True)
     (index / folder.name).touch()
 
@@ -31,7 +30,7 @@ def _state_in(path: Path) -> dict[str, Any]:
         return {"tokens": 0}
 
 
-def begin_with_cached(source: Input, tokenizer: Tokenizer, folder: Path, budget: int) -> None:
+def begin_with_cached(source: Input, tokenizer: _AnyTokenizer, folder: Path, budget: int) -> None:
     """Leaves the folder as a pass of its own would have, had it been interrupted there."""
     others = [source.cache / entry.name for entry in _index(source, tokenizer).glob("*") if entry.name != folder.name]
     states = {other: _state_in(other / _STREAM) for other in others}

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +16,11 @@ from torch import Tensor
 from ...model.loss import IGNORE
 from ..parallel.world import World
 from ..tracking.corpus import Split
+from ._chats import FIRST, ID, SCORED
 from ._held_out import Reordered
 from ._mixture import Order
 from ._storage import AT_ONCE
+from ._unread import Unread
 from .order import Mix, sequence_ids
 from .shards import Shards
 
@@ -34,21 +36,66 @@ class Batch(NamedTuple):
 
     def halved(self) -> "Batch":
         """One micro-batch as two."""
-        spare = (0, 0, 0, self.tokens.shape[1] % 2)
-        parts = (F.pad(self.tokens[0], spare), F.pad(self.targets[0], spare, value=IGNORE))
-        return Batch(*(part.unflatten(0, (2, -1)) for part in parts))
+        return Batch(_halved(self.tokens), _halved(self.targets, IGNORE))
+
+    def _micro_batches(self) -> Iterator[tuple[Tensor, ...]]:
+        """The decoder's arguments for each."""
+        return zip(self.tokens, self.targets, strict=True)
+
+
+def _halved(part: Tensor, padding: int = 0) -> Tensor:
+    return F.pad(part[0], (0, 0, 0, part.shape[1] % 2), value=padding).unflatten(0, (2, -1))
+
+
+class _BatchWithEnds(Batch):
+    """For where the tokens alone do not show the documents. It still unpacks as tokens and targets."""
+
+    ends: Tensor  # true at each document's last token; of whole sequences, even if a rank holds only a part of each
+
+    @classmethod
+    def of(cls, batch: Batch, ends: Tensor) -> "_BatchWithEnds":
+        (both := cls(*batch)).ends = ends
+        return both
+
+    def to(self, device: torch.device) -> Batch:
+        return self.of(super().to(device), self.ends.to(device, non_blocking=True))
+
+    def halved(self) -> Batch:
+        return self.of(super().halved(), _halved(self.ends))
+
+    def _micro_batches(self) -> Iterator[tuple[Tensor, ...]]:
+        return zip(self.tokens, self.targets, self.ends, strict=True)
+
+
+def _tokens_of(split: Split, shards: Shards) -> Reordered | Unread:
+    found: Reordered | Unread = Reordered(shards, split.moved)
+    tokens = split.stop - split.start
+    for earlier in split.earlier:
+        found, tokens = Unread(found, tokens, earlier), earlier.left_of(tokens)
+    return found
 
 
 class Sequences:
-    """A split, and any `more` after it, cut into sequences. With `tail`, a split's last one may be short."""
+    """A split, and any `more` after it, cut into sequences. With `tail`, a split's last one may be short.
+
+    `document_end` is the decoder's.
+    """
 
     def __init__(
-        self, split: Split, seq_len: int, more: Sequence[Split] = (), tail: bool = False, vocab_size: int | None = None
+        self,
+        split: Split,
+        seq_len: int,
+        more: Sequence[Split] = (),
+        tail: bool = False,
+        vocab_size: int | None = None,
+        document_end: int | None = None,
     ) -> None:
-        self.splits, self.seq_len = (split, *more), seq_len
-        self._shards = [Reordered(Shards(Path(one.folder), vocab_size), one.moved) for one in self.splits]
-        is_remote = any(one.shards._is_remote for one in self._shards)
-        self._map = ThreadPoolExecutor(AT_ONCE, "read").map if is_remote else map
+        self.splits, self.seq_len, self._document_end = (split, *more), seq_len, document_end
+        if other := {one.packed for one in self.splits} - {0, seq_len}:
+            raise ValueError(f"the conversations are packed for sequences of {min(other)}, not of {seq_len}")
+        shards = [Shards(Path(one.folder), vocab_size) for one in self.splits]
+        self._shards = list(map(_tokens_of, self.splits, shards))
+        self._map = ThreadPoolExecutor(AT_ONCE, "read").map if any(one._is_remote for one in shards) else map
         self.counts = [math.ceil((one.tokens - 1) / seq_len) if tail else one.sequences(seq_len) for one in self.splits]
         *self._firsts, self.count = itertools.accumulate(self.counts, initial=0)
 
@@ -56,9 +103,23 @@ class Sequences:
         which = bisect.bisect_right(self._firsts, index) - 1
         return which, self.splits[which].start + (index - self._firsts[which]) * self.seq_len
 
-    def read(self, index: int) -> np.ndarray:  # [T + 1]
+    def _stored(self, index: int) -> np.ndarray:
         which, start = self._place(index)
         return self._shards[which].read(start, min(start + self.seq_len + 1, self.splits[which].stop))
+
+    def read(self, index: int) -> np.ndarray:  # [T + 1]
+        return self._stored(index) & ID
+
+    def _example(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # [T] each
+        """Its tokens, their targets, and where its documents end."""
+        ids = self._stored(index)
+        if not self._split_of(index).packed:
+            return ids[:-1], ids[1:], ids[:-1] == (-1 if self._document_end is None else self._document_end)
+        return ids[:-1] & ID, np.where(ids[1:] & SCORED, ids[1:] & ID, IGNORE), ids[1:] & FIRST > 0
+
+    def _scored(self, index: int) -> np.ndarray:
+        targets = self._example(index)[1]
+        return targets[targets != IGNORE]
 
     def _split_of(self, index: int) -> Split:
         return self.splits[self._place(index)[0]]
@@ -72,11 +133,20 @@ class Sequences:
         """Every `world.data_size`-th of `ids`. All ranks get the same shape, as FSDP2 and compile need."""
         passes = math.ceil(len(ids) / (world.data_size * rows))
         tokens = np.zeros((passes * rows, self.seq_len), dtype=np.int64)
-        targets = np.full_like(tokens, IGNORE)
-        for row, sequence in enumerate(self._map(self.read, ids[world.data_rank :: world.data_size].tolist())):
-            tokens[row, : len(sequence) - 1], targets[row, : len(sequence) - 1] = sequence[:-1], sequence[1:]
-        parts = [torch.from_numpy(part).view(passes, rows, -1) for part in (tokens, targets)]
-        return Batch(*(part.pin_memory() if world.device.type == "cuda" else part for part in parts))
+        targets, ends = np.full_like(tokens, IGNORE), np.zeros_like(tokens, bool)
+        for row, example in enumerate(self._map(self._example, ids[world.data_rank :: world.data_size].tolist())):
+            for whole, part in zip((tokens, targets, ends), example, strict=True):
+                whole[row, : len(part)] = part
+
+        def tensor(part: np.ndarray) -> Tensor:
+            made = torch.from_numpy(np.ascontiguousarray(part)).view(passes, rows, -1)
+            return made.pin_memory() if world.device.type == "cuda" else made
+
+        own = world._own_positions(self.seq_len)
+        batch = Batch(tensor(tokens[:, own]), tensor(targets[:, own]))
+        if any(split.packed for split in self.splits) or (world._context > 1 and self._document_end is not None):
+            return _BatchWithEnds.of(batch, tensor(ends))
+        return batch
 
 
 class Loader:

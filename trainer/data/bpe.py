@@ -9,6 +9,8 @@ import tokenizers
 from ..config import Source
 from ..errors import UserError
 from ..tokenizer import END, ByteTokenizer, LibraryTokenizer, byte_level
+from ._chats import HoldsChatsError
+from .cutting import Piece
 from .encoding import _Aside, _pieces
 from .inputs import Input
 from .readers._rows import Reading
@@ -21,13 +23,22 @@ def _needs_its_own(source: Source) -> UserError:
     return UserError(f"{source.path} is tokenized already; name the tokenizer that made it with data.tokenizer=")
 
 
+def _text_of(source: Input, part: int) -> Iterator[Piece | _Aside]:
+    try:
+        yield from _pieces(source, part, ByteTokenizer(), Reading(source.source))
+    except HoldsChatsError:
+        for (chat,) in source.documents(part):
+            for message in chat.messages:
+                yield Piece(f"{message['role']}:\n{message['content']}".encode(errors="replace").decode(), 0, True)
+
+
 def _sample(sources: Sequence[Input]) -> Iterator[str]:
     """The start of each file: an equal part of its source's equal part, and what shorter files left over."""
     for source in sources:
         left = _SAMPLE // len(sources)
         for part in range(len(source.names)):
             floor = left - left // (len(source.names) - part)
-            for piece in _pieces(source, part, ByteTokenizer(), Reading(source.source)):
+            for piece in _text_of(source, part):
                 if isinstance(piece, _Aside) and piece.ids is not None:
                     raise _needs_its_own(source.source)
                 yield piece.text

@@ -16,9 +16,11 @@ from tqdm import tqdm
 
 from .. import files
 from ..errors import UserError
-from ..tokenizer import END, Tokenizer
+from ..tokenizer import END, Tokenizer, _start_ids
+from ._chats import ChatTokenizer, HoldsChatsError
 from .cutting import Piece, cut
 from .inputs import Input
+from .readers._conversations import Conversation
 from .readers._rows import Reading
 from .shards import ShardWriter
 
@@ -38,6 +40,7 @@ class _Aside(NamedTuple):
     text: str = ""
 
 
+_AnyTokenizer = Tokenizer | ChatTokenizer
 Batch = list[tuple[int, Piece | _Aside]]  # each with the number of its file
 
 
@@ -66,13 +69,24 @@ def _mended(texts: Iterable[str], counts: list[int]) -> Iterator[str]:
         yield text
 
 
-def _pieces(source: Input, file: int, tokenizer: Tokenizer, reading: Reading) -> Iterator[Piece | _Aside]:
+def _pieces(source: Input, file: int, tokenizer: _AnyTokenizer, reading: Reading) -> Iterator[Piece | _Aside]:
     mark = None
     for document in source.documents(file, reading):
         if reading.mark is not mark:
             yield _Aside(mark=(mark := reading.mark))
-        if isinstance(document, tuple) and isinstance(document[0], np.ndarray):
-            yield _Aside(ids=document[0])
+        cell = document[0] if isinstance(document, tuple) else None
+        if isinstance(tokenizer, ChatTokenizer):
+            if isinstance(cell, Conversation):
+                yield _Aside(ids=tokenizer.marked(cell, reading.lenient))
+            elif source.sizes[file] or cell is not None:
+                raise UserError(
+                    f"{source.source.path} holds conversations, but {source.names[file]} holds plain text; "
+                    "list them as two sources, as in 'data.train=[A,B]'"
+                )
+        elif isinstance(cell, Conversation):
+            raise HoldsChatsError
+        elif isinstance(cell, np.ndarray):
+            yield _Aside(ids=cell)
         elif reading.lenient:
             counts: list[int] = []
             yield from cut(_mended(document, counts), tokenizer)
@@ -99,7 +113,7 @@ def _in_batches(pieces: Iterator[tuple[int, Piece | _Aside]]) -> Iterator[Batch]
     yield batch
 
 
-def _encoded(batches: Iterator[Batch], tokenizer: Tokenizer) -> Iterator[tuple[Batch, list[np.ndarray]]]:
+def _encoded(batches: Iterator[Batch], tokenizer: _AnyTokenizer) -> Iterator[tuple[Batch, list[np.ndarray]]]:
     """Two batches are in hand, so that no core waits for the last piece of one."""
     ahead: deque[tuple[Batch, Future[list[np.ndarray]]]] = deque()
     failure = None
@@ -128,10 +142,12 @@ def _progress_bar(source: Input) -> tqdm:
 class _Pass:
     """Over the files of one part of a source, or over all of them."""
 
-    def __init__(self, source: Input, tokenizer: Tokenizer, folder: Path, part: range | None = None) -> None:
+    def __init__(self, source: Input, tokenizer: _AnyTokenizer, folder: Path, part: range | None = None) -> None:
         self._source, self._tokenizer, self._folder = source, tokenizer, folder
         self._files = part or range(len(source.names))
         self._end, self._budget = np.array([tokenizer.end], dtype=np.uint32), source.source.max_tokens
+        start = [] if isinstance(tokenizer, ChatTokenizer) else _start_ids(tokenizer, source.start_token)
+        self._start = np.array(start, dtype=np.uint32)
         try:
             self.done = _Progress(**files.read_json(folder / _PROGRESS, VERSION))
             self.writer = ShardWriter(folder, tokenizer.vocab_size, keep=self.done.tokens)
@@ -157,8 +173,10 @@ class _Pass:
             done.part, done.pieces = part, 0
             done.sources.append({"name": self._source.names[self._files[part]], "start": self.writer.tokens})
         if isinstance(piece, Piece):
-            self._add(ids[piece.context :], piece.ends)
-            self._count(piece.text, ids[piece.context :])
+            ids = ids[piece.context :]
+            begins = len(self._start) and len(ids) and not done.in_document
+            self._add(np.concatenate([self._start, ids]) if begins else ids, piece.ends)
+            self._count(piece.text, ids)
         elif piece.ids is not None:
             self._add(piece.ids, False)
             done.documents, done.in_document, done.has_text = done.documents + (not self.full), False, True
@@ -191,7 +209,7 @@ class _Pass:
         done.has_text = done.has_text or bool(text.strip())
         if tokenizer.unknown is not None:
             done.unknown_tokens += int((ids == tokenizer.unknown).sum())
-        done.lost_characters += tokenizer._lost_in(text)
+        done.lost_characters += 0 if isinstance(tokenizer, ChatTokenizer) else tokenizer._lost_in(text)
         if not self._reading.columns:
             done.separators += text.count(END)
 
@@ -255,7 +273,7 @@ def _require_tokens(source: Input, found: dict[str, Any]) -> None:
         raise UserError(f"the tokenizer drops all the text of {source.source.path}; use another data.tokenizer")
 
 
-def encode(source: Input, tokenizer: Tokenizer, folder: Path) -> None:
+def encode(source: Input, tokenizer: _AnyTokenizer, folder: Path) -> None:
     """The caller holds the folder's lock."""
     work = _Pass(source, tokenizer, folder)
     with _progress_bar(source) as bar:

@@ -57,6 +57,8 @@ class Input:
     source: Source
     paths: list[File]  # none, for a hub data set
     cache: Path
+    start_token: str | None = None
+    chat_template: str | None = None
 
     @cached_property
     def _stamps(self) -> list[tuple[int, ...]]:
@@ -100,7 +102,7 @@ class Input:
         options = [source.format, source.separator, source.quoted is False, source.skip_lines, max_tokens]
         options += [] if self.paths else [source.path, source.config, source.split]
         later = [source.document_separator, source.bad_characters == "replace"]
-        return b"".join(repr(some).encode() for some in (options, later) if any(some))
+        return b"".join(repr(some).encode() for some in (options, later, [self.start_token]) if any(some))
 
     @cached_property
     def _files(self) -> bytes:

@@ -20,6 +20,7 @@ from .readers._rows import beyond_vocabulary
 
 VERSION = 1
 _IN_PLACE_VERSION = 2  # of a manifest that lists other trainers' files, where they lie
+_CHATS_VERSION = 3  # of one of packed conversations, whose ids carry marks
 MANIFEST = "manifest.json"
 _CHECKSUMS, _SUSPECT = "checksums", "suspect.json"
 _BLOCK = 1024  # tokens under one CRC-32: about a sequence, so that checking one reads little else
@@ -113,7 +114,8 @@ class ShardWriter:
             for index, start in enumerate(range(0, self.tokens, self._shard_tokens))
         ]
         content = {"dtype": self.dtype, "tokens": self.tokens, **self._digest.finish()}
-        files.write_json(self.folder / MANIFEST, VERSION, {**content, "shards": shards, **about})
+        version = _CHATS_VERSION if "chats" in about else VERSION
+        files.write_json(self.folder / MANIFEST, version, {**content, "shards": shards, **about})
 
 
 class Shards:
@@ -124,7 +126,7 @@ class Shards:
 
     def __init__(self, folder: Path, vocab_size: int | None = None, manifest: dict[str, Any] | None = None) -> None:
         self.folder = folder
-        self.manifest = manifest or files.read_json(folder / MANIFEST, _IN_PLACE_VERSION)
+        self.manifest = manifest or files.read_json(folder / MANIFEST, _CHATS_VERSION)
         self._shards, self._in_place = self.manifest["shards"], bool(self.manifest.get("in_place"))
         self._vocab_size = self.manifest.get("vocab_size", vocab_size)
         self._paths = [shard["file"] if self._in_place else str(folder / shard["file"]) for shard in self._shards]

@@ -47,7 +47,11 @@ def worst_sequences(
     """The batch's highest losses, from each rank's summed loss a row."""
     losses = row_losses.new_zeros(len(ids))
     own = losses[world.data_rank :: world.data_size]
-    own.copy_(row_losses[: len(own)] / sequences.seq_len)
+    counts = [
+        len(sequences._scored(index)) if sequences._split_of(index).packed else sequences.seq_len
+        for index in ids[world.data_rank :: world.data_size].tolist()
+    ]
+    own.copy_(row_losses[: len(own)] / row_losses.new_tensor(counts))
     worst = world.sum(losses).nan_to_num(math.inf, math.inf).topk(min(_SHOWN, len(ids)))
     return [
         {
@@ -64,7 +68,9 @@ def _unigram_loss(loader: Loader, cursor: int) -> float:
     """The entropy of the tokens' frequencies, in the sequences from that cursor on."""
     sequences = loader.sequences
     count = min(_COUNTED_SEQUENCES, sequences.count, math.ceil(_COUNTED_TOKENS / sequences.seq_len))
-    counts = np.bincount(np.concatenate([sequences.read(int(index)) for index in loader.ids(cursor, count)]))
+    ids = loader.ids(cursor, count).tolist()
+    read = [sequences._scored(one) if sequences._split_of(one).packed else sequences.read(one) for one in ids]
+    counts = np.bincount(np.concatenate(read))
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ..config import Config
 from ..config.batch_sizes import _stage_sizes, last_step, planned
-from .layout import reshards, rows_at, shard_size
+from .layout import _rank_positions, _tunable_degrees, reshards, rows_at, shard_size
 
 
 class Strategy(NamedTuple):
@@ -44,13 +44,15 @@ def memory_savers(config: Config) -> list[tuple[str, int | str]]:
         (how.recompute is not True, "activation_checkpointing", True),
         (0 < how.recomputed_blocks < config.model.depth, "checkpointed_blocks", config.model.depth),
     ]
+    higher = [degree for degree in _tunable_degrees(config) if degree > config._context_ranks]
+    savers += [(True, "context", degree) for degree in higher[:1]]
     return [(f"parallel.{key}", value) for applies, key, value in savers if applies]
 
 
 def recomputed_flops(config: Config) -> int:
     """A token's, in matrix products that backward repeats."""
     shape, how = config.model, strategy(config)
-    forward = 2 * shape.block_matmul_parameters + 4 * shape.width * shape.seq_len
+    forward = 2 * shape.block_matmul_parameters + 4 * shape._query_width * shape.seq_len
     return how.recomputed_blocks * forward if how.recompute is True else 0
 
 
@@ -99,3 +101,12 @@ def traffic(config: Config, passes: int) -> Traffic:
         gathered += passes * (shape.depth - 1) * shape.block_matmul_parameters
     reduced = shape.parameters * (passes if how.reduce_each_micro_batch else 1)
     return Traffic(gathered * (4 if config.precision == "fp32" else 2), 4 * reduced, between_replicas)
+
+
+def exchanged(config: Config, stage: Stage) -> int:
+    """Bytes in one rank's all-to-alls around attention, in one step: forward, backward, and any recomputation."""
+    if config._context_ranks == 1:
+        return 0
+    shape, size = config.model, 4 if config.precision == "fp32" else 2
+    times = 2 * shape.depth + strategy(config).recomputed_blocks
+    return stage.passes * stage.rows * _rank_positions(config) * times * size * (shape.qkv_width + shape._query_width)

@@ -1,4 +1,4 @@
-"""Chooses the micro-batch, resharding, when to reduce and recomputation together. Imports no torch.
+"""Chooses the micro-batch, resharding, when to reduce, recomputation and the context's split. Imports no torch.
 
 The estimate of time only ranks the choices. Its rates are round assumptions, which no GPU has checked.
 """
@@ -13,9 +13,9 @@ from typing import Any
 
 from ..config import Config
 from . import memory
-from ._strategy import recomputed_flops, stages, strategy, traffic
+from ._strategy import exchanged, recomputed_flops, stages, strategy, traffic
 from .hardware import Card
-from .layout import shard_size
+from .layout import _rank_positions, _tunable_degrees, shard_size
 
 MICRO_BATCH, RECOMPUTE, BLOCKS = (
     "train.micro_batch_size",
@@ -27,8 +27,9 @@ AFTER_FORWARD, AFTER_BACKWARD, EACH_PASS = (
     "parallel.reshard_after_backward",
     "parallel.reduce_each_micro_batch",
 )
+CONTEXT = "parallel.context"
 _SWITCHES = (AFTER_FORWARD, AFTER_BACKWARD, EACH_PASS)  # true saves memory, and false saves traffic
-UNSET: dict[str, Any] = dict.fromkeys((MICRO_BATCH, *_SWITCHES, RECOMPUTE, BLOCKS)) | {AFTER_FORWARD: "auto"}
+UNSET: dict[str, Any] = dict.fromkeys((MICRO_BATCH, *_SWITCHES, RECOMPUTE, BLOCKS, CONTEXT)) | {AFTER_FORWARD: "auto"}
 
 _MOST_TOKENS = 2**16  # in a pass; more gain nothing
 _MEMORY_ERROR = 1.05  # of the formula, which a choice leaves room for if it can
@@ -40,7 +41,7 @@ _BYTES_A_PASS = 10  # of each weight, to measure its gradient and add it up
 _HOST_SECONDS = 1e-3  # to launch one block's kernels
 _NETWORK = 25e9  # bytes a second, for each GPU
 _EXPOSED = 0.2  # of the shorter of computing and traffic, which the longer does not hide
-# Recomputation must gain this share of a step to be worth choosing, and so must filling the whole card.
+# Recomputing, splitting sequences and filling the whole card must each gain this share of a step to be chosen.
 _MARGIN = 0.01
 
 
@@ -82,12 +83,15 @@ def step_seconds(config: Config, card: Card) -> float:
     # Each norm, rotation and activation that is repeated reads and writes its values.
     repeated_bytes = how.recomputed_blocks * 4 * (2 * shape.width + shape.qkv_width + 2 * shape.mlp_width)
     a_token = (shape.flops_per_token + recomputed_flops(config)) / _SHARE_OF_PEAK + _FLOPS_A_BYTE * repeated_bytes
-    times = []
+    times, in_one_node = [], (launch.nproc or 1) % config._context_ranks == 0
     for stage in stages(config):
-        a_pass = (stage.rows * shape.seq_len * a_token + _FLOPS_A_BYTE * _BYTES_A_PASS * shape.parameters) / rate
+        a_pass = (
+            stage.rows * _rank_positions(config) * a_token + _FLOPS_A_BYTE * _BYTES_A_PASS * shape.parameters
+        ) / rate
         sent = traffic(config, stage.passes)
         unpacking = _FLOPS_A_BYTE * 2 * sent.all_gather / rate  # FSDP2 copies what it gathers
         computing = stage.passes * max(a_pass, _HOST_SECONDS * shape.depth) + unpacking
+        computing += exchanged(config, stage) / (card.link if in_one_node else min(card.link, _NETWORK))  # never hidden
         sending = (sent.all_gather + sent.reduce_scatter) / link + 2 * sent.all_reduce / _NETWORK
         seconds = max(computing, sending) + _EXPOSED * min(computing, sending)
         times.append(seconds * config.train.batch_size / stage.batch_size)
@@ -96,12 +100,14 @@ def step_seconds(config: Config, card: Card) -> float:
 
 def _cost(config: Config, card: Card) -> float:
     filled = memory.rank_memory(config).peak / (card.memory_gib * 2**30)
-    return step_seconds(config, card) * (1 + _MARGIN * (filled + bool(strategy(config).recompute)))
+    return step_seconds(config, card) * (
+        1 + _MARGIN * (filled + bool(strategy(config).recompute) + (config._context_ranks > 1))
+    )
 
 
 def _micro_batches(config: Config) -> list[int]:
     """Those that divide a rank's share of some stage most evenly, one for each number of passes."""
-    most = max(1, _MOST_TOKENS // config.model.seq_len)
+    most = max(1, _MOST_TOKENS // _rank_positions(config))
     shares = {math.ceil(stage.batch_size / config.data_ranks) for stage in stages(config)}
     return sorted(
         {math.ceil(share / math.ceil(share / rows)) for share in shares for rows in range(1, min(most, share) + 1)}
@@ -121,6 +127,11 @@ def _recomputing(config: Config, room: float) -> Iterator[Config]:
 
 
 def _choices(config: Config, unset: list[str], room: float) -> Iterator[Config]:
+    if CONTEXT in unset:
+        others = [key for key in unset if key != CONTEXT]
+        for degree in _tunable_degrees(config):
+            yield from _choices(with_values(config, {CONTEXT: degree if degree > 1 else None}), others, room)
+        return
     options: dict[str, list[Any]] = {key: [False, True] for key in _SWITCHES if key in unset}
     if MICRO_BATCH in unset:
         options[MICRO_BATCH] = _micro_batches(config)
@@ -153,6 +164,8 @@ def tuned(config: Config, card: Card | None) -> Config:
     unset = [key for key in UNSET if _value(config, key) == UNSET[key] and key != BLOCKS]
     if config.parallel.checkpointed_blocks and RECOMPUTE in unset:
         unset.remove(RECOMPUTE)
+    if config.parallel.chosen and CONTEXT in unset:  # an earlier choice was not to split
+        unset.remove(CONTEXT)
     if card:
         choice = _fastest(config, unset, card)
     else:  # its memory is shared with other programs, and its micro-batch is sized for the cache

@@ -6,12 +6,31 @@ from dataclasses import replace
 from ..config import Config
 from ..config.batch_sizes import _stage_sizes
 
+_SHORTEST_PART = 4096
+
 
 def shard_size(config: Config) -> int:
     """The ranks that share one copy of the training state."""
     if config.parallel.sharding == "hybrid":
         return config.parallel.shard_size or config.launch.nproc or 1
     return config.launch.ranks if config.parallel.sharding == "full" else 1
+
+
+def _rank_positions(config: Config) -> int:
+    """Of each sequence."""
+    return config.model.seq_len // config._context_ranks
+
+
+def _context_degrees(config: Config) -> list[int]:
+    """The values of parallel.context that divide the key-value heads, the ranks and the length."""
+    length = config.model.seq_len // (16 if config.precision == "fp8" else 1)
+    most = math.gcd(config.model.kv_heads, config.launch.ranks, length)
+    return [degree for degree in range(1, most + 1) if most % degree == 0]
+
+
+def _tunable_degrees(config: Config) -> list[int]:
+    """Those that may be chosen unasked. A shorter part would leave a GPU's matrix products too small."""
+    return [n for n in _context_degrees(config) if n == 1 or config.model.seq_len // n >= _SHORTEST_PART]
 
 
 def reshards(config: Config) -> bool:
@@ -26,7 +45,7 @@ def micro_batch(config: Config, batch_size: int | None = None) -> tuple[int, int
     # By default about 16 GB of activations on a GPU, and 2 GB on a CPU.
     activations = 2**29 if config.launch.device == "cuda" else 2**25
     tokens = min(2**16, activations // (shape.width * shape.depth))
-    most = config.train.micro_batch_size or max(1, tokens // shape.seq_len)
+    most = config.train.micro_batch_size or max(1, tokens // _rank_positions(config))
     each = math.ceil((batch_size or config.train.batch_size) / config.data_ranks)
     passes = math.ceil(each / most)
     return passes, math.ceil(each / passes)

@@ -7,7 +7,7 @@ from ...model.shape import SHORT_CONTEXT, chunk_rows
 from ..config import Config, RampConfig
 from ._optimizer_cost import muon_cost, stored_bytes
 from ._strategy import Stage, memory_savers, stages, strategy
-from .layout import shard_size
+from .layout import _context_degrees, _rank_positions, shard_size
 
 LEDGER = {"master weights": 4, "first moment": 4, "second moment": 4, "gradients": 4}  # bytes a parameter
 # The CUDA context, NCCL's buffers and the allocator's fragmentation take the rest of a card.
@@ -37,13 +37,15 @@ def _block_activations(config: Config, size: int) -> int:
     shape, on_cpu = config.model, config.launch.device == "cpu"
     rotated = shape.qkv_width - shape.kv_heads * shape.head_dim
     # Two norms' inputs and outputs, q, k and v, attention's output, gate and up, and their product.
-    kept = size * (5 * shape.width + shape.qkv_width + 3 * shape.mlp_width)
+    kept = size * (4 * shape.width + shape._query_width + shape.qkv_width + 3 * shape.mlp_width)
     products = on_cpu and size == 2 and config.precision != "fp16" and shape.seq_len <= SHORT_CONTEXT
     if products:
         kept += size * shape.heads * shape.seq_len
     elif on_cpu and size == 2:
-        kept += 2 * shape.qkv_width + 4 * shape.width  # attention runs in fp32
-    if shape.qk_norm or not on_cpu or not (config.compile or products):
+        kept += 2 * shape.qkv_width + 4 * shape._query_width  # attention runs in fp32
+    if config._context_ranks > 1:  # attention keeps what it received, and the next projection what came back
+        kept += size * (shape._query_width + (shape.qkv_width if shape.qk_norm else 0))
+    elif shape.qk_norm or not on_cpu or not (config.compile or products):
         kept += size * rotated
     if not config.compile:
         kept += size * shape.mlp_width  # the SiLU, which compiled code recomputes
@@ -59,7 +61,8 @@ def _activations(config: Config, size: int) -> tuple[int, int, int]:
     shape, how, whole = config.model, strategy(config), _block_activations(config, size)
     lean = size * shape.width  # a recomputed block keeps its input
     if how.recompute == "selective":  # and here the results of attention and the projections
-        lean += size * ((2 if config.compile else 3) * shape.width + shape.qkv_width + 2 * shape.mlp_width)
+        lean += size * ((1 if config.compile else 2) * shape.width + 2 * shape.mlp_width)
+        lean += size * (shape._query_width + shape.qkv_width)
     kept = how.recomputed_blocks * lean + (shape.depth - how.recomputed_blocks) * whole
     return kept, kept + (whole - lean) * (how.recomputed_blocks == shape.depth), whole
 
@@ -83,7 +86,7 @@ def _scratch(config: Config, tokens: int, size: int) -> int:
 
 def _stage_memory(config: Config, stage: Stage) -> Memory:
     shape, how, several = config.model, strategy(config), stage.passes > 1
-    tokens, size = stage.rows * shape.seq_len, 4 if config.precision == "fp32" else 2
+    tokens, size = stage.rows * _rank_positions(config), 4 if config.precision == "fp32" else 2
     block, table = shape.block_matmul_parameters, shape.padded_vocab * shape.width
     head = 0 if shape.tie_embeddings else table
     held, whole = math.ceil(shape.parameters / shard_size(config)), 0
@@ -146,5 +149,7 @@ def out_of_memory_advice(config: Config) -> str:
     rows = max(stage.rows for stage in stages(config))
     changes = [f"train.micro_batch_size={rows // 2}"] if rows > 1 else []
     changes += [f"{key}={str(value).lower()}" for key, value in memory_savers(config)]
+    if rows == 1 and (higher := [n for n in _context_degrees(config) if n > config._context_ranks]):
+        changes.append(f"parallel.context={higher[0]}")
     changes.append("more ranks (launch.nproc)")
     return f"out of memory. Resume with {', or '.join(changes)}; `widthwise plan` says what fits."

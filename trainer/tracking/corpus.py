@@ -6,6 +6,26 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class _Earlier:
+    """How far a source was read in sequences of another length, and in which order."""
+
+    seq_len: int
+    read: int
+    seed: int
+    reshuffles: tuple[tuple[int, int], ...] = ()
+
+    def left_of(self, tokens: int) -> int:
+        return max(0, (tokens - 1) // self.seq_len - self.read) * self.seq_len + 1
+
+
+def _tuples(saved: dict[str, Any]) -> dict[str, Any]:
+    """A split or a reading, with what JSON made lists of."""
+    pairs = {key: tuple(map(tuple, saved[key])) for key in ("moved", "reshuffles") if key in saved}
+    earlier = {"earlier": tuple(_Earlier(**_tuples(one)) for one in saved["earlier"])} if "earlier" in saved else {}
+    return saved | pairs | earlier
+
+
+@dataclass(frozen=True)
 class Split:
     """The tokens [start, stop) of a folder of shards, once the stretches that are `moved` have gone to its end."""
 
@@ -16,10 +36,15 @@ class Split:
     name: str = ""
     share: float = 1.0  # of the mix, or of the validation loss
     moved: tuple[tuple[int, int], ...] = ()  # those that are held out
+    packed: int = 0  # the length of its sequences, if they hold conversations
+    earlier: tuple[_Earlier, ...] = ()  # what these read is left out; `Corpus.trains` takes them from its readings
 
     @property
     def tokens(self) -> int:
-        return self.stop - self.start
+        tokens = self.stop - self.start
+        for reading in self.earlier:
+            tokens = reading.left_of(tokens)
+        return tokens
 
     @property
     def identity(self) -> str:
@@ -47,6 +72,7 @@ class _Reading:
     read: int  # sequences, over all epochs
     seed: int
     reshuffles: tuple[tuple[int, int], ...] = ()  # (position, seed), from each branch with a seed of its own
+    earlier: tuple[_Earlier, ...] = ()  # before each change of the context's length
 
 
 @dataclass(frozen=True)
@@ -63,7 +89,14 @@ class Corpus:
 
     @property
     def trains(self) -> tuple[Split, ...]:
-        return self.train, *self.more_train
+        earlier = [*(reading.earlier for reading in self.readings), *[()] * (1 + len(self.more_train))]
+        return tuple(
+            replace(one, earlier=own) for one, own in zip((self.train, *self.more_train), earlier, strict=False)
+        )
+
+    @property
+    def _has_chats(self) -> bool:
+        return any(split.packed for split in self.trains)
 
     @property
     def vals(self) -> tuple[Split, ...]:
@@ -87,12 +120,10 @@ class Corpus:
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "Corpus":
         def split(one: dict[str, Any]) -> Split:
-            return replace(Split(**one), moved=tuple(map(tuple, one.get("moved", ()))))
+            return Split(**_tuples(one))
 
         more = (tuple(map(split, saved.get(key, ()))) for key in ("more_train", "more_val"))
         splits = cls(split(saved["train"]), split(saved["val"]), next(more), next(more), saved.get("tokenizer"))
         phases = [_Phase(**one | {"shares": tuple(one["shares"])}) for one in saved.get("phases", ())]
-        readings = [
-            _Reading(**one | {"reshuffles": tuple(map(tuple, one["reshuffles"]))}) for one in saved.get("readings", ())
-        ]
+        readings = [_Reading(**_tuples(one)) for one in saved.get("readings", ())]
         return replace(splits, phases=tuple(phases), readings=tuple(readings))

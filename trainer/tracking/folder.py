@@ -22,6 +22,7 @@ from .recovery import Recovery
 VERSION = 1  # of config.yaml, data.json, recovery.json and summary.json
 _PHASED_VERSION = 2  # of a data.json with phases, which a reader of version 1 would take for one plain mixture
 _SPREAD_VERSION = 3  # of one with text held out from all over a source
+_PACKED_VERSION = 4  # of one with conversations, or with text that was read at another length
 
 
 def read_config(path: Path) -> Config:
@@ -103,6 +104,8 @@ class RunFolder:
             Path(draft).rename(self._tokenizer)
         version = _PHASED_VERSION if corpus.phases else VERSION
         version = _SPREAD_VERSION if any(split.moved for split in corpus.trains) else version
+        if any(split.packed for split in (*corpus.trains, *corpus.vals)) or any(one.earlier for one in corpus.readings):
+            version = _PACKED_VERSION
         files.write_json(self.path / "data.json", version, asdict(replace(corpus, tokenizer=None)))
 
     @property
@@ -116,7 +119,7 @@ class RunFolder:
         return load_tokenizer(name if name == "bytes" else str(self._tokenizer))
 
     def corpus(self) -> Corpus:
-        saved = Corpus.restored(files.read_json(self.path / "data.json", _SPREAD_VERSION))
+        saved = Corpus.restored(files.read_json(self.path / "data.json", _PACKED_VERSION))
         return replace(saved, tokenizer=str(self._tokenizer) if self._tokenizer.exists() else None)
 
     def write_recovery(self, recovery: Recovery) -> None:

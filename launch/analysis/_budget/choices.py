@@ -50,9 +50,7 @@ def _batch_reason(brief: Brief, found: Design) -> str:
     if brief.fixes("train.steps"):
         return "It spreads the tokens over the steps that you set."
     if found.config.batch_tokens > 2 * suited:
-        return (
-            f"One sequence for each rank. Only {suited:,.0f} tokens suit so short a run, so fewer GPUs would do better."
-        )
+        return f"The least for these ranks. Only {suited:,.0f} tokens suit this run, so fewer GPUs would do better."
     return f"Step Law's published fit gives {suited:,.0f} tokens, and this divides evenly among the ranks."
 
 

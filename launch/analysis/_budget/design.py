@@ -9,6 +9,7 @@ from ....model.shape import Shape
 from ....trainer.config import Config
 from ....trainer.config.batch_sizes import _suited_batch
 from ....trainer.errors import UserError
+from ....trainer.parallel.layout import _tunable_degrees
 from ...config.resolve import to_config
 from .._law import Law
 from .brief import TOKENS_PER_PARAMETER, Brief
@@ -46,20 +47,39 @@ def _shapes(brief: Brief) -> Iterator[Shape]:
         depths = range(max(2, math.ceil(usual / _STRETCH)), max(2, math.floor(usual * _STRETCH)) + 1)
         depths = range(1, _MOST_DEPTH + 1) if brief.fixes("model.width") else depths
         for depth in [model.depth] if brief.fixes("model.depth") else depths:
-            yield replace(model, width=width, depth=depth)
+            if (shape := replace(model, width=width, depth=depth)).kv_heads % brief.recipe._context_ranks == 0:
+                yield shape
 
 
-def _batch_size(brief: Brief, tokens: float) -> int:
-    """Each rank's part is 1, 2, 3, 4, 6, 8, 12, ... sequences, which micro-batches divide evenly."""
-    recipe = brief.recipe
+def _sharing(recipe: Config, sequences: float) -> int:
+    """How many ranks should split each sequence, if a good batch has only that many and the choice is open."""
+    if recipe.parallel.context or not recipe.parallel.tune or recipe.launch.device != "cuda":
+        return 1
+    degrees = [degree for degree in _tunable_degrees(recipe) if (recipe.launch.nproc or 1) % degree == 0]
+    return next((degree for degree in degrees if recipe.launch.ranks <= degree * sequences), degrees[-1])
+
+
+def _splits_enough(brief: Brief, shape: Shape, tokens: float) -> bool:
+    """Whether its key-value heads allow a split that brings its batch within twice the best."""
+    sequences, ranks = _suited_batch(tokens) / shape.seq_len, brief.recipe.launch.ranks
+    any_split = replace(shape, width=shape.width_step * ranks)
+    return shape.kv_heads % _sharing(replace(brief.recipe, model=any_split), 2 * sequences) == 0
+
+
+def _batch_size(brief: Brief, shape: Shape, tokens: float) -> int:
+    """Each rank's part is 1, 2, 3, 4, 6, 8, 12, ... sequences, which micro-batches divide evenly.
+
+    If one each is too many, ranks share sequences, and tuning then splits them.
+    """
+    recipe = replace(brief.recipe, model=shape)
     if brief.fixes("train.batch_size"):
         return recipe.train.batch_size
-    sequences = tokens / recipe.train.steps if brief.fixes("train.steps") else _suited_batch(tokens)
-    sequences /= recipe.model.seq_len * recipe.data_ranks
+    sequences = (tokens / recipe.train.steps if brief.fixes("train.steps") else _suited_batch(tokens)) / shape.seq_len
+    parts = recipe.data_ranks // _sharing(recipe, sequences)
     if brief.fixes("train.steps"):
-        return recipe.data_ranks * max(1, int(sequences))
+        return parts * max(1, int(sequences / parts))
     sizes = (first * 2**power for first in (1, 3) for power in range(20))
-    return recipe.data_ranks * min(sizes, key=lambda size: abs(math.log(size / sequences)))
+    return parts * min(sizes, key=lambda size: abs(math.log(size * parts / sequences)))
 
 
 def _sized(brief: Brief, shape: Shape, tokens: float, batch: int, sharding: str) -> Config:
@@ -80,7 +100,7 @@ def _laid_out(brief: Brief, budget: Budget, shape: Shape, tokens: float, flops: 
     layouts = [brief.recipe.parallel.sharding]
     if budget.gpus and budget.launch.nodes > 1 and not brief.fixes("parallel.sharding"):
         layouts = ["hybrid", "full"]
-    batch = _batch_size(brief, tokens)
+    batch = _batch_size(brief, shape, tokens)
     for sharding in layouts:
         if cost := budget.cost(config := _sized(brief, shape, tokens, batch, sharding)):
             if cost > flops and not brief.fixes("train.tokens", "train.steps"):
@@ -96,6 +116,8 @@ def _ranked(
     recipe, shapes, tokens = brief.recipe, list(_shapes(brief)), brief.tokens
     if brief.fixes("train.steps") and brief.fixes("train.batch_size"):
         tokens = recipe.train.steps * recipe.batch_tokens
+    if not brief.fixes("train.batch_size"):
+        shapes = [one for one in shapes if _splits_enough(brief, one, tokens or flops / one.flops_per_token)] or shapes
     if size := budget.asked.parameters:
         shapes = [min(shapes, key=lambda shape: abs(math.log(shape.parameters / size)))]
     runs = [(shape, tokens or min(most_tokens, flops / shape.flops_per_token)) for shape in shapes]

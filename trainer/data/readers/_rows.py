@@ -1,4 +1,4 @@
-"""A table's rows to documents: text, or token ids."""
+"""A table's rows to documents: text, token ids, or conversations."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,11 @@ import numpy as np
 
 from ...config import Source
 from ...errors import UserError
+from ._conversations import Conversation, chat_columns, conversation
 from .columns import _BOOKKEEPING, USUAL_NAMES, _characters, cell_text, named, text_column
 
 IDS, MASK = "input_ids", "attention_mask"
-Cell = str | np.ndarray
+Cell = str | np.ndarray | Conversation
 
 
 @dataclass
@@ -59,12 +60,15 @@ class Choice:
     column: str
     of_ids: bool = False
     has_ends: bool = False  # its rows of ids are packed, or end in the end token already
+    chat: Sequence[str] = ()  # the columns of its conversations
 
     @classmethod
     def of(cls, sample: Sequence[Mapping[str, Any]], wanted: str | None, end: int | None, place: str) -> "Choice":
         """Text comes before ids, since it is right for any tokenizer."""
         names = list(dict.fromkeys(name for row in sample for name in row))
         has_text = any(named(names, name) for name in USUAL_NAMES)
+        if (wanted or not (has_text or IDS in names)) and (chat := chat_columns(sample, wanted, place)):
+            return cls(chat[0], chat=chat)
         column = text_column(sample, wanted or (IDS if IDS in names and not has_text else None), place)
         rows = [row for row in sample if _holds_ids(row.get(column))]
         plain = [row for row in rows if all(isinstance(token, int) for token in row[column])]
@@ -80,6 +84,8 @@ class Rows:
     def cell(self, row: Mapping[str, Any], number: int) -> Cell:
         """Ids come with their end token."""
         column = self._choice.column
+        if self._choice.chat:
+            return conversation(row, self._choice.chat, f"{self._place}, {self._unit} {number}")
         if (cell := row.get(column)) is None:
             return ""
         if self._choice.of_ids:
@@ -106,7 +112,7 @@ class Rows:
         """A row's text must not be in another column. `usual` has those that ordinary rows fill."""
         column, source = self._choice.column, self._reading.source
         is_empty = row.get(column) is None or (not self._choice.of_ids and row[column] == "")
-        if not is_empty and not self._is_a_guess:
+        if self._choice.chat or (not is_empty and not self._is_a_guess):
             return
         others = [name for name in row if name.lower() in (column.lower(), *USUAL_NAMES) and column not in row]
         if not source.as_is:

@@ -40,6 +40,8 @@ def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, place: st
             sizes = {name: sum(_characters(row.get(name)) for row in rows) for name in (*matches, *possible)}
             matches = [name for name in sizes if name == matches[0] or sizes[name] > sizes[matches[0]]]
     if len(matches) != 1:
+        if not {"instruction", "prompt", "question"}.isdisjoint(name.lower() for name in names):
+            raise unclear(names, place, "; or, to fine-tune, name its columns prompt and completion")
         raise unclear(names, place, "; or use data.format=text to read it as it is" if place.endswith(".json") else "")
     return matches[0]
 

@@ -14,6 +14,7 @@ from ...config import Source
 from ...errors import UserError
 from .._storage import File
 from . import text
+from ._conversations import chat_columns, conversation, is_messages
 from ._json import Scanner
 from ._rows import Choice, Reading, Rows
 from .columns import SAMPLE, USUAL_NAMES, _characters, named, text_column, unclear
@@ -75,6 +76,7 @@ def json_file(path: File, source: Source, reading: Reading | None = None) -> Ite
 
 
 def _json_cells(values: Numbered, path: File, wanted: str | None, reading: Reading) -> Iterator[Any]:
+    values = ((line, {"messages": one} if isinstance(one, list) and is_messages(one) else one) for line, one in values)
     first, place = list(itertools.islice(values, SAMPLE)), str(path)
     records = [value for _, value in first if isinstance(value, dict)]
     choice = Choice.of(records, wanted, reading.end, place) if records else Choice("text")
@@ -151,7 +153,7 @@ def _text_index(first: list[tuple[int, list[str]]], path: File, source: Source, 
     return header.index(column)
 
 
-def delimited(path: File, source: Source, usual_separator: str, reading: Reading | None = None) -> Iterator[str]:
+def delimited(path: File, source: Source, usual_separator: str, reading: Reading | None = None) -> Iterator[Any]:
     words = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "bar": "|"}
     separator = words.get(source.separator or "", source.separator or usual_separator)
     if len(separator) != 1 or separator in '"\n\r':
@@ -160,7 +162,11 @@ def delimited(path: File, source: Source, usual_separator: str, reading: Reading
     rows = itertools.dropwhile(lambda row: not any(row[1]), rows)
     if not (first := list(itertools.islice(rows, SAMPLE))):
         return
-    header, index = first[0][1], _text_index(first, path, source, separator)
+    header, chat = first[0][1], []
+    if source.text_column or not any(named(header, name) for name in USUAL_NAMES):
+        sample = [dict(zip(header, cells, strict=False)) for _, cells in first[1:]]
+        chat = chat_columns(sample, source.text_column, str(path))
+    index = header.index(chat[0]) if chat else _text_index(first, path, source, separator)
     (reading or Reading(source)).columns.add(header[index])
     width = max(at for at, name in enumerate(header) if name) + 1
     for number, cells in itertools.chain(first[1:], rows):
@@ -173,4 +179,5 @@ def delimited(path: File, source: Source, usual_separator: str, reading: Reading
             )
         if cells == header and width > 1:
             raise UserError(f"{path}, line {number} repeats the header; delete it")
-        yield cells[index]
+        row = dict(zip(header, cells, strict=False)) if chat else None
+        yield conversation(row, chat, f"{path}, line {number}") if row else cells[index]

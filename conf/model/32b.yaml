@@ -1,0 +1,10 @@
+width: 5120
+depth: 64
+head_dim: 128
+seq_len: 8192
+kv_group: 5
+mlp_ratio: 5.4
+vocab_size: 100352
+rope_base: 500000.0
+qk_norm: true
+z_loss: 1.0e-4
