@@ -38,6 +38,16 @@ def find_run(name: str, root: str = "runs") -> RunFolder:
     return RunFolder(found[0].absolute())
 
 
+def _names_a_model(name: str) -> bool:
+    """Whether it is the path of a model in transformers' format. A bare name means a run of that name, if any."""
+    path = Path(name).expanduser()
+    if not (path / "config.json").is_file() or RunFolder(path).holds_run:
+        return False
+    if is_shadowed := "/" not in name and RunFolder(Path("runs") / name).holds_run:
+        say(f"Taking the run {name}; for the model in the folder of that name, write ./{name}")
+    return not is_shadowed
+
+
 def _find_study(name: str) -> Path | None:
     """By its path, or by its name under runs/."""
     paths = (Path(name).expanduser(), Path("runs") / name)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...model.shape import _ROPE_KEYS, Shape
+from ...model.shape import _ROPE_KEYS
 from ...trainer.batch import ramp
 from ...trainer.batch.progress import Progress
 from ...trainer.config import Config
@@ -20,8 +20,9 @@ def _changes_rope(before: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
     return any(same.get(key, before[key]) != before[key] for key in _ROPE_KEYS)
 
 
-def is_extension(before: Shape, after: Shape) -> bool:
-    return _changes_rope(vars(before), vars(after))
+def is_extension(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Of two models' keys. A longer context alone is not one, so that it trains as it did in the first release."""
+    return _changes_rope(before, after) or bool(before["rope_scaling"] and after["seq_len"] > before["seq_len"])
 
 
 def model_keys(before: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Overrides that change nothing are named. They are not refused, since scripts give one list to several commands."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from ...trainer.config import Config
+from ...trainer.config import Config, LaunchConfig, keys_of
+from ...trainer.data import sources
+from ...trainer.tracking.corpus import Split
 from ..terminal.output import say
 
 # Each command's own section, with the commands that read it.
@@ -17,19 +19,17 @@ _READ_BY = {
     "critical_batch": ("critical-batch",),
     "ablate": ("ablate",),
 }
-_OF_A_MODEL = ("model", "precision", "data", "launch.device")
 # The commands that train no run, with the beginnings of all the keys that they read.
 _READS = {
     "workspace": ("wandb.project", "wandb.entity"),
     "prepare": ("data", "model", "experiment", "train.steps", "train.tokens", "train.epochs", "train.b"),
-    "eval": (*_OF_A_MODEL, "eval.tokens", "train.micro_batch_size"),
-    "sample": _OF_A_MODEL,
 }
 _OF_A_JOB = ("run.name", "run.dir", "wandb", "checkpoint", "profile", "forecast", "train.stop_after")
 _OF_A_TARGET = (
     *("run.name", "run.dir", "train.stop_after", "eval.sample_", "eval.prompt", "eval.task", "checkpoint.keep"),
     *("health.max_rewinds", "forecast", "parallel.shard_size", "parallel.context", "launch.nodes"),
 )
+_OF_RANKS = ("parallel", *(key for key in keys_of(LaunchConfig, "launch.") if key != "launch.device"))
 # The other commands, with the beginnings of the keys that they set by themselves, or have no use for.
 _PASSES_OVER = {
     "plan": ("run", "wandb", "log", "profile", "forecast", "health", "seed"),
@@ -37,6 +37,8 @@ _PASSES_OVER = {
     "coord-check": (*_OF_A_TARGET, "model.width", "train.steps", "train.tokens", "eval", "checkpoint", "health"),
     "transfer": (*_OF_A_TARGET, "model.width", "model.parametrization", "model.base_depth", "launch.nproc"),
     "ablate": _OF_A_TARGET,
+    "eval": _OF_RANKS,
+    "sample": _OF_RANKS,
     "critical-batch": ("parallel.shard_size", "parallel.context", "launch.nodes"),
 }
 
@@ -61,6 +63,8 @@ def _needs(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield data.tokenizer == "bpe", "data.vocab_size", "without data.tokenizer=bpe"
     yield data.tokenizer not in ("bytes", "bpe"), "data.end_token", f"on data.tokenizer={data.tokenizer}"
     yield bool(data.train) and not data.val, "data.val_fraction data.hold_out", "where nothing is held out"
+    listed = (*sources.listed(data, "train"), *sources.listed(data, "val"))
+    yield any(sources._on_hub(one.path) for one in listed), "data.max_tokens", "without a hub data set"
     yield config.precision == "fp8", "fp8.scaling fp8.history fp8.emulate", "without precision=fp8"
     yield config.precision != "fp8" or config.fp8.scaling == "delayed", "fp8.history", "without fp8.scaling=delayed"
     yield config.schedule.kind == "wsd", "schedule.decay_fraction", "without schedule=wsd"
@@ -74,6 +78,11 @@ def _needs(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield config.launch.nodes > 1, "launch.address launch.port", "on one node"
     yield config.health.enabled, "health.patience health.max_rewinds health.skip_batches", "with health.enabled=false"
     yield config.wandb.mode != "disabled", "wandb.project wandb.entity wandb.checkpoints", "with wandb.mode=disabled"
+
+
+def warn_without_chats(splits: Iterable[Split], keys: Collection[str]) -> None:
+    if "data.chat_template" in keys and not any(split.packed for split in splits):
+        say("warning: data.chat_template has no effect on plain text")
 
 
 def warn_of_idle(config: Config, keys: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from ...trainer.config import Config, flatten
 from ...trainer.data import _templates
 from ...trainer.errors import UserError
 from ...trainer.tracking.folder import RunFolder
-from ..stored import DAMAGE, _model_checkpoint, find_run
+from ..stored import DAMAGE, _model_checkpoint, _names_a_model, find_run
 from ..terminal.output import say
 from . import _extension, _open_model
 from ._open_model import CHOICES as _CHOICES
@@ -69,14 +69,20 @@ def _of_model(name: str, seq_len: int | None, muon: bool) -> tuple[dict[str, Any
 
 
 def _with_context(values: Values, own: set[str], fixed: Values, suggested: Values, run: RunFolder | None) -> None:
-    """The length and RoPE are the source's unless they are set. With new RoPE, a run's batch keeps its tokens."""
+    """The length and RoPE are the source's unless they are set. An extension keeps a run's batch tokens and data."""
     before = {key: fixed.pop(f"model.{key}", suggested.get(f"model.{key}")) for key in _extension.KEYS}
     asked = {key: values["model"][key] for key in _extension.KEYS if f"model.{key}" in own}
     keys = _extension.model_keys(before, asked)
     suggested |= {f"model.{key}": value for key, value in keys.items()}
     is_longer = isinstance(keys["seq_len"], int) and keys["seq_len"] > before["seq_len"]
-    if run and is_longer and _extension._changes_rope(before, keys) and "train.batch_size" not in own:
+    if not (run and is_longer and _extension.is_extension(before, keys)):
+        return
+    if "train.batch_size" not in own:
         suggested["train.batch_size"] = _extension.batch_size(run.config().batch_tokens, keys["seq_len"])
+    if not own & {"data.train", "data"}:
+        data = files.finite(asdict(run.config().data)) | {"phases": None}
+        data["weights"] = list(run.corpus()._shares_at(2**62)) if run.corpus().phases else data["weights"]
+        suggested |= {f"data.{key}": value for key, value in data.items() if f"data.{key}" not in fixed | suggested}
 
 
 def inherit(values: Values, request: Request) -> None:
@@ -86,6 +92,8 @@ def inherit(values: Values, request: Request) -> None:
     muon, checkpoint = flat.get("optim.algorithm") == "muon", path if Checkpoint(path).exists else None
     if checkpoint and RunFolder(path.parent.parent).holds_run:
         run: RunFolder | None = RunFolder(path.parent.parent)
+    elif _names_a_model(name):
+        run = None
     else:
         run = find_run(name) if RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run else None
     if run and run.config().optim._is_muon and not own & {"optim", "optim.algorithm"}:

@@ -236,7 +236,11 @@ def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], wher
     for key, value in changes.items():
         if key not in before:
             raise UserError(unknown_key(key, before))
-        if value != files.finite(before[key]) and key not in may_change and not key.startswith(prefixes):
+        if (
+            value != files.finite(before[key])
+            and key not in (*may_change, "train.epochs")
+            and not key.startswith(prefixes)
+        ):
             raise UserError(
                 f"{key} is {before[key]} in this run and cannot become {value} {where}; start a new run for that"
             )

@@ -17,16 +17,18 @@ def _padding(config: Config) -> list[str]:
     if round(stage.padding(ranks), 2) < _MUCH_PADDING:
         return []
     size, each = stage.batch_size, math.ceil(stage.batch_size / ranks)
+    sharing = config._context_ranks
     if size < ranks:
-        advice = (
-            f"{ranks - size} of them hold nothing else. Use a batch of {ranks}, or {size} rank{'s' if size > 1 else ''}"
-        )
+        enough = f"{size * sharing} rank{'s' if size * sharing > 1 else ''}"
+        advice = f"{(ranks - size) * sharing} of them hold nothing else. Use a batch of {ranks}, or {enough}"
     elif round(1 - size / (each * ranks), 2) >= _MUCH_PADDING:
         advice = f"Use a batch of {(each - 1) * ranks} or {each * ranks}"
     else:
         advice = f"Use a train.micro_batch_size that divides {each}, or a batch of {stage.passes * stage.rows * ranks}"
+    where = f"{config.launch.ranks} rank{'s' if config.launch.ranks > 1 else ''}"
+    where += f" in groups of {sharing}" if sharing > 1 else ""
     return [
-        f"a batch of {size} on {ranks} rank{'s' if ranks > 1 else ''}, each {stage.passes} x {stage.rows} sequences, "
+        f"a batch of {size} on {where}, each {stage.passes} x {stage.rows} sequences, "
         f"is {stage.padding(ranks):.0%} padding, which takes as long as text. {advice}."
     ]
 

@@ -15,6 +15,7 @@ from ...trainer.data.prepare import prepare
 from ...trainer.data.shards import Shards
 from ...trainer.tokenizer import Tokenizer, load_tokenizer
 from ...trainer.tracking.corpus import Corpus, Split
+from ..config import _unused
 from ..config.compose import Request
 from ..config.resolve import requested
 from ..terminal.output import printable, say
@@ -26,7 +27,8 @@ _FILES_NAMED, _START = 100, 200  # the second is in characters
 
 def prepare_ahead(request: Request) -> dict[str, Any]:
     config = requested(request)
-    result = report(config, prepare(config.data, seq_len=config.model.seq_len))
+    result = report(config, corpus := prepare(config.data, seq_len=config.model.seq_len))
+    _unused.warn_without_chats((*corpus.trains, *corpus.vals), request.keys())
     for source in (*result["sources"], *result["val_sources"]):
         for warning in source["warnings"]:
             say(printable(f"warning: {warning}"))

@@ -81,7 +81,7 @@ def checked(config: Config, source: Checkpoint | None = None) -> tuple[Config, C
     )
     path = _origin.source_of(config)
     if path and source and (parent := RunFolder(path.parent.parent)).holds_run:  # noqa: SIM102
-        if name or _extension.is_extension(parent.config().model, config.model):
+        if name or _extension.is_extension(vars(parent.config().model), vars(config.model)):
             corpus = _origin.following(corpus, config, parent, source.progress())
     return config, _phases.planned(corpus, config)
 

@@ -58,5 +58,6 @@ def plot(result: dict[str, Any], out: str) -> str:
         yaxis={"title": "loss (nats per token)", "rangemode": "tozero"},
         template="plotly_white",
     )
-    files.write_text(path := Path(out).expanduser().absolute(), figure.to_html(config={"displaylogo": False}))
+    (path := Path(out).expanduser().absolute()).parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(path, figure.to_html(config={"displaylogo": False}))
     return str(path)

@@ -21,7 +21,7 @@ from ..config.compose import Request, quoted
 from ..config.inherit import with_weights
 from ..config.resolve import overridden, requested
 from ..jobs.placement import on_this_machine
-from ..stored import find_run, whole_checkpoint
+from ..stored import _names_a_model, find_run, whole_checkpoint
 
 ONE_DEVICE = {"launch.device": "auto", "launch.nproc": 1, "launch.nodes": 1, "parallel.shard_size": None}
 ONE_DEVICE |= {"parallel.context": None}
@@ -51,14 +51,17 @@ class _Chosen:
 
 
 def _chosen(name: str, step: int | None) -> _Chosen:
-    """A run comes first. Only a name with an owner is asked of the hub, so that a mistyped run is not."""
-    try:
-        run = find_run(name)
-    except UserError:
-        if not (Path(name).expanduser() / "config.json").is_file() and not ("/" in name and hub.looks_like_name(name)):
-            raise
+    """Only a name with an owner is asked of the hub, so that a mistyped run is not."""
+    if _names_a_model(name):
+        name = str(Path(name).expanduser().absolute())
     else:
-        return _Chosen(name, run.config(), whole_checkpoint(run, step, "--step"), run)
+        try:
+            run = find_run(name)
+        except UserError:
+            if not ("/" in name and hub.looks_like_name(name)):
+                raise
+        else:
+            return _Chosen(name, run.config(), whole_checkpoint(run, step, "--step"), run)
     if step is not None:
         raise UserError(f"--step is for a run, and {name} is a model with no checkpoints")
     precision = "auto" if hardware.gpu_count() else "fp32"

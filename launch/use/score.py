@@ -84,6 +84,7 @@ def _scored(chosen: _Chosen, overrides: tuple[str, ...]) -> dict[str, Any]:
     _unused.warn_of_idle(config, changes.keys())
     seq_len = config.model.seq_len
     splits = tokenized(inputs(config.data, "val"), tokenizer, seq_len) if other_text else _own_splits(chosen, config)
+    _unused.warn_without_chats(splits, changes.keys())
     model, world = load_model(chosen.path, config)
     model.document_end = end = tokenizer.end if config.data.mask_documents else None
     rows, by_position = micro_batch(config)[1], np.zeros((2, seq_len))

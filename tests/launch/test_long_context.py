@@ -95,7 +95,7 @@ def test_an_extension_whose_batch_does_not_divide_resumes_bit_for_bit(tmp_path, 
 
 def test_init_from_extends_too_and_says_when_text_must_be_repeated(tmp_path, numbered):
     parent = train_here(tmp_path / "run", numbered, *GOING, "train.stop_after=200").folder
-    words = (f"data.train={numbered}", "model.seq_len=64", "model.rope_base=50000", "train.steps=40")
+    words = ("model.seq_len=64", "model.rope_base=50000", "train.steps=40")
     config = widthwise("train", "--cfg", "job", f"model.init_from={parent.path}", *words)[0]
     child = train_from(tmp_path / "child", parent.path, *words, "train.batch_size=4").folder
     assert config["train"]["batch_size"] == 4
@@ -130,3 +130,10 @@ def test_plan_chooses_the_degree_and_counts_its_traffic(words, degree):
 def test_a_budget_at_a_long_context_gets_fewer_sequences_than_gpus():
     found = widthwise("plan", "auto.gpu_hours=20000", "plan.gpus=64", "model.seq_len=65536")[0]
     assert found["context"] > 1 and found["fits"] and found["padding"] == 0
+
+
+def test_padding_is_counted_in_gpus():
+    (warning,) = widthwise("plan", "model=7b", "model.seq_len=131072", "train.batch_size=1", "plan.gpus=64")[0][
+        "warnings"
+    ][-1:]
+    assert "on 64 ranks in groups of 8" in warning and "56 of them" in warning and "or 8 ranks" in warning

@@ -127,3 +127,11 @@ def test_an_override_that_has_no_effect_is_named(tmp_path, text, words, idle):
         *({"RUN": run, "data.train=TEXT": f"data.train={text}"}.get(word, word) for word in words.split())
     )[1]
     assert {line.split()[1] for line in said.splitlines() if "has no effect" in line} == set(idle.split())
+
+
+def test_a_path_means_the_model_even_if_a_run_has_its_name(tmp_path, text):
+    open_model(tmp_path / "twin")
+    train_here(tmp_path / "runs" / "twin", text, "train.steps=1")
+    steps = [widthwise("sample", name, "--tokens=1", cwd=tmp_path)[0]["step"] for name in ("./twin", "twin/", "twin")]
+    config = widthwise("train", "--cfg", "job", "model.init_from=./twin", cwd=tmp_path)[0]
+    assert steps == [None, None, 1] and config["model"]["init_from"] == str(tmp_path / "twin")

@@ -41,6 +41,7 @@ CASES = {
 def counted(tmp_path_factory, text, worker_id):
     """A case's counts. The workers share them."""
     shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    (long_text := tmp_path_factory.mktemp("text") / "long.txt").write_text(text.read_text() * 20)
 
     def counts(name):
         ranks, overrides, _ = CASES[name]
@@ -48,7 +49,7 @@ def counted(tmp_path_factory, text, worker_id):
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 path.write_text(
-                    json.dumps(stand_in.run("one_step.py", ranks, *overrides.split(), f"data.train={text}"))
+                    json.dumps(stand_in.run("one_step.py", ranks, *overrides.split(), f"data.train={long_text}"))
                 )
         return json.loads(path.read_text())
 

@@ -122,7 +122,9 @@ def test_every_usual_form_of_a_table_gives_the_same_tokens(tmp_path):
         ({"messages": said([{"type": "image"}], "b")}, "not text"),
         ({"messages": said("a", "\ud800")}, "U+D800 is no character"),
         ({"messages": said("\ufdd1256\ufdd2", "b")}, "U+FDD1 is no character"),
-        ({"messages": [*said("a"), {"role": "assistant", "tool_calls": [{}]}]}, "tool calls"),
+        ({"messages": [*said("a"), {"role": "assistant", "tool_calls": [{}]}]}, "leaves out its tool_calls"),
+        ({"messages": said("a", "b"), "tools": [{"name": "f"}]}, "leaves out its tools"),
+        ({"messages": said("a", "b"), "label": False}, "labelled false"),
         ({"messages": said(*"ab" * 501)}, "the limit is 1,000"),
         ({"text": "plain"}, "holds no list of messages"),
     ],
@@ -138,12 +140,27 @@ def test_a_bad_row_is_refused_with_its_file_and_line(tmp_path, row, cause):
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "would not learn to stop"),
         ("{% if messages %}{{ raise_exception('no system') }}{% endif %}", "refuses it: no system"),
         ("{% if messages %}{{ cycler.__init__.__globals__.os.getcwd() }}{% endif %}", "unsafe"),
+        ("{% for m in messages[1:] %}{{ m.content + eos_token }}{% endfor %}", "leaves out message 1, of the user"),
         ("{% for m in messages %}", "not Jinja"),
     ],
 )
 def test_a_bad_template_is_refused_and_runs_no_code(tmp_path, chats, template, cause):
     (tmp_path / "own.jinja").write_text(template)
     assert cause in refusal("prepare", f"data.train={chats}", f"data.chat_template={tmp_path / 'own.jinja'}")
+
+
+def test_a_tool_call_has_its_own_arguments_from_json_text_and_from_parquet(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ (m.tool_calls[0].function | tojson) if m.tool_calls }}"
+    (tmp_path / "tools.jinja").write_text(template + "{{ eos_token }}{% endfor %}")
+
+    def rows(form):
+        calls = [{"function": {"arguments": form(one)}} for one in ({"city": "Riga"}, {"n": 3})] * 5
+        return [{"messages": [*said("q"), {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows(dict)), tmp_path / "calls.parquet")
+    for path in (tmp_path / "calls.parquet", written(tmp_path / "calls.jsonl", rows(json.dumps))):
+        found = conversations_in(prepared(path, f"data.chat_template={tmp_path / 'tools.jinja'}")[0])
+        assert set(found) == {b'q\0{"arguments": {"city": "Riga"}}\0', b'q\0{"arguments": {"n": 3}}\0'}
 
 
 def test_a_source_holds_one_kind_and_a_column_of_text_stays_text(tmp_path, chats, text):

@@ -4,11 +4,13 @@ Control tokens must come from the template alone. So their spellings in a messag
 is left is the template's own, and gets a second spelling that no text may hold. Only that is read as the token.
 """
 
+import copy
 import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +31,17 @@ _HIDDEN, _CONTROL, _CLOSE, _PROBE = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
 _BAD_CHARACTER = re.compile(f"[\ud800-\udfff{_HIDDEN}-{_PROBE}]")
 _A_HIDDEN = re.compile(f"{_HIDDEN}(\\d+){_CLOSE}")
 _TURN_END = re.compile(f"\\s*{_CONTROL}(\\d+){_CLOSE}")
+_OR_ELSE = "remove that from the data, or give another data.chat_template"
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """OpenAI's form has a tool call's arguments as JSON text, which a template would quote a second time."""
+    message = copy.deepcopy(message) if "tool_calls" in message else message
+    for call in message["tool_calls"] if isinstance(message.get("tool_calls"), list) else ():
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            function = call.get("function", call)
+            function["arguments"] = json.loads(function["arguments"])
+    return message
 
 
 class HoldsChatsError(Exception):
@@ -129,8 +142,6 @@ class ChatTokenizer:
         before, _, after = self._around(messages, tools, index)
         if not whole.endswith(after):
             raise ValueError(f"the chat template leaves it unclear where message {index + 1} ends")
-        if "tool_calls" in messages[index] and "tool_calls" not in self.template:
-            raise ValueError("it has tool calls, which the chat template leaves out; give a data.chat_template")
         can_ask = index and "add_generation_prompt" in self.template
         if not (can_ask and whole.startswith(asked := self._rendered(messages[:index], tools, asking=True))):
             asked = os.path.commonprefix([whole, before])  # noqa: RUF071
@@ -150,12 +161,28 @@ class ChatTokenizer:
         return np.array(tokens, np.uint32)
 
     def _hidden(self, chat: Conversation, lenient: bool) -> tuple[list[Message], Any]:
-        messages = [self._hide(one, one["role"] == "assistant", lenient) for one in chat.messages]
+        messages = list(map(_with_parsed_arguments, chat.messages)) if "tojson" in self.template else chat.messages
+        messages = [self._hide(one, one["role"] == "assistant", lenient) for one in messages]
         return messages, self._hide(chat.tools, False, lenient)
+
+    def _require_all_shown(self, messages: list[Message], tools: Any) -> None:
+        """An answer must not be learned without what it answers."""
+        used = {key for message in messages for key in message} | ({"tools"} if tools else set())
+        for key in ("tools", "tool_calls", "reasoning_content"):
+            if key in used and key not in self.template:
+                raise ValueError(f"the chat template leaves out its {key}; {_OR_ELSE}")
+        probes = {at: f"{_PROBE}{at}{_CLOSE}" for at, one in enumerate(messages) if one["content"].strip()}
+        probed = [one | {"content": probes.get(at, "")} for at, one in enumerate(messages)]
+        shown = self._rendered(probed, tools)
+        for at in (at for at, probe in probes.items() if probe not in shown):
+            raise ValueError(
+                f"the chat template leaves out message {at + 1}, of the {messages[at]['role']}; {_OR_ELSE}"
+            )
 
     def marked(self, chat: Conversation, lenient: bool = False) -> np.ndarray:
         try:
             messages, tools = self._hidden(chat, lenient)
+            self._require_all_shown(messages, tools)
             whole = self._rendered(messages, tools)
             ids = self._tokens(whole, [self._span(messages, tools, index, whole) for index in chat.scored])
         except (ValueError, RecursionError) as error:

@@ -20,6 +20,8 @@ def sequence_ids(samples: np.ndarray, sequences: int, seed: int) -> np.ndarray:
     A Feistel network permutes the next power of four; applying it again to whatever lands outside the
     range makes it a permutation of the range. Resumed runs depend on these exact values.
     """
+    if len(samples) and sequences < 1:
+        raise ValueError("there is no sequence to choose from")
     epochs, values = np.divmod(samples.astype(np.uint64), np.uint64(sequences))
     keys = _mix(_mix(np.full_like(epochs, seed) + np.uint64(1)) + epochs)
     half = np.uint64(max(1, math.ceil((sequences - 1).bit_length() / 2)))

@@ -11,10 +11,10 @@ from .text import LONGEST_DOCUMENT, too_long
 
 Message = dict[str, Any]
 _LISTS = ("messages", "conversations", "conversation")
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
-_ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool", "ipython")}
+_ROLES |= {"human": "user", "gpt": "assistant", "developer": "system"}  # ShareGPT's, and OpenAI's
 _MOST_MESSAGES = 1000  # each answer is found by rendering the conversation again
-BESIDE = ("system", "tools")  # columns that may go with the messages
+BESIDE = ("system", "system_prompt", "tools", "label")  # columns that may go with the messages
 
 
 class Conversation(NamedTuple):
@@ -30,6 +30,13 @@ def _unquoted(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
     return cell
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object every key that any has, even in a tool call's arguments."""
+    if isinstance(value, dict):
+        return {key: without_nulls(one) for key, one in value.items() if one is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def is_messages(cell: Any) -> bool:
@@ -61,7 +68,6 @@ def _content(content: Any) -> str:
 def _message(given: Any) -> Message:
     if not isinstance(given, dict):
         raise ValueError("is not an object with a role and content")
-    # Arrow gives each message every key that any has.
     message = {key: value for key, value in given.items() if value is not None and value != []}
     role = message.pop("role", None) or message.pop("from", None)
     if not isinstance(role, str) or role.strip().lower() not in _ROLES:
@@ -91,7 +97,13 @@ def conversation(row: Mapping[str, Any], columns: Sequence[str], place: str) -> 
     roles = ("user", "assistant") if len(columns) > 1 else (None,)
     *given, last = (_messages(row.get(name), name, role, place) for name, role in zip(columns, roles, strict=True))
     messages = [*(given[0] if given else ()), *last]
-    if isinstance(system := row.get("system"), str) and system and messages[0]["role"] != "system":
+    if row.get("label") is False:
+        raise UserError(f"{place} is labelled false, as a bad answer is in preference data; leave such rows out")
+    if (
+        isinstance(system := row.get("system") or row.get("system_prompt"), str)
+        and system
+        and messages[0]["role"] != "system"
+    ):
         messages.insert(0, {"role": "system", "content": system})
     if len(messages) > _MOST_MESSAGES:
         raise UserError(f"{place} has {len(messages):,} messages, and the limit is {_MOST_MESSAGES:,}; split it")

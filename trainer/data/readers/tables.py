@@ -13,7 +13,7 @@ from ...config import Source
 from ...errors import UserError
 from .._storage import File
 from . import text
-from ._conversations import BESIDE
+from ._conversations import BESIDE, without_nulls
 from ._rows import MASK, Cell, Choice, Reading, Rows
 from .columns import SAMPLE, USUAL_NAMES
 
@@ -77,7 +77,9 @@ def _choice(batch: Any, reading: Reading, place: str) -> Choice:
 def _cells(batch: Any, choice: Choice, reading: Reading, place: str, rows_before: int) -> Iterator[Cell]:
     rows, column = Rows(choice, reading, place, "row"), choice.column
     if choice.chat:
-        columns = {name: _values(batch[name]) for name in (*choice.chat, *BESIDE) if name in batch.column_names}
+        columns = {
+            name: without_nulls(_values(batch[name])) for name in (*choice.chat, *BESIDE) if name in batch.column_names
+        }
     elif choice.of_ids:
         names = [name for name in (column, MASK) if name in batch.column_names]
         columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in names}
