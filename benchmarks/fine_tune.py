@@ -46,7 +46,8 @@ def loss_unpacked(model, tokenizer, test):
     for one in test:
         ids = torch.tensor(tokenizer.apply_chat_template(one, return_dict=False))
         start = len(tokenizer.apply_chat_template(one[:1], add_generation_prompt=True, return_dict=False))
-        losses += F.cross_entropy(model(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="none").tolist()
+        logits = model(ids[None]).logits[0, start - 1 : -1].double()  # in fp32, PyTorch's own sum is off by 1e-5
+        losses += F.cross_entropy(logits, ids[start:], reduction="none").tolist()
     return sum(losses) / len(losses)
 
 

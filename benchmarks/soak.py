@@ -62,6 +62,13 @@ class Faults:
             with suppress(psutil.Error):
                 process.send_signal(number)
 
+    def _release_if_held(self):
+        """Slurm holds a job whose first node has come back without it five times. That takes a person."""
+        time.sleep(1)
+        if "MaxRequeue" in (reason := run(*self._prefix, "squeue", "-h", "-j", self._job, "-o", "%r")):
+            print(f"Released by hand: {reason.strip()}", flush=True)
+            run(*self._prefix, "scontrol", "release", self._job)
+
     def killed_rank(self):
         self._rng.choice(ranks_among(processes(self._name))).kill()
         return True
@@ -121,10 +128,10 @@ def last_row(folder):
     return (folder.metrics.last_rows() or [{"attempt": -1, "step": 0}])[-1]
 
 
-def trains(folder, after, restarted):
+def trains(folder, after, restarted, meanwhile=lambda: None):
     """Until it has taken twelve more steps, which hold a checkpoint; in a later launch if `restarted`."""
     if restarted:
-        wait_for(lambda: last_row(folder)["attempt"] > after["attempt"], 400)
+        wait_for(lambda: meanwhile() or last_row(folder)["attempt"] > after["attempt"], 400)
     step = last_row(folder)["step"]
     wait_for(lambda: last_row(folder)["step"] > step + 12, 400)
 
@@ -148,7 +155,7 @@ def soak(scratch, text, count=200, seed=0):
             before, kind, at = last_row(folder), rng.choice(kinds), time.time()
             if rng.random() < 0.4:
                 faults.wandb_accepts_again()
-            trains(folder, before, getattr(faults, kind)())
+            trains(folder, before, getattr(faults, kind)(), faults._release_if_held)
             counts[kind] += 1
             print(f"{number + 1} {kind}: {time.time() - at:.0f} s, step {last_row(folder)['step']}", flush=True)
         faults.wandb_accepts_again()

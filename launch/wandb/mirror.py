@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -239,7 +240,10 @@ class _Copy:
             "tables/samples": (["step", "prompt", "sample"], samples),
         }
         if filled := {key: client().Table(head, rows[-_TABLE_ROWS:]) for key, (head, rows) in tables.items() if rows}:
-            self.log(filled)
+            try:
+                self.log(filled)
+            except Exception as error:  # the client asks the server about each table, and rows matter more
+                say(f"The tables were not sent: {error}")
         self._tables_due, self._tables_at = False, time.monotonic()
 
 
@@ -279,7 +283,11 @@ def follow(
 def main(figures: Callable[[RunFolder], Row] | None = None) -> None:
     folder = RunFolder(Path(sys.argv[1]))
     with folder.locked("wandb", wait=FLUSH_SECONDS):
-        follow(folder, figures, offline="--offline" in sys.argv[2:], online="--online" in sys.argv[2:])
+        try:
+            follow(folder, figures, offline="--offline" in sys.argv[2:], online="--online" in sys.argv[2:])
+        except Exception:  # an ordinary exit would crash on the thread that reads standard input, and hide the cause
+            traceback.print_exc()
+            os._exit(1)
 
 
 if __name__ == "__main__":
