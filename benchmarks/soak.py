@@ -83,7 +83,9 @@ class Faults:
 
     def dead_node(self):
         kill_node(self._name, node := self._rng.choice(["n1", "n2"]))
-        time.sleep(3)
+        # Slurm does not miss a job that is under 20 s old, and no real node would be back so soon.
+        minutes, seconds = run(*self._prefix, "squeue", "-h", "-j", self._job, "-o", "%M").split(":")[-2:]
+        time.sleep(max(3, 23 - 60 * int(minutes) - int(seconds)))
         boot_node(self._prefix, node)
         return True
 
