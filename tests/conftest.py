@@ -70,6 +70,14 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def documents(tmp_path_factory, text):
+    """That text as some 300 documents of uneven length."""
+    path = tmp_path_factory.mktemp("documents") / "documents.jsonl"
+    path.write_text("\n".join(map(json.dumps, text.read_text().split("again."))))
+    return path
+
+
+@pytest.fixture(scope="session")
 def chats(tmp_path_factory, text):
     """300 conversations in that language, of one to three exchanges and 30 to 250 bytes."""
     rng, lines = random.Random(0), text.read_text().splitlines()

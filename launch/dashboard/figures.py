@@ -13,12 +13,13 @@ from plotly.subplots import make_subplots
 
 from ...trainer import files
 from ...trainer.tracking.folder import RunFolder
+from .._plot_page import plot_html
 
 Curves = Mapping[str, Mapping[str, Any]]
 
 
 def save(figure: go.Figure, path: Path) -> str:
-    files.write_text(path, figure.to_html(include_plotlyjs=True, config={"displaylogo": False}))
+    files.write_text(path, plot_html(figure))
     return str(path)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer import files
+from .._plot_page import plot_html
 from ..analysis._budget.budget import Budget
 from ..analysis._budget.choices import describe_choices
 from ..analysis._budget.design import Design
@@ -59,10 +60,7 @@ def write_page(path: Path, result: Result) -> Result:
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style><h2>{first}</h2>',
         *(f"<p>{words}</p>" for words in rest),
         f"<pre>{html.escape(result['command'])}</pre><table>{''.join(rows)}</table>",
-        *(
-            plot.to_html(full_html=False, include_plotlyjs=not number, config={"displaylogo": False})
-            for number, plot in enumerate(plots)
-        ),
+        *(plot_html(plot, full_html=False, include_plotlyjs=not number) for number, plot in enumerate(plots)),
         f"<h3>target.yaml</h3><pre>{html.escape((path / 'target.yaml').read_text('utf-8'))}</pre></html>",
     ]
     files.write_text(path / "auto.html", "\n".join(parts))

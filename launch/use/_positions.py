@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...trainer import files
+from .._plot_page import plot_html
 from ..terminal.table import table
 
 _RANGES, _BAR = 16, 40
@@ -59,5 +60,5 @@ def plot(result: dict[str, Any], out: str) -> str:
         template="plotly_white",
     )
     (path := Path(out).expanduser().absolute()).parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, figure.to_html(config={"displaylogo": False}))
+    files.write_text(path, plot_html(figure))
     return str(path)

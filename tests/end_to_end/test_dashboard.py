@@ -233,3 +233,10 @@ def test_a_report_of_a_study_opens_on_it_on_a_phone_with_no_storage(page, root, 
     page.get_by_role("button", name="Dark").click()
     first_line = "document.querySelector('.js-plotly-plot').data[0].line.color.match(/\\d+/g).map(Number)"
     wait_for(lambda: page.locator(".js-plotly-plot").count() and page.evaluate(first_line)[1] > 100)
+
+
+def test_a_saved_plot_can_be_downloaded_and_offers_no_upload(page, root):
+    (saved,) = (root / "check").glob("*.html")
+    page.goto(saved.as_uri())
+    expect(page.locator(".modebar-btn[data-title*=Download]")).to_have_count(1)
+    expect(page.locator(".modebar-btn[data-title*=Share]")).to_have_count(0)

@@ -93,6 +93,6 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, text):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_nccl_ranks_pass_the_checks_that_gloo_ranks_pass(tmp_path, text):
+def test_nccl_ranks_pass_the_checks_that_gloo_ranks_pass(tmp_path, text, documents, chats):
     script = Path(__file__).parents[1] / "trainer" / "rank_checks.py"
-    on_ranks(2, script, 2, "cuda", text, tmp_path, json.dumps([]), device="cuda")
+    on_ranks(2, script, 2, "cuda", text, tmp_path, json.dumps([]), documents, chats, device="cuda")

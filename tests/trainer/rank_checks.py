@@ -1,4 +1,4 @@
-"""Run on real ranks by test_ranks.py: `rank_checks.py RANKS DEVICE TEXT FOLDER RUNS [DOCUMENTS CHATS]`.
+"""Run on real ranks by test_ranks.py: `rank_checks.py RANKS DEVICE TEXT FOLDER RUNS DOCUMENTS CHATS`.
 
 Each check compares the sharded result with one process's, which every rank computes for itself.
 """
@@ -285,7 +285,7 @@ for layout in LAYOUTS:
     muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout)
 validation_is_the_single_rank_answer()
 splitting = split_sequences_give_one_ranks_gradients_noise_and_samples
-if ranks in (2, 4) and len(sys.argv) > 6:
+if ranks in (2, 4):
     documents, chats = sys.argv[6:8]
     splitting(ranks, text, "model.qk_norm=true", "parallel.activation_checkpointing=true")
     splitting(ranks, chats, "model.qkv_bias=true", "parallel.activation_checkpointing=selective")

@@ -32,9 +32,8 @@ PLAN[3] += [("split-moved", None, SPLIT)]
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory, text, chats):
+def root(tmp_path_factory, text, documents, chats):
     root = tmp_path_factory.mktemp("ranks")
-    (documents := root / "documents.jsonl").write_text("\n".join(map(json.dumps, text.read_text().split("again."))))
     for ranks, runs in PLAN.items():
         arguments = (ranks, "cpu", text, root, json.dumps(runs), documents, chats)
         on_ranks(ranks, Path(__file__).with_name("rank_checks.py"), *arguments)

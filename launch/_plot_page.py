@@ -1,0 +1,10 @@
+"""A Plotly figure as HTML that opens with no network."""
+
+from typing import Any
+
+# By default, Plotly's toolbar has a button that uploads the figure to its makers' service.
+_TOOLBAR = {"displaylogo": False, "showSendToCloud": False}
+
+
+def plot_html(figure: Any, **options: Any) -> str:
+    return str(figure.to_html(config=_TOOLBAR, **options))
