@@ -9,16 +9,14 @@ import math
 import torch
 from torch import Tensor
 
-from .shape import Shape
-
-USUAL_TURNS = {"llama3": (1.0, 4.0), "yarn": (1.0, 32.0)}
+from .shape import _USUAL_TURNS, Shape
 
 
 def _kept_share(shape: Shape, periods: Tensor) -> Tensor | float:
     """Of each pair's frequency. Llama 3 blends by the number of turns, and YaRN by the pair's index."""
-    if shape.rope_scaling not in USUAL_TURNS:
+    if shape.rope_scaling not in _USUAL_TURNS:
         return 0.0
-    fewest, most = shape.rope_turns or USUAL_TURNS[shape.rope_scaling]
+    fewest, most = shape.rope_turns or _USUAL_TURNS[shape.rope_scaling]
     one_turn = (shape.rope_original_len or 1) / (2 * math.pi)
     if shape.rope_scaling == "llama3":
         return ((one_turn / periods - fewest) / (most - fewest)).clamp(0, 1)

@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ._rope import USUAL_TURNS
 from .parametrization import attention_scale, branch_scale, logit_scale
-from .shape import Shape
+from .shape import _USUAL_TURNS, Shape
 
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
 _TURNS_CALLED = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
@@ -55,7 +54,7 @@ def _their_scaling(shape: Shape) -> dict[str, Any] | None:
     scaling: dict[str, Any] = {"rope_type": kind, "factor": shape.rope_factor}
     if kind != "linear":
         scaling["original_max_position_embeddings"] = shape.rope_original_len
-        scaling |= zip(_TURNS_CALLED[kind], shape.rope_turns or USUAL_TURNS[kind], strict=True)
+        scaling |= zip(_TURNS_CALLED[kind], shape.rope_turns or _USUAL_TURNS[kind], strict=True)
     return scaling | ({"attention_factor": shape.rope_gain} if shape.rope_gain else {})
 
 
@@ -98,7 +97,7 @@ def _our_rope(theirs: Mapping[str, Any]) -> dict[str, Any]:
     field = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
     own = theirs.get(field) or {}
     rope, kind = {**theirs, **(theirs.get("rope_parameters") or {}), **own}, own.get("rope_type", own.get("type"))
-    known = kind in (None, "default", "linear", *USUAL_TURNS) and own.get("truncate", True)
+    known = kind in (None, "default", "linear", *_USUAL_TURNS) and own.get("truncate", True)
     _require(field, own, known, "plain RoPE, or linear, llama3 or truncated yarn scaling")
     _require("partial_rotary_factor", part := rope.get("partial_rotary_factor", 1), part == 1, "RoPE on a whole head")
     usual_base = 2e6 if theirs["model_type"] == "smollm3" else 1e4
@@ -110,7 +109,7 @@ def _our_rope(theirs: Mapping[str, Any]) -> dict[str, Any]:
     factor = own.get("factor") or theirs["max_position_embeddings"] / original
     keys |= {"rope_scaling": kind, "rope_factor": factor, "rope_original_len": original}
     if kind != "linear":
-        named = zip(_TURNS_CALLED[kind], USUAL_TURNS[kind], strict=True)
+        named = zip(_TURNS_CALLED[kind], _USUAL_TURNS[kind], strict=True)
         keys["rope_turns"] = tuple(own.get(name) or usual for name, usual in named)
     if kind == "yarn":
         scales = [1 + 0.1 * own[name] * math.log(factor) for name in ("mscale", "mscale_all_dim") if own.get(name)]

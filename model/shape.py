@@ -31,6 +31,7 @@ Text = Annotated[str | None, Trait.TEXT]
 
 # Keys of `Shape` that say where a token stands. A run that goes on from another may change them, to read longer text.
 _ROPE_KEYS = ("rope_base", "rope_scaling", "rope_factor", "rope_original_len", "rope_turns", "rope_gain")
+_USUAL_TURNS = {"llama3": (1.0, 4.0), "yarn": (1.0, 32.0)}
 # Tensor cores want the output matrix's rows in whole tiles.
 VOCAB_MULTIPLE = 64
 # Up to this context, a CPU does bf16 attention faster by plain products than by the fused kernel.

@@ -9,7 +9,8 @@ from widthwise.launch.bench.report import describe_bench
 def test_bench_reports_both_sides_and_a_large_vocabulary_costs_us_less_memory():
     shape = ("model.vocab_size=50304", "model.depth=1", "model.seq_len=256", "train.batch_size=6", "compile=false")
     quick = ("bench.rounds=1", "bench.warmup=1", "bench.compiled_baseline=false", "bench.optimizer_parameters=32000")
-    result, shown = widthwise("bench", *tiny(*shape, *quick), env=os.environ)
+    options = [word for word in tiny(*shape, *quick) if not word.startswith(("wandb.", "eval.sample_"))]
+    result, shown = widthwise("bench", *options, env=os.environ)
     assert [line.split()[0] for line in shown.splitlines() if "okeniz" not in line] == ["Timing"]  # no library's noise
     ours, eager = result["contenders"]["widthwise"], result["contenders"]["eager"]
     assert result["tokens_per_s"] == ours["tokens_per_s"]["median"] > 0

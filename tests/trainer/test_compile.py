@@ -43,7 +43,7 @@ def test_the_gpus_document_mask_compiles_whole_and_trains_as_the_plain_one(tmp_p
     plain = train_here(tmp_path / "plain", lines, *options)
     torch.compiler.reset()
     # The GPU's route, with PyTorch's reference FlexAttention in place of the kernel.
-    monkeypatch.setattr(decoder, "document_mask", lambda tokens, end, fused: documents.document_mask(tokens, end, True))
+    monkeypatch.setattr(decoder, "_mask_between", lambda ends, fused: documents._mask_between(ends, fused=True))
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(documents, "_compiled", functools.cache(documents._compiled.__wrapped__))
