@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 REHEARSAL ?= .venv-rehearsal
+CLUSTER := tests/end_to_end/test_slurm.py tests/end_to_end/test_nodes.py
 
-.PHONY: train test rehearse lowest lint
+.PHONY: train test cluster rehearse lowest lint
 
 train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(CLUSTER)) $(ARGS)
+
+# These need root, and spend much of their time waiting for Slurm.
+cluster: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(CLUSTER) $(ARGS)
 
 rehearse: $(REHEARSAL)/.installed
 	$(REHEARSAL)/bin/pytest -n 2 tests/rehearsal $(ARGS)

@@ -9,13 +9,15 @@ import pytest
 
 # Test files run side by side, with one thread each.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Hundreds of processes start, and each would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Read once, at import. Only the `hub` fixture goes online, and it fills the developer's own model cache.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
 # The slowest first, so that no worker is left with a long file at the end.
-SLOW_FILES = ("test_slurm", "test_ranks", "test_survival", "test_use", "test_wandb", "test_studies", "test_nodes")
+SLOW_FILES = ("test_ranks", "test_survival", "test_use", "test_wandb", "test_dashboard", "test_studies", "test_life")
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -30,12 +31,15 @@ def _exit_with(parent_id: int) -> None:
 
 
 def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> None:
+    gc.disable()
     # Imported here, so that the signal handlers stand before torch's seconds of loading.
     import torch
 
     from .loop import Trainer
     from .parallel.world import join
 
+    gc.freeze()  # what imports make lives for ever, so searching it for garbage only slows each restart
+    gc.enable()
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
