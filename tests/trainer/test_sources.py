@@ -96,6 +96,8 @@ def test_every_way_to_save_a_table_gives_the_same_tokens(tmp_path, name):
         ("a.csv", "id;text\n1;a, b\n", "data.separator=semicolon"),
         ("a.csv", '"id"\t"text"\n1\ta\n', "data.separator=tab"),
         ("a.csv", "Export of 2024,\n\nid,text\n1,a\n", "line 3; use data.skip_lines=2"),
+        ("a.csv", "Our chats,\n,\nprompt,completion\nHello,Hi\n", "line 3; use data.skip_lines=2"),
+        ("a.csv", "Our stories,\nid,story\n1,Once\n", "line 2; use data.skip_lines=1"),
         ("a.csv", "sep=;\nid;text\n1;a\n", "data.skip_lines=1"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3 has 3 cells"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quote is not closed"),

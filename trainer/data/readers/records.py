@@ -124,6 +124,14 @@ def _other_separator(header: str, separator: str) -> str | None:
     return None
 
 
+def _is_title(line: list[str], below: list[str]) -> bool:
+    """One cell above several is no header, unless the other column is an index with no name, as pandas writes."""
+    if sum(map(bool, line)) != 1:
+        return False
+    words = [cell for cell in below[: len(line)] if not _NUMBER.fullmatch(cell)]
+    return sum(map(bool, below)) > 2 or (bool(line[0]) and len(words) > 1)
+
+
 def _text_index(first: list[tuple[int, list[str]]], path: File, source: Source, separator: str) -> int:
     """From the first rows, of which the very first should be the header."""
     (_, header), *body = first
@@ -133,7 +141,7 @@ def _text_index(first: list[tuple[int, list[str]]], path: File, source: Source, 
     if not any(named(header, name) for name in wanted):
         for number, cells in body[:20]:
             parts = re.split(r"[,;\t|]", cells[0]) if len(cells) == 1 else cells
-            if any(named(parts, name) for name in wanted) or sum(map(bool, header)) == 1 < sum(map(bool, cells)) - 1:
+            if any(named(parts, name) for name in wanted) or _is_title(header, cells):
                 raise UserError(f"{path}: the header seems to be on line {number}; use data.skip_lines={number - 1}")
         if fix := _other_separator(separator.join(header), separator):
             raise UserError(f"{path}: {fix}")
