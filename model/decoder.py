@@ -45,7 +45,10 @@ def rope_tables(
 ) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each [T, 1, K/2], for the positions from `first` on."""
     angles, gain = _rope.angles(shape, first, length, device), _rope.gain(shape)
-    return (gain * angles.cos()).to(dtype), (gain * angles.sin()).to(dtype)
+    cos, sin = angles.cos(), angles.sin()
+    if gain != 1:
+        cos, sin = gain * cos, gain * sin
+    return cos.to(dtype), sin.to(dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, H, K] -> the same
