@@ -67,7 +67,9 @@ def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
         "file_count": len(manifest["sources"]),
         "files": [one["name"] for one in manifest["sources"][:_FILES_NAMED]],
         "columns": manifest.get("columns", []),
-        "in_place": sorted({f"{one['writer']}, {shards._types[0].name}" for one in shards._shards if "writer" in one}),
+        "in_place": sorted(
+            {f"{one['writer']}, {np.dtype(one['dtype']).name}" for one in shards._shards if "writer" in one}
+        ),
         **(_first_conversation(shards, tokenizer) if split.packed else {"start": _start_of(shards, tokenizer)}),
         "warnings": warnings_of(split.name, manifest),
     }

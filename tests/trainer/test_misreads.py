@@ -63,6 +63,9 @@ FOLDERS = {
     "tools": {"a.jsonl": lines(STORIES), "make.py": "print()", "stats.json": '{"by": "me"}', "_SUCCESS": ""},
     "leftovers": {"a.jsonl": lines(STORIES), "a.jsonl.bak": HELD, "a.jsonl~": HELD, "tokenizer.json": "{}"},
     "camel": {"corpusTrain.jsonl": lines(STORIES), "corpusVal.jsonl": HELD},
+    "sets": {"trainset.jsonl": lines(STORIES), "valset.jsonl": HELD, "testdata.jsonl": HELD, "a_holdout.jsonl": HELD},
+    "spark": {"a.jsonl": lines(STORIES), "_temporary/0/b.jsonl": HELD, "_committed_12": '{"added": []}'},
+    "jobs": {"a.jsonl": lines(STORIES), "slurm-1.out": "done", "wget-log": "saved", "manifest.csv": "file,rows\na,9"},
     "a run": {"a.jsonl": lines(STORIES), "runs/x/config.yaml": "", "runs/x/data.json": "", "runs/x/m.jsonl": HELD},
 }
 
@@ -75,7 +78,7 @@ def test_what_is_not_the_corpus_is_left_out_and_said(tmp_path, name):
 
 def test_as_is_reads_every_file_and_a_corpus_of_code_keeps_its_tests(tmp_path):
     assert prepared(written(tmp_path / "a", FOLDERS["files"]), "data.as_is=true")[1]["documents"] == 300
-    code = dict.fromkeys(("train.py", "model.py", "data.py", "run.sh", "tests/test_model.py"), "pass")
+    code = {name: f"# {name}" for name in ("train.py", "model.py", "data.py", "run.sh", "tests/test_model.py")}
     _, found, said = prepared(written(tmp_path / "b", code))
     assert found["documents"] == 5 and not said
 
@@ -120,6 +123,10 @@ def parquet(columns):
         ({"a.jsonl": lines([*[{"title": "a"}] * 150, {"title": "a", "body": "b"}])}, "line 151 has 'body'"),
         ({"a.parquet": parquet({"title": ["a"], "content": [b"a story"]})}, "data.text_column="),
         ({"part-0": parquet({"text": STORIES})}, "data.format=parquet"),
+        ({"a.parquet": parquet({"text": STORIES}), "_delta_log/0.json": "{}"}, "Delta table"),
+        ({"a.parquet": parquet({"text": [b"a story"]})}, "cast it to strings"),
+        ({"a.json": json.dumps({"text": dict(enumerate(STORIES))})}, 'orient="records"'),
+        ({"a.npz": b"PK"}, "numpy.save"),
         ({"part-0": gzip.compress(b"a story")}, "gzip"),
         ({"train.txt": "a", "test.txt": "b", "more.txt": "c"}, "more.txt is in none"),
         ({"a.jsonl": lines(STORIES), "a.jsonl.gz": gzip.compress(lines(STORIES).encode())}, "may be the same"),
@@ -134,6 +141,32 @@ def parquet(columns):
 )
 def test_where_it_would_be_a_guess_it_stops_and_names_the_option(tmp_path, files, said):
     assert said in refusal("prepare", f"data.train={written(tmp_path, files)}")
+
+
+SPLIT_ROWS = [{"text": one, "split": "train" if number < 190 else "test"} for number, one in enumerate(STORIES)]
+BOOKS = {f"{number:03}.txt": one for number, one in enumerate(STORIES)}
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"a.jsonl": lines(SPLIT_ROWS)}, "holds test, train"),
+        ({"a.parquet": parquet(pyarrow.Table.from_pylist(SPLIT_ROWS))}, "holds test, train"),
+        ({"a.csv": "split,text\n" + "train,a story\n" * 199 + "test,another\n"}, "holds test, train"),
+        ({"a.jsonl": lines(STORIES[:100]), "backup/a (1).jsonl": lines(STORIES[:100])}, "more than once"),
+        ({"a.jsonl": lines(STORIES[:199]), "notes.md": "How it was made"}, "text files (notes.md)"),
+        (BOOKS | {"nohup.out": "done", "md5sums.txt": "0 a"}, "left out: md5sums.txt, nohup.out"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_may_not_be_meant_is_said(tmp_path, files, said):
+    _, found, shown = prepared(written(tmp_path, files))
+    assert found["documents"] == 200 and said in shown
+
+
+def test_one_split_and_a_few_small_copies_are_nothing_to_warn_of(tmp_path):
+    assert not prepared(written(tmp_path / "a", {"a.jsonl": lines(SPLIT_ROWS[:190])}))[2]
+    assert not prepared(written(tmp_path / "b", BOOKS | {"again.txt": STORIES[0]}))[2]
 
 
 def test_the_options_that_those_messages_name_work(tmp_path):

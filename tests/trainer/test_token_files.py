@@ -53,6 +53,18 @@ def test_each_layout_gives_the_tokens_and_the_digest_of_its_text_with_no_copy(tm
     assert not list(Path(found["sources"][0]["dir"]).glob("*.bin"))
 
 
+def test_megatrons_own_sample_order_is_not_taken_for_tokens(tmp_path):
+    for extension in ("bin", "idx"):
+        shutil.copy(REAL / f"megatron.{extension}", tmp_path)
+    (cache := tmp_path / "megatron/cache/GPTDataset_indices").mkdir(parents=True)
+    (cache / "ab12-GPTDataset-train-description.txt").write_text("{}")
+    for newer, older in (("document", "doc"), ("sample", "sample"), ("shuffle", "shuffle")):
+        np.save(cache / f"ab12-GPTDataset-train-{newer}_index.npy", np.arange(99))
+        np.save(tmp_path / f"megatron_train_indexmap_99ns_32sl_1s_{older}_idx.npy", np.arange(99))
+    for source in (tmp_path, tmp_path / "megatron"):
+        assert prepared(source, BYTES)[0] == IDS.tolist()
+
+
 def test_the_tokenizer_must_be_named_unless_it_is_recorded(tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     for tokenizer in ((), ("data.tokenizer=bpe",)):

@@ -106,7 +106,7 @@ class Building:
         digest = _Digest(self.folder)
         moves: list[tuple[Path, str]] = []
         whole: dict[str, Any] = dict.fromkeys(("tokens", *_COUNTS), 0) | {"has_text": False}
-        whole |= {"columns": [], "shards": [], "sources": []}
+        whole |= {"columns": [], "splits": [], "shards": [], "sources": []}
         for index in range(len(self._parts)):
             part = self._whole_part(index)
             for ids in part._blocks():
@@ -118,7 +118,7 @@ class Building:
             whole["sources"] += [one | {"start": whole["tokens"] + one["start"]} for one in found["sources"]]
             whole |= {key: whole[key] + found[key] for key in ("tokens", *_COUNTS)}
             whole |= {"has_text": whole["has_text"] or found["has_text"]}
-            whole |= {"columns": sorted({*whole["columns"], *found["columns"]})}
+            whole |= {key: sorted({*whole[key], *found[key]}) for key in ("columns", "splits")}
         _require_tokens(self._source, whole)
         whole |= {"dtype": found["dtype"], "tokenizer": self._tokenizer.name, **digest.finish()}
         for stale in (*self.folder.glob("*.bin"), self.folder / _SUSPECT):

@@ -1,6 +1,7 @@
 """What tokenizing found out about a source, that its user should know."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,28 @@ from .shards import Shards
 from .sources import _place
 
 _MOST_REPEATS = 0.3  # of tokens that equal the one before
+_MOST_COPIES = 0.05  # of a source's bytes; any corpus of code has some
 
 
-def _contents(source: Input) -> dict[bytes | str, str]:
-    """Its files' names, by their hashes. Token files are not hashed, so they go by their places."""
-    if source._is_in_place:
-        return {_place(path): str(path) for path in source.paths}
-    files = zip(source._hashes, source.paths, source.sizes, strict=False)
-    return {hashed: str(path) for hashed, path, size in files if size}
+def _files(source: Input) -> list[tuple[bytes | str, str, int]]:
+    """Each file's hash, name and size. Token files are not hashed, so they go by their places."""
+    keys: Iterable[bytes | str] = map(_place, source.paths) if source._is_in_place else source._hashes
+    return [(key, str(path), size) for key, path, size in zip(keys, source.paths, source.sizes, strict=False) if size]
+
+
+def copies(source: Input) -> list[str]:
+    files = _files(source) if len(source.paths) > 1 else []
+    counts = Counter(key for key, _, _ in files)
+    if sum(size * (1 - 1 / counts[key]) for key, _, size in files) <= _MOST_COPIES * sum(source.sizes):
+        return []
+    names = some_of(name for key, name, _ in sorted(files, key=lambda one: -one[2]) if counts[key] > 1)
+    return [f"{source.source.name} has the same text more than once, so val/loss may be too good: {names}"]
 
 
 def overlaps(train: Sequence[Input], val: Sequence[Input]) -> list[str]:
     warnings, seen = [], dict[bytes | str, str]()
     for index, source in enumerate((*train, *val) if len(train) + len(val) > 1 else ()):
-        own = _contents(source)
+        own = {key: name for key, name, _ in _files(source)}
         if shared := some_of(name for key, name in own.items() if key in seen):
             what = "in two sources of data.train" if index < len(train) else "both trained and validated on"
             warnings.append(f"the text of {shared} is {what}, so val/loss may be too good")
@@ -62,6 +71,8 @@ def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:
         )
     if len({column.strip().lower() for column in manifest.get("columns", ())}) > 1:
         warnings.append(f"the files of {name} are read from different columns: {', '.join(manifest['columns'])}.")
+    if len(splits := manifest.get("splits", ())) > 1:
+        warnings.append(f"the column split of {name} holds {some_of(splits)}, and all are read. Save each by itself.")
     if manifest.get("end_tokens") == 0:
         warnings.append(
             f"none of the {manifest['checked_tokens']:,} tokens that were checked in {name} is the end token. Its "

@@ -102,7 +102,7 @@ def _write(source: Input, shards: Shards, folder: Path, packing: Packing, end: i
         "scored_tokens": scored,
     }
     stored = shards.manifest
-    about = {"tokenizer": stored["tokenizer"], "columns": stored["columns"], "documents": int(fits.sum())}
+    about = {key: stored[key] for key in ("tokenizer", "columns", "splits")} | {"documents": int(fits.sum())}
     writer.finish(
         **about, sources=[{"name": some_of(one["name"] for one in stored["sources"]), "start": 0}], chats=chats
     )

@@ -18,20 +18,28 @@ from .readers.text import _KINDS, _extension, _split_extension, _unpacked_name
 
 _ABOUT_TABLES = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json", re.I)
 _NEVER_DATA = re.compile(
-    r"cache-[0-9a-f]{16}.*\.arrow|_success|_(common_)?metadata|.*(~|\.(bak|tmp|part|crdownload|incomplete|lock))"
+    r"cache-[0-9a-f]{16}.*\.arrow|_success|_(common_)?metadata|_(started|committed)_(vacuum)?\d+"
+    r"|.*(~|\.(bak|tmp|part|crdownload|incomplete|lock))"
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|tokenizer\.model",
     re.I,
 )
+_BESIDE_TEXT = re.compile(r"nohup\.out|slurm-[\d_]+\.(out|err)|wget-log(\.\d+)?|(md5|sha256)sums?(\.txt)?", re.I)
 _BESIDE_DATA = re.compile(
-    r".*\.(py|sh|ipynb|log|ya?ml|toml|pkl|md5|sha256|crc)|(md5|sha256)sums?(\.txt)?|checksums"
-    r"|(meta|metadata|manifest|index|info|stats|config|vocab)\.json|merges\.txt",
+    rf"{_BESIDE_TEXT.pattern}|.*\.(py|sh|ipynb|log|out|err|ya?ml|toml|pkl|md5|sha256|crc)|checksums"
+    r"|(meta|metadata|manifest|index|info|stats|config|vocab)\.(json|csv|tsv)|merges\.txt",
     re.I,
 )
-_BESIDE_TOKENS = re.compile(r".*\.(idx|ds\.(index|metadata|loss)|csv\.gz|json|md)", re.I)
-_NOT_IDS = re.compile(r"(.*[_.-])?(masks?|labels?|offsets|lengths|position_ids|token_type_ids)([_.-].*)?", re.I)
+_BESIDE_TOKENS = re.compile(r".*\.(idx|dsc|ds\.(index|metadata|loss)|csv\.gz|json|md)|.*-description\.txt", re.I)
+_NOT_IDS = re.compile(
+    r"(.*[_.-])?(masks?|labels?|offsets|lengths|position_ids|token_type_ids)([_.-].*)?"
+    r"|.*[_-](doc|document|sample|shuffle|dataset)_(idx|index)\.npy",  # Megatron keeps its sample order by the data
+    re.I,
+)
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_SPLITS |= {f"{word}{end}": split for word, split in _SPLITS.items() for end in ("set", "data")}
+_SPLITS |= dict.fromkeys(("holdout", "heldout"), "test")
 _AS_IS = "name the files with a glob, or use data.as_is=true to read them all"
 
 
@@ -142,6 +150,11 @@ class Selection:
         caches = {dirname(name) for name in self._named("manifest.json") if re.search("[0-9a-f]{24}/[^/]*$", name)}
         self.leave_out("Widthwise's own", self._under((runs | caches) - {""}))
         self.leave_out("not data", self._matching(_NEVER_DATA))
+        self.leave_out("of an unfinished Spark job", (name for name in self.files if "_temporary" in name.split("/")))
+        if any("_delta_log" in name.split("/") for name in self.files):
+            raise UserError(
+                f"{self._source.path} holds a Delta table, whose files keep deleted rows; export it as plain Parquet"
+            )
 
     def descriptions(self) -> None:
         about = self._matching(_ABOUT_TABLES)
@@ -149,12 +162,24 @@ class Selection:
             self.leave_out("not data", about)
 
     def tools(self) -> None:
-        """Scripts and logs beside tables. Where they are much of the folder, it is a corpus of code."""
+        """Scripts beside tables, and jobs' logs beside anything. Where they are much of the folder, they are meant."""
         beside = set(self._matching(_BESIDE_DATA))
-        tables = [name for name in self.files if name not in beside and self._kind(name) != "text"]
-        if beside and tables:
-            sizes = [sum(size_of(self.files[name]) for name in names) for names in (beside, tables)]
+        data = [name for name in self.files if name not in beside and self._kind(name) != "text"]
+        if not data:
+            beside = set(self._matching(_BESIDE_TEXT))
+            data = [name for name in self.files if name not in beside]
+        if beside:
+            sizes = [sum(size_of(self.files[name]) for name in names) for names in (beside, data)]
             self.leave_out("not data", sorted(beside) if 4 * sizes[0] < sizes[1] else [])
+
+    def mixed_kinds(self) -> None:
+        """Either kind may only describe the other, as a list of titles beside books does."""
+        tables = [name for name in self.files if self._kind(name) != "text"]
+        if tables and (texts := [name for name in self.files if self._kind(name) == "text"]):
+            self.notes.append(
+                f"warning: {self._source.path} holds tables ({some_of(tables)}) and text files ({some_of(texts)}), "
+                "and all are read; a glob can name just one kind"
+            )
 
     def token_files(self) -> None:
         tokens = {name for name in self.files if self._kinds[name] == "tokens"}

@@ -59,6 +59,7 @@ class _Progress:
     replaced_characters: int = 0
     separators: int = 0  # spellings of an end token, in text files
     columns: list[str] = field(default_factory=list)
+    splits: list[str] = field(default_factory=list)
     sources: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -155,6 +156,7 @@ class _Pass:
             self.done, self.writer = _Progress(), ShardWriter(folder, tokenizer.vocab_size)
         done = self.done
         self._reading = Reading(source.source, tokenizer.end, tokenizer.vocab_size, set(done.columns), done.mark)
+        self._reading.splits.update(done.splits)
         self._before_the_cut: dict[str, Any] | None = None
 
     def _unread(self) -> Iterator[tuple[int, Piece | _Aside]]:
@@ -165,6 +167,7 @@ class _Pass:
 
     def _state(self) -> dict[str, Any]:
         self.done.tokens, self.done.columns = self.writer.tokens, sorted(self._reading.columns)
+        self.done.splits = sorted(self._reading.splits)
         return vars(self.done) | {"sources": list(self.done.sources)}
 
     def take(self, part: int, piece: Piece | _Aside, ids: np.ndarray) -> None:
@@ -261,7 +264,7 @@ class _Pass:
             _require_tokens(self._source, state)
         if self._before_the_cut:  # from which a larger budget can go on
             files.write_json(self._folder / _STREAM, VERSION, self._before_the_cut)
-        about = {key: state[key] for key in (*_COUNTS, "has_text", "columns", "sources")}
+        about = {key: state[key] for key in (*_COUNTS, "has_text", "columns", "splits", "sources")}
         self.writer.finish(tokenizer=self._tokenizer.name, **about)
         (self._folder / _PROGRESS).unlink(missing_ok=True)
 

@@ -39,7 +39,8 @@ def prepare(data: DataConfig, tokenizer: Tokenizer | None = None, seq_len: int =
     tokenizer = tokenizer or _tokenizer(data, train, val)
     trains = _splits(train, tokenizer, _packing_of(data, "train", seq_len))
     vals = tokenized(val, tokenizer, seq_len)
-    for warning in _findings.overlaps(train, val if data.val else []):
+    copies = [warning for source in train for warning in _findings.copies(source)]
+    for warning in (*copies, *_findings.overlaps(train, val if data.val else [])):
         _log.warning(f"warning: {warning}")
     if not vals:
         pairs = [_with_held_out(split, data, tokenizer.end) for split in trains]

@@ -97,9 +97,10 @@ def _found(key: str, name: str) -> tuple[dict[str, File], bool]:
     """The files that it names, and whether it names a folder of them."""
     is_url, is_pattern = _storage.is_url(name), bool(_storage.PATTERN.search(name))
     if not (is_url and is_pattern):
-        # Megatron names a pair of files by what they share.
+        # Megatron names a pair of files by what they share, and makes a folder of that name for its cache.
+        is_own_folder = os.path.isdir(name) and os.listdir(name) != ["cache"]
         for one in (f"{name[:-4]}.bin" if name.endswith(".idx") else name, name, f"{name}.bin"):
-            if one != name and (os.path.isdir(name) or not _storage.file_at(f"{one[:-4]}.idx")):
+            if one != name and (is_own_folder or not _storage.file_at(f"{one[:-4]}.idx")):
                 continue
             if file := _storage.file_at(one):
                 return {file.name: file}, False
@@ -146,6 +147,7 @@ def _selected(key: str, source: Source, taken: Collection[str] = ()) -> Selectio
     selection.one_split()
     if is_folder:
         selection.gaps()
+        selection.mixed_kinds()
     return selection
 
 

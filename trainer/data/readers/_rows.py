@@ -11,7 +11,8 @@ from ...errors import UserError
 from ._conversations import Conversation, chat_columns, conversation
 from .columns import _BOOKKEEPING, USUAL_NAMES, _characters, cell_text, named, text_column
 
-IDS, MASK = "input_ids", "attention_mask"
+IDS, MASK, SPLIT = "input_ids", "attention_mask", "split"
+_MOST_SPLITS = 5  # that are remembered
 Cell = str | np.ndarray | Conversation
 
 
@@ -24,6 +25,11 @@ class Reading:
     vocab_size: int = 2**32
     columns: set[str] = field(default_factory=set)
     mark: dict[str, Any] | None = None  # the place in a hub stream of the rows now being read
+    splits: set[str] = field(default_factory=set)  # what the rows' own column of that name holds
+
+    def note_split(self, cell: Any) -> None:
+        if cell and isinstance(cell, str) and len(self.splits) < _MOST_SPLITS:
+            self.splits.add(cell[:40])
 
     @property
     def lenient(self) -> bool:
@@ -84,6 +90,7 @@ class Rows:
     def cell(self, row: Mapping[str, Any], number: int) -> Cell:
         """Ids come with their end token."""
         column = self._choice.column
+        self._reading.note_split(row.get(SPLIT))
         if self._choice.chat:
             return conversation(row, self._choice.chat, f"{self._place}, {self._unit} {number}")
         if (cell := row.get(column)) is None:

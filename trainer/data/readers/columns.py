@@ -56,9 +56,12 @@ def cell_text(cell: Any, column: str, place: str, unit: str, number: int, lenien
     if cell is None:
         return ""
     if not isinstance(cell, str):
+        fix = "cast it to strings" if isinstance(cell, bytes) else "repair that"
+        if isinstance(cell, dict | list) and place.endswith(".json"):
+            fix = 'save one object a row, as pandas does with orient="records"'
         raise UserError(
             f"{place}, {unit} {number}: column {column!r} does not hold text, but {type(cell).__name__}; "
-            "repair that, or name another data.text_column"
+            f"{fix}, or name another data.text_column"
         )
     if len(cell) > LONGEST_DOCUMENT:
         raise too_long(f"{place}, {unit} {number}")

@@ -16,7 +16,7 @@ from .._storage import File
 from . import text
 from ._conversations import chat_columns, conversation, is_messages
 from ._json import Scanner
-from ._rows import Choice, Reading, Rows
+from ._rows import SPLIT, Choice, Reading, Rows
 from .columns import SAMPLE, USUAL_NAMES, _characters, named, text_column, unclear
 
 Numbered = Iterator[tuple[int, Any]]  # each with its line
@@ -175,7 +175,8 @@ def delimited(path: File, source: Source, usual_separator: str, reading: Reading
         sample = [dict(zip(header, cells, strict=False)) for _, cells in first[1:]]
         chat = chat_columns(sample, source.text_column, str(path))
     index = header.index(chat[0]) if chat else _text_index(first, path, source, separator)
-    (reading or Reading(source)).columns.add(header[index])
+    reading = reading or Reading(source)
+    reading.columns.add(header[index])
     width = max(at for at, name in enumerate(header) if name) + 1
     for number, cells in itertools.chain(first[1:], rows):
         if not "".join(cells).strip() and len(cells) != len(header):
@@ -187,5 +188,6 @@ def delimited(path: File, source: Source, usual_separator: str, reading: Reading
             )
         if cells == header and width > 1:
             raise UserError(f"{path}, line {number} repeats the header; delete it")
-        row = dict(zip(header, cells, strict=False)) if chat else None
-        yield conversation(row, chat, f"{path}, line {number}") if row else cells[index]
+        row = dict(zip(header, cells, strict=False))
+        reading.note_split(row.get(SPLIT))
+        yield conversation(row, chat, f"{path}, line {number}") if chat else cells[index]

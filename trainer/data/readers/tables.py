@@ -14,7 +14,7 @@ from ...errors import UserError
 from .._storage import File
 from . import text
 from ._conversations import BESIDE, without_nulls
-from ._rows import MASK, Cell, Choice, Reading, Rows
+from ._rows import MASK, SPLIT, Cell, Choice, Reading, Rows
 from .columns import SAMPLE, USUAL_NAMES
 
 TABLE_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".arrow": "arrow"}
@@ -87,6 +87,8 @@ def _cells(batch: Any, choice: Choice, reading: Reading, place: str, rows_before
         # Tables that were joined have a column for each one's text, which is null in the others' rows.
         others = [name for name in batch.column_names if name.lower() in USUAL_NAMES and name != column]
         columns = {name: _values(batch[name]) for name in (column, *([] if reading.source.text_column else others))}
+    if SPLIT in batch.column_names:
+        columns.setdefault(SPLIT, _values(batch[SPLIT]))
     for number, cells in enumerate(zip(*columns.values(), strict=True), rows_before + 1):
         row = dict(zip(columns, cells, strict=True))
         if not choice.of_ids and not row[column]:

@@ -28,6 +28,7 @@ _KINDS |= dict.fromkeys((".bin", ".npy", ".ds"), "tokens")
 _NOT_READ = dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "unpack it, and name the folder")
 _NOT_READ |= dict.fromkeys((".xlsx", ".xls", ".ods"), "save it as CSV")
 _NOT_READ |= dict.fromkeys((".pdf", ".doc", ".docx", ".epub", ".rtf"), "save it as text")
+_NOT_READ |= {".npz": "save its array of token ids with numpy.save"}
 _OTHER_ENCODING = "if it is text, name its encoding, as in data.encoding=utf-16 or data.encoding=cp1252"
 _REPLACING = "or use data.bad_characters=replace if only a few characters are bad"
 _LONGEST_WINDOW = 31  # bits, as in zstd --long=31
