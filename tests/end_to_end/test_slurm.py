@@ -150,11 +150,14 @@ def test_preemption_saves_and_requeues_but_scancel_and_stop_do_not(cluster, slur
     (listed,) = slurm("runs")["runs"]
     assert (listed["state"], listed["slurm_id"]) == ("running", job) and listed["seconds_left"] > 0
     if partition == "main":
+        # Slurm takes seconds to suspend and resume, and meanwhile scancel would kill the job outright.
+        ranks = ranks_among(processes(cluster[0]))
         run(*prefix, "scontrol", "suspend", job)
+        wait_for(lambda: all(rank.status() == "stopped" for rank in ranks))
         (listed,) = slurm("runs")["runs"]
         assert (listed["state"], listed["seconds_left"], listed["verdict"]["tone"]) == ("queued", None, "idle")
+        step = folder.metrics.last_rows()[-1]["step"]
         run(*prefix, "scontrol", "resume", job)
-        step = listed["step"]
         wait_for(lambda: folder.metrics.last_rows()[-1]["step"] > step + 3)
     assert "another job is running" in slurm("resume", "a", expect=2)["error"]
     run(*prefix, "scancel", job) if partition == "main" else slurm("stop", "a")
