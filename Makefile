@@ -23,9 +23,10 @@ lowest: .venv-lowest/.installed
 
 # mypy and import-linter need the five folders under one package, as they are once installed.
 lint: .venv/.dev
-	mkdir -p build/links/widthwise
-	cd build/links/widthwise && ln -sf ../../../api/*.py .
-	for part in conf model trainer launch; do ln -sfn ../../../$$part build/links/widthwise/$$part; done
+	rm -rf build/links && mkdir -p build/links
+	cp -rs "$(CURDIR)/api" build/links/widthwise
+	ln -s "$(CURDIR)/conf" build/links/widthwise/
+	for part in model trainer launch; do ln -s "$(CURDIR)/$$part" build/links/widthwise/_src/; done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

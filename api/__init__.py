@@ -3,9 +3,10 @@
 Importing this loads nothing heavy. A command's code is imported when it is called.
 """
 
-import sys
+import sys as _sys
+from functools import partial as _partial
 
-from . import _released
+from . import _facades
 from ._commands import (
     FailedError,
     ablate,
@@ -37,9 +38,10 @@ from ._commands import (
     workspace,
 )
 from ._run import Run, load_run
-from .trainer.errors import RunError, UserError
+from ._src.trainer.errors import RunError, UserError
 
-sys.meta_path.insert(0, _released.Finder)
+_sys.meta_path.append(_facades.Finder())
+__getattr__ = _partial(_facades.submodule, __name__)
 
 __all__ = [
     "FailedError",

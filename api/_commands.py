@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .trainer.errors import RunError, UserError
+from ._src.trainer.errors import RunError, UserError
 
 Word = str | os.PathLike[str]
 
@@ -38,11 +38,11 @@ def _flags(options: dict[str, Any]) -> list[str]:
 
 
 def _run(command: str, words: tuple[Word, ...], options: dict[str, Any]) -> dict[str, Any]:
-    from .launch.cli import _parser
-    from .launch.commands import dispatch
-    from .trainer.files import finite
+    from ._src.launch.cli.commands import dispatch
+    from ._src.launch.cli.main import build_parser
+    from ._src.trainer.files import finite
 
-    args, overrides = _parser(_Parser).parse_known_args([command, "--json", *map(str, words), *_flags(options)])
+    args, overrides = build_parser(_Parser).parse_known_args([command, "--json", *map(str, words), *_flags(options)])
     if unknown := [word.partition("=")[0] for word in overrides if word.startswith("-")]:
         raise UserError(f'{command} has no option {unknown[0]}; a setting is a string, such as "train.steps=50"')
     try:

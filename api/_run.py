@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .model.decoder import Decoder
-    from .trainer.config import Config
-    from .trainer.tokenizer import Tokenizer
-    from .trainer.tracking.folder import RunFolder
+    from ._src.model.decoder import Decoder
+    from ._src.trainer.config import Config
+    from ._src.trainer.run.folder import RunFolder
+    from ._src.trainer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Run:
 
     @property
     def _folder(self) -> "RunFolder":
-        from .trainer.tracking.folder import RunFolder
+        from ._src.trainer.run.folder import RunFolder
 
         return RunFolder(self.path)
 
@@ -39,11 +39,11 @@ class Run:
 
     def metrics(self, abandoned: bool = False) -> list[dict[str, Any]]:
         """One row for each logged step. With `abandoned`, also those that a rewind or a restart went back over."""
-        from .trainer.tracking._standing import standing, task_scores
-        from .trainer.tracking.lines import _of_steps
+        from ._src.trainer.run.lines import step_rows
+        from ._src.trainer.run.standing import standing, task_scores
 
         rows = self._folder.metrics.rows()
-        steps = _of_steps(rows if abandoned else standing(rows, self.events()))
+        steps = step_rows(rows if abandoned else standing(rows, self.events()))
         by_step = {row["step"]: row for row in standing(steps, self.events())}
         for scores in task_scores(self._folder.metrics, self.events()):
             by_step.get(scores["step"], {}).update({key: value for key, value in scores.items() if "/" in key})
@@ -51,9 +51,9 @@ class Run:
 
     def checkpoints(self) -> list[int]:
         """The steps that `model` can load."""
-        from .launch.stored import _model_checkpoints
+        from ._src.launch.stored.find import model_checkpoints
 
-        return list(_model_checkpoints(self._folder))
+        return list(model_checkpoints(self._folder))
 
     def tokenizer(self) -> "Tokenizer":
         return self._folder.tokenizer()
@@ -62,10 +62,10 @@ class Run:
         """In fp32, from the checkpoint of that step or else the newest. It maps tokens [B, T] to logits [B, T, V]."""
         import torch
 
-        from .launch.stored import whole_checkpoint
-        from .model.decoder import Decoder
-        from .trainer.checkpoint import Checkpoint
-        from .trainer.checkpoint.tensors import weights_of
+        from ._src.launch.stored.find import whole_checkpoint
+        from ._src.model.decoder import Decoder
+        from ._src.trainer.checkpoint import Checkpoint
+        from ._src.trainer.checkpoint.tensors import weights_of
 
         config, checkpoint = self.config(), Checkpoint(whole_checkpoint(self._folder, step, "step"))
         with torch.device(device):
@@ -77,6 +77,6 @@ class Run:
 
 def load_run(name: str | os.PathLike[str]) -> Run:
     """By its folder, or by its name under runs/."""
-    from .launch.stored import find_run
+    from ._src.launch.stored.find import find_run
 
     return Run(find_run(os.fspath(name)).path)

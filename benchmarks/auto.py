@@ -15,16 +15,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import widthwise
-from widthwise.launch._health.band import band_of, expected_at
-from widthwise.launch.analysis._budget.budget import flops_of
-from widthwise.launch.analysis._budget.design import design
-from widthwise.launch.config.compose import Request, as_config_file
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.studies._auto import Order
-from widthwise.launch.studies.proxy import corrections
-from widthwise.launch.studies.rates import at_rate
-from widthwise.trainer.config import parse
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request, as_config_file
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.health.band import band_of, expected_at
+from widthwise._src.launch.studies.auto.run import Order
+from widthwise._src.launch.studies.base.proxy import corrections
+from widthwise._src.launch.studies.base.rates import at_rate
+from widthwise._src.launch.tools.budget.budget import flops_of
+from widthwise._src.launch.tools.budget.design import design
+from widthwise._src.trainer.config import parse
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 def variant(name, target, order):

@@ -13,8 +13,8 @@ from pathlib import Path
 import tokenizers
 
 import widthwise
-from widthwise.trainer.data.sources import standard_library
-from widthwise.trainer.tokenizer import ByteTokenizer
+from widthwise._src.trainer.data.sources.find import standard_library
+from widthwise._src.trainer.tokenizer import ByteTokenizer
 
 root = Path(sys.argv[2]).absolute()
 SHARED = ("launch.nproc=1", "launch.threads=1", "wandb.mode=disabled", "eval.every=null", f"run.root={root}")
@@ -38,7 +38,7 @@ def extend():
 
 def start():
     root.mkdir(parents=True)
-    inner = tokenizers.Tokenizer.from_str(ByteTokenizer().standard()._inner.to_str())
+    inner = tokenizers.Tokenizer.from_str(ByteTokenizer().standard().inner.to_str())
     inner.add_special_tokens(["<s>"])
     inner.save(str(root / "tokenizer.json"))
     for name, paths in zip(("train", "val"), standard_library(), strict=True):

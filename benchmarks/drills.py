@@ -12,16 +12,16 @@ from pathlib import Path
 
 import torch
 
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.jobs.placement import on_this_machine
-from widthwise.launch.jobs.ranks import rank_command, rank_environment
-from widthwise.launch.runs.train import checked, create
-from widthwise.trainer.data.batches import Batch
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.optim.shards import local
-from widthwise.trainer.parallel.world import join
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.jobs.placement import on_this_machine
+from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
+from widthwise._src.launch.runs.train import checked, create
+from widthwise._src.trainer.data.loading.batches import Batch
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.optim.shards import local
+from widthwise._src.trainer.parallel.world import join
+from widthwise._src.trainer.run.folder import RunFolder
 
 ranks, drills, overrides = int(sys.argv[1]), sys.argv[2].split(","), tuple(sys.argv[3:])
 request = Request(overrides).beneath(f"launch.nproc={ranks}", "eval.every=null", "eval.sample_tokens=0")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from widthwise.launch.analysis._forecaster import Forecaster
-from widthwise.launch.analysis._run_table import read_runs
+from widthwise._src.launch.tools.forecast.forecaster import Forecaster
+from widthwise._src.launch.tools.forecast.run_table import read_runs
 
 table, under, *over = sys.argv[1:]
 runs, _ = read_runs(Path(table))

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.runs.train import checked, create
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.runs.train import checked, create
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 prose, root, overrides = Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute(), tuple(sys.argv[3:])
 torch.set_num_threads(1)

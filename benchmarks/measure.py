@@ -24,13 +24,13 @@ GPT2 = "openai-community/gpt2"
 
 def noise(scratch, *overrides):
     """Two trainers take turns of eight steps, which hold one split where a step has one part."""
-    from widthwise.launch.bench.contenders import Ours
-    from widthwise.launch.bench.timing import alternate
-    from widthwise.launch.config.compose import Request
-    from widthwise.launch.config.resolve import requested
-    from widthwise.launch.jobs.placement import on_this_machine
-    from widthwise.trainer.data.prepare import prepare
-    from widthwise.trainer.parallel.world import World
+    from widthwise._src.launch.config.compose import Request
+    from widthwise._src.launch.config.resolve import requested
+    from widthwise._src.launch.jobs.placement import on_this_machine
+    from widthwise._src.launch.tools.bench.contenders import Ours
+    from widthwise._src.launch.tools.bench.timing import alternate
+    from widthwise._src.trainer.data.tokens.prepare import prepare
+    from widthwise._src.trainer.parallel.world import World
 
     works = {}
     for name in ("enabled=false", "enabled=true", "preconditioned=true"):
@@ -80,17 +80,17 @@ def trillion(scratch):
 
 def checks(scratch, *overrides):
     """What the checksums add to reading a batch, beside the time of a step."""
-    from widthwise.launch.bench.contenders import Ours
-    from widthwise.launch.bench.timing import alternate
-    from widthwise.launch.config.compose import Request
-    from widthwise.launch.config.resolve import requested
-    from widthwise.launch.jobs.placement import on_this_machine
-    from widthwise.trainer.data.prepare import prepare
-    from widthwise.trainer.parallel.world import World
+    from widthwise._src.launch.config.compose import Request
+    from widthwise._src.launch.config.resolve import requested
+    from widthwise._src.launch.jobs.placement import on_this_machine
+    from widthwise._src.launch.tools.bench.contenders import Ours
+    from widthwise._src.launch.tools.bench.timing import alternate
+    from widthwise._src.trainer.data.tokens.prepare import prepare
+    from widthwise._src.trainer.parallel.world import World
 
     config = on_this_machine(requested(Request((*overrides, "launch.nproc=1"))))
     ours = Ours(config, prepare(config.data), scratch / "run", World())
-    shards, length = ours.trainer.loader.sequences._shards[0].shards, config.model.seq_len + 1
+    shards, length = ours.trainer.loader.sequences.shards[0].shards, config.model.seq_len + 1
     starts = [(len(shards) - length) * row // config.train.batch_size for row in range(config.train.batch_size)]
     works = {"step": ours.step, "checked": lambda: [shards.read(at, at + length) for at in starts]}
     works["unchecked"] = lambda: [shards._unchecked(at, at + length) for at in starts]

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 
 from support import config_of, model_of, on_ranks, stored
-from widthwise.trainer.batch.noise import Noise
-from widthwise.trainer.data.batches import Sequences
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World, join
-from widthwise.trainer.step import measure
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.batch.noise import Noise
+from widthwise._src.trainer.data.loading.batches import Sequences
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World, join
+from widthwise._src.trainer.run.folder import RunFolder
+from widthwise._src.trainer.step import measure
 
 
 def brute_force(folder, most=4000):

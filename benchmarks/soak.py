@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from cluster import boot_node, flaky_commands, kill_node, processes, run, slurm_cluster
 from support import column, identical, ranks_among, stored, tiny, wait_for, widthwise
 from wandb_server import Server, stand_in
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.run.folder import RunFolder
 
 RUN = ("model.depth=1", "train.steps=1000000", "schedule.warmup=20", "checkpoint.every=10", "eval.every=100")
 RUN += ("health.max_rewinds=0", "launch.timeout=14", "launch.max_restarts=9")

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _rope
-from ._recompute import Recompute, recomputed
-from .documents import Mask, _attend_under, _mask_between
+from . import rope
+from .documents import Mask, attend_under, mask_between
 from .fp8 import DelayedScaling
 from .loss import Scores, output_loss, softmax_rows
 from .parametrization import attention_scale, branch_scale, logit_scale
+from .recompute import Recompute, recomputed
 from .shape import Shape
 
 
@@ -44,7 +44,7 @@ def rope_tables(
     shape: Shape, length: int, device: torch.device, dtype: torch.dtype, first: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each [T, 1, K/2], for the positions from `first` on."""
-    angles, gain = _rope.angles(shape, first, length, device), _rope.gain(shape)
+    angles, gain = rope.angles(shape, first, length, device), rope.gain(shape)
     cos, sin = angles.cos(), angles.sin()
     if gain != 1:
         cos, sin = gain * cos, gain * sin
@@ -65,15 +65,15 @@ class Attention(nn.Module):
         self.qkv = Linear(shape.width, shape.qkv_width, shape.qkv_bias)
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.out = Linear(shape._query_width, shape.width)
+        self.out = Linear(shape.query_width, shape.width)
         # A key-value cache, or context parallelism, puts its own here, to reach the positions that `x` lacks.
-        self._attend: Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor] = _attend_under
+        self.attend: Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor] = attend_under
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:  # [B, T, D] -> same
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, K]
-        return self.out(self._attend(q, k, v, self.scale, mask).transpose(1, 2).flatten(2))
+        return self.out(self.attend(q, k, v, self.scale, mask).transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
@@ -121,26 +121,26 @@ class Decoder(nn.Module):
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
         self.fp8: DelayedScaling | None = None
         self.document_end: int | None = None  # the token across which there is no attention
-        self._first_position = 0  # of the tokens that it is given
+        self.first_position = 0  # of the tokens that it is given
         self._softmax = softmax_rows
-        self._head_unit: nn.Module | None = None  # gathers the head, where FSDP2 shards it apart from the embedding
+        self.head_unit: nn.Module | None = None  # gathers the head, where FSDP2 shards it apart from the embedding
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, ends: Tensor | None = None) -> Tensor | Scores:
         """For tokens [B, T], logits [B, T, V] or the scores of targets [B, T]. `ends` marks where documents end."""
         shape = self.shape
         x = F.embedding(tokens, self.embedding).to(self.dtype) * shape.input_mult
-        cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype, self._first_position)
+        cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype, self.first_position)
         if ends is None and self.document_end is not None:
             ends = tokens == self.document_end
-        mask = None if ends is None else _mask_between(ends, fused=x.is_cuda)
+        mask = None if ends is None else mask_between(ends, fused=x.is_cuda)
         for number, block in enumerate(self.blocks, 1):
             if shape.no_rope_every and number % shape.no_rope_every == 0:
                 x = block(x, torch.ones_like(cos), torch.zeros_like(sin), mask)
             else:
                 x = block(x, cos, sin, mask)
         x = self.norm(x) * logit_scale(shape)
-        if self._head_unit is not None:
-            return self._head_unit(x, partial(self._output, targets=targets))
+        if self.head_unit is not None:
+            return self.head_unit(x, partial(self._output, targets=targets))
         return self._output(x, self.embedding if self.head is None else self.head, targets)
 
     def _output(self, x: Tensor, head: Tensor, targets: Tensor | None) -> Tensor | Scores:

@@ -17,10 +17,10 @@ _BLOCK = 128  # the kernel's own
 
 def document_mask(tokens: Tensor, end: int, fused: bool) -> Mask:  # [B, T]
     """A token sees the earlier ones of its own document, to which the end token belongs."""
-    return _mask_between(tokens == end, fused)
+    return mask_between(tokens == end, fused)
 
 
-def _mask_between(ends: Tensor, fused: bool) -> Mask:  # [B, T], true at each document's last token
+def mask_between(ends: Tensor, fused: bool) -> Mask:  # [B, T], true at each document's last token
     document = ends.cumsum(dim=1) - ends.long()
     if not fused:
         return (document[:, None, :, None] == document[:, None, None, :]).tril()
@@ -59,5 +59,5 @@ def attend_within(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> 
         return _compiled()(q, k, v, block_mask=mask, **options)
 
 
-def _attend_under(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask | None) -> Tensor:
+def attend_under(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask | None) -> Tensor:
     return attend(q, k, v, scale) if mask is None else attend_within(q, k, v, scale, mask)

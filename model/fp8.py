@@ -37,7 +37,7 @@ def _transposed(x8: Tensor) -> Tensor:
     """An operator, so that the compiler does not make the result from the 16-bit values all over again."""
     if not x8.is_cuda:
         return x8.T.clone(memory_format=torch.contiguous_format)
-    from ._transpose import transposed  # needs Triton, which only a CUDA build brings
+    from .transpose import transposed  # needs Triton, which only a CUDA build brings
 
     return transposed(x8)
 

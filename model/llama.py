@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .parametrization import attention_scale, branch_scale, logit_scale
-from .shape import _USUAL_TURNS, Shape
+from .shape import USUAL_TURNS, Shape
 
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "smollm3": "SmolLM3"}
 _TURNS_CALLED = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
@@ -22,7 +22,7 @@ class Rows(NamedTuple):
 def layout(shape: Shape, vocab: int) -> dict[str, Rows]:
     """By their names. Each muP multiplier goes into a weight, where a tied embedding can stay tied."""
     width, mlp, keys = range(shape.width), shape.mlp_width, shape.kv_heads * shape.head_dim
-    queries = shape._query_width
+    queries = shape.query_width
     sharpness, branch = attention_scale(shape) * shape.head_dim**0.5, branch_scale(shape)
     logits = logit_scale(shape) / (shape.input_mult if shape.tie_embeddings else 1)
     found = {"model.embed_tokens.weight": Rows("embedding", range(vocab), shape.input_mult)}
@@ -54,7 +54,7 @@ def _their_scaling(shape: Shape) -> dict[str, Any] | None:
     scaling: dict[str, Any] = {"rope_type": kind, "factor": shape.rope_factor}
     if kind != "linear":
         scaling["original_max_position_embeddings"] = shape.rope_original_len
-        scaling |= zip(_TURNS_CALLED[kind], shape.rope_turns or _USUAL_TURNS[kind], strict=True)
+        scaling |= zip(_TURNS_CALLED[kind], shape.rope_turns or USUAL_TURNS[kind], strict=True)
     return scaling | ({"attention_factor": shape.rope_gain} if shape.rope_gain else {})
 
 
@@ -73,7 +73,7 @@ def their_config(shape: Shape, vocab: int) -> dict[str, Any]:
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
         "hidden_act": "silu",
-        "max_position_embeddings": shape._context,
+        "max_position_embeddings": shape.max_context,
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_base,
         "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": shape.rope_base},
@@ -97,7 +97,7 @@ def _our_rope(theirs: Mapping[str, Any]) -> dict[str, Any]:
     field = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
     own = theirs.get(field) or {}
     rope, kind = {**theirs, **(theirs.get("rope_parameters") or {}), **own}, own.get("rope_type", own.get("type"))
-    known = kind in (None, "default", "linear", *_USUAL_TURNS) and own.get("truncate", True)
+    known = kind in (None, "default", "linear", *USUAL_TURNS) and own.get("truncate", True)
     _require(field, own, known, "plain RoPE, or linear, llama3 or truncated yarn scaling")
     _require("partial_rotary_factor", part := rope.get("partial_rotary_factor", 1), part == 1, "RoPE on a whole head")
     usual_base = 2e6 if theirs["model_type"] == "smollm3" else 1e4
@@ -109,7 +109,7 @@ def _our_rope(theirs: Mapping[str, Any]) -> dict[str, Any]:
     factor = own.get("factor") or theirs["max_position_embeddings"] / original
     keys |= {"rope_scaling": kind, "rope_factor": factor, "rope_original_len": original}
     if kind != "linear":
-        named = zip(_TURNS_CALLED[kind], _USUAL_TURNS[kind], strict=True)
+        named = zip(_TURNS_CALLED[kind], USUAL_TURNS[kind], strict=True)
         keys["rope_turns"] = tuple(own.get(name) or usual for name, usual in named)
     if kind == "yarn":
         scales = [1 + 0.1 * own[name] * math.log(factor) for name in ("mscale", "mscale_all_dim") if own.get(name)]

@@ -62,12 +62,12 @@ def _muon_factor(shape: Shape, rule: MupRule) -> float:
     return shape.base_width / shape.width if shape.parametrization == "mup" and rule in shape.without else 1.0
 
 
-def _hidden_matrices(shape: Shape) -> dict[str, tuple[tuple[int, ...], int]]:
+def hidden_matrices(shape: Shape) -> dict[str, tuple[tuple[int, ...], int]]:
     """Those that Muon trains: the rows of each part that it orthogonalizes apart, and the columns."""
     width, keys, mlp = shape.width, shape.kv_heads * shape.head_dim, shape.mlp_width
     block = {
-        "attention.qkv": ((shape._query_width, keys, keys), width),
-        "attention.out": ((width,), shape._query_width),
+        "attention.qkv": ((shape.query_width, keys, keys), width),
+        "attention.out": ((width,), shape.query_width),
         "mlp.gate_up": ((mlp, mlp), width),
         "mlp.down": ((width,), mlp),
     }

@@ -30,8 +30,8 @@ class Trait(Flag):
 Text = Annotated[str | None, Trait.TEXT]
 
 # Keys of `Shape` that say where a token stands. A run that goes on from another may change them, to read longer text.
-_ROPE_KEYS = ("rope_base", "rope_scaling", "rope_factor", "rope_original_len", "rope_turns", "rope_gain")
-_USUAL_TURNS = {"llama3": (1.0, 4.0), "yarn": (1.0, 32.0)}
+ROPE_KEYS = ("rope_base", "rope_scaling", "rope_factor", "rope_original_len", "rope_turns", "rope_gain")
+USUAL_TURNS = {"llama3": (1.0, 4.0), "yarn": (1.0, 32.0)}
 # Tensor cores want the output matrix's rows in whole tiles.
 VOCAB_MULTIPLE = 64
 # Up to this context, a CPU does bf16 attention faster by plain products than by the fused kernel.
@@ -115,14 +115,14 @@ class Shape:
 
     @property
     def heads(self) -> int:
-        return self._query_width // self.head_dim
+        return self.query_width // self.head_dim
 
     @property
-    def _query_width(self) -> int:
+    def query_width(self) -> int:
         return round(self.width * self.attention_ratio)
 
     @property
-    def _context(self) -> int:
+    def max_context(self) -> int:
         """The longest text that the model is taken to handle."""
         return max(self.seq_len, self.max_len or 0)
 
@@ -144,7 +144,7 @@ class Shape:
 
     @property
     def block_matmul_parameters(self) -> int:
-        return self.width * (self.qkv_width + self._query_width + 3 * self.mlp_width)
+        return self.width * (self.qkv_width + self.query_width + 3 * self.mlp_width)
 
     @property
     def parameters(self) -> int:
@@ -158,4 +158,4 @@ class Shape:
     def flops_per_token(self) -> int:
         """Forward and backward. Padding and recomputation are not useful work, so they do not count."""
         matmul = self.depth * self.block_matmul_parameters + self.vocab_size * self.width
-        return 6 * matmul + 12 * self.depth * self._query_width * self.seq_len
+        return 6 * matmul + 12 * self.depth * self.query_width * self.seq_len

@@ -13,19 +13,19 @@ import psutil
 import torch
 from safetensors import safe_open
 
-from widthwise.launch.cli import main
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.jobs.placement import on_this_machine
-from widthwise.launch.jobs.ranks import rank_command, rank_environment
-from widthwise.launch.runs.train import _held, checked, create
-from widthwise.trainer import build
-from widthwise.trainer.data.shards import Shards
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.optim.shards import local
-from widthwise.trainer.parallel.fsdp import held_rows
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.jobs.placement import on_this_machine
+from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
+from widthwise._src.launch.runs.train import _held, checked, create
+from widthwise._src.trainer import build
+from widthwise._src.trainer.data.tokens.cache.shards import Shards
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.optim.shards import local
+from widthwise._src.trainer.parallel.fsdp import held_rows
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 TINY = (
     *("model.width=32", "model.depth=2", "model.head_dim=8", "model.seq_len=32", "model.base_width=32"),

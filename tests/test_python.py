@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import support
 import widthwise
 from support import TROUBLED, Troubled, column, tiny, train_here
-from widthwise.launch.cli import _parser
-from widthwise.trainer.data.batches import Sequences
+from widthwise._src.launch.cli.main import build_parser
+from widthwise._src.trainer.data.loading.batches import Sequences
 
 
 def test_the_import_loads_nothing_heavy():
@@ -22,7 +22,7 @@ def test_the_import_loads_nothing_heavy():
 
 
 def test_every_command_is_a_function():
-    (commands,) = (action.choices for action in _parser()._actions if action.dest == "command")
+    (commands,) = (action.choices for action in build_parser()._actions if action.dest == "command")
     assert len(commands) > 20 and all(callable(getattr(widthwise, name.replace("-", "_"))) for name in commands)
 
 

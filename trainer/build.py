@@ -7,15 +7,16 @@ import torch
 from ..model import fp8
 from ..model.decoder import Block, Decoder
 from ..model.init import initial_rows
-from ..model.parametrization import _hidden_matrices, rule_for
+from ..model.parametrization import hidden_matrices, rule_for
 from .config import Config
+from .cost.optimizer_cost import orthogonalizes_in_bf16
+from .cost.strategy import strategy
 from .optim import AdamW, Factors, Muon
 from .optim.ancestors import AdamL2, Momentum
 from .optim.shards import local
-from .parallel import _context, fsdp
-from .parallel._optimizer_cost import orthogonalizes_in_bf16
-from .parallel._strategy import strategy
+from .parallel import context_parallel, fsdp
 from .parallel.world import World
+from .run import phase
 
 META = torch.device("meta")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -34,11 +35,19 @@ def empty_model(config: Config, world: World) -> Decoder:
                 model.fp8 = fp8.DelayedScaling(model, config.fp8.history, config.fp8.emulate)
             else:
                 fp8.use_dynamic_scaling(model, config.fp8.emulate)
-    _context.split(model, world)
+    context_parallel.split(model, world)
     if config.compile is True:
         model.compile_parts()
     fsdp.shard(model, config, world)
+    if world.size > 1:
+        _mark_each_block(model)
     return model.to_empty(device=world.device)
+
+
+def _mark_each_block(model: Decoder) -> None:
+    """So that a rank which hangs in a block is seen to be behind those that wait for it in the next gather."""
+    for block in model.blocks:
+        block.register_forward_hook(lambda *_: phase.advance(), prepend=True)
 
 
 @torch.no_grad()
@@ -53,12 +62,12 @@ def build_optimizer(model: Decoder, config: Config) -> AdamW:
     optim = config.optim
     factors = {}
     for name, _ in model.named_parameters():
-        rule = rule_for(name, model.shape, optim._is_muon)
+        rule = rule_for(name, model.shape, optim.is_muon)
         extra = optim.embedding_lr_mult if name == "embedding" else 1.0
         factors[name] = Factors(rule.lr * extra, rule.weight_decay, rule.eps)
     betas = (0.0 if optim.algorithm == "sgd" else optim.beta1, optim.beta2)
-    if optim._is_muon:
-        splits = {name: rows for name, (rows, _) in _hidden_matrices(model.shape).items()}
+    if optim.is_muon:
+        splits = {name: rows for name, (rows, _) in hidden_matrices(model.shape).items()}
         return Muon(
             model.named_parameters(),
             splits.keys(),

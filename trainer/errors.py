@@ -9,5 +9,5 @@ class RunError(Exception):
     """A run cannot go on, and starting it again unchanged would not help. Exit code 1."""
 
 
-class _TokensError(UserError):
+class TokensError(UserError):
     """Stored tokens are corrupt, gone or out of reach. A job repairs what it can, and starts again."""

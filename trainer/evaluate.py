@@ -6,21 +6,23 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ..model._cache import remembering
 from ..model.decoder import Decoder
+from ..model.kv_cache import remembering
 from ..model.loss import IGNORE
-from .data.batches import Batch, Sequences
+from .data.loading.batches import Batch, Sequences
 from .parallel import fsdp
 from .parallel.world import World
-from .tracking.corpus import Split
+from .run import phase
+from .run.corpus import Split
+from .run.phase import Phase
 
 
 @contextmanager
-def _inference(model: Decoder) -> Iterator[None]:
+def inference(model: Decoder) -> Iterator[None]:
     if model.fp8:
         model.fp8.begin_step()  # a resumed run may have no scales yet
     # Eager, because a second graph would take longer to compile than these passes take to run.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with phase.during(Phase.EVALUATING), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
     fsdp.release(model)
 
@@ -33,8 +35,8 @@ def spread_ids(sequences: Sequences, most_tokens: int) -> np.ndarray:
 
 def _summed_loss(model: Decoder, batch: Batch, world: World) -> float:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
-    with _inference(model):
-        for inputs in batch._micro_batches():
+    with inference(model):
+        for inputs in batch.micro_batches():
             total += model(*inputs).token_loss.sum(dtype=torch.float64)
     return world.sum(total).item()
 
@@ -43,7 +45,7 @@ def summed_loss(model: Decoder, sequences: Sequences, ids: np.ndarray, rows: int
     return _summed_loss(model, sequences.share(ids, rows, world).to(world.device), world)
 
 
-def _batch_loss(model: Decoder, batch: Batch, world: World) -> float:
+def batch_loss(model: Decoder, batch: Batch, world: World) -> float:
     """The mean over the scored tokens, as a step reports it. It may be called between a step's backward and update."""
     maxima = model.fp8.seen if model.fp8 else None
     total = _summed_loss(model, batch, world)
@@ -53,7 +55,7 @@ def _batch_loss(model: Decoder, batch: Batch, world: World) -> float:
 
 
 def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows: int, world: World) -> float:
-    return _batch_loss(model, sequences.share(spread_ids(sequences, most_tokens), rows, world).to(world.device), world)
+    return batch_loss(model, sequences.share(spread_ids(sequences, most_tokens), rows, world).to(world.device), world)
 
 
 def validation_metrics(
@@ -89,14 +91,14 @@ def generate(
     When the context is full, it goes on from the newer half.
     """
     random, stops = torch.Generator(world.device).manual_seed(seed), [stop] if isinstance(stop, int) else stop
-    room, top_k = min(model.shape._context, len(prompt) + length), min(vocab, top_k or vocab) if temperature else 1
+    room, top_k = min(model.shape.max_context, len(prompt) + length), min(vocab, top_k or vocab) if temperature else 1
     tokens = torch.tensor([prompt], device=world.device)
     unseen, seen = tokens[:, -room:], 0
-    with _inference(model), remembering(model, room):
+    with inference(model), remembering(model, room):
         for _ in range(length):
             if seen + unseen.shape[1] > room:
                 unseen, seen = tokens[:, -max(1, room // 2) :], 0
-            model._first_position, seen = seen, seen + unseen.shape[1]
+            model.first_position, seen = seen, seen + unseen.shape[1]
             logits = model(unseen)[:, -1, :vocab].float().nan_to_num(0, 0, 0)
             logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
             unseen = torch.multinomial((logits / (temperature or 1)).softmax(-1), 1, generator=random)
@@ -106,7 +108,7 @@ def generate(
     return tokens[0, len(prompt) :].tolist()
 
 
-def _opening(sequences: Sequences) -> list[int]:
+def opening_prompt(sequences: Sequences) -> list[int]:
     """A prompt from the first sequence: its first words, or a conversation up to the first answer."""
-    tokens, targets, _ = sequences._example(0)
+    tokens, targets, _ = sequences.example(0)
     return tokens[: int(np.argmax(targets != IGNORE)) + 1 if sequences.splits[0].packed else 24].tolist()

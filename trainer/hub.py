@@ -24,14 +24,14 @@ def fetched(key: str, name: str, patterns: Sequence[str], choices: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # from the hub, its HTTP client or the cache
-        if folder := _cached(name, patterns[0]):  # it may lack a file that an earlier release did not ask for
+        if folder := cached_folder(name, patterns[0]):  # it may lack a file that an earlier release did not ask for
             logging.getLogger(__name__).warning(f"The hub did not answer, so {name} is taken as it is in the cache")
             return folder
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"{key}: {name} is not here, and the hub did not give it ({cause}); give {choices}") from None
 
 
-def _cached(name: str, file: str) -> Path | None:
+def cached_folder(name: str, file: str) -> Path | None:
     """The folder that holds that file of a model, if it has been downloaded."""
     import huggingface_hub
 

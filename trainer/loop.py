@@ -8,10 +8,12 @@ from .batch import ramp
 from .config import batch_sizes
 from .health.detector import Verdict
 from .optim import NonFiniteError
+from .profiling import paced_collector, tracing
+from .run import phase
+from .run.lines import Row
+from .run.phase import Phase
+from .state import TrainingState, due
 from .step import Losses, Measurement, accumulate, attention_kernels, calibrate_fp8, measure, remember_fp8_maxima
-from .tracking.lines import Row
-from .tracking.profiling import paced_collector, tracing
-from .training_state import TrainingState, due
 
 
 class Outcome(NamedTuple):
@@ -61,6 +63,7 @@ class Trainer(TrainingState):
     def backward(self) -> Losses:
         """Compute the next batch's gradients."""
         progress, self.step_began = self.progress, time.perf_counter()
+        phase.advance(Phase.READING)
         self.optimizer.zero_grad()
         progress.cursor = self.history.recovery.next_sample(progress.cursor)
         self.batch_size = batch_sizes.batch_at(self.config, progress.sizes(self.config), progress.step + 1)
@@ -76,7 +79,9 @@ class Trainer(TrainingState):
         config, progress, loss_scale = self.config, self.progress, self.progress.loss_scale
         overdue = self.step_began - self.saved_at > 60 * (config.checkpoint.minutes or math.inf)
         wishes = (self.stop_requested(), overdue)
+        phase.advance(Phase.REDUCING)
         found = measure(self.optimizer, losses, loss_scale, wishes, self.batching.gauge.sums(), self._pace.own())
+        phase.advance(Phase.UPDATING)
         progress.step += 1
         progress.tokens += self.batch_size * config.model.seq_len
         if self._corpus.phases:

@@ -9,16 +9,17 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 
 from .config import Config
-from .errors import RunError, UserError, _TokensError
-from .parallel.memory import out_of_memory_advice
-from .tracking.failure import _STACKS, report_failure
-from .tracking.folder import RunFolder
+from .cost.memory import out_of_memory_advice
+from .errors import RunError, TokensError, UserError
+from .run import phase
+from .run.failure import report_failure
+from .run.folder import RunFolder
 
 
 def _exit_with(parent_id: int) -> None:
@@ -28,6 +29,26 @@ def _exit_with(parent_id: int) -> None:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     os._exit(1)
+
+
+def _report_to(reports: Path) -> None:
+    """Keep this rank's phase in that folder, and dump its stack there on SIGUSR2, even if the interpreter is stuck."""
+    stem = f"{os.environ.get('RANK', 0)}-{os.getpid()}"
+    phase.publish_at(reports / f"{stem}.phase")
+    faulthandler.register(signal.SIGUSR2, os.open(reports / f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+
+
+def _report_compiling() -> None:
+    """Any step may compile again, as when the batch grows, and that can take minutes."""
+    from torch._dynamo import on_compile_end, on_compile_start
+
+    compiling = ExitStack()
+
+    def begin(_: object) -> None:
+        compiling.enter_context(phase.during(phase.Phase.COMPILING))
+
+    on_compile_start(begin)
+    on_compile_end(lambda _: compiling.close())
 
 
 def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> None:
@@ -43,6 +64,8 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    if config.launch.device == "cuda" or config.compile:  # a GPU compiles its document masks in any case
+        _report_compiling()
     world = join(config.launch)
 
     def stop_requested() -> bool:
@@ -75,9 +98,8 @@ def main() -> None:
         signalled.set()
 
     signal.signal(signal.SIGUSR1, time_is_up)
-    if stacks := os.environ.get(_STACKS):  # this answers even while the interpreter is stuck
-        path = Path(stacks, f"{os.environ.get('RANK', 0)}-{os.getpid()}")
-        faulthandler.register(signal.SIGUSR2, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    if reports := os.environ.get(phase.REPORTS_VARIABLE):
+        _report_to(Path(reports))
     threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
     code = 0
     try:
@@ -85,7 +107,7 @@ def main() -> None:
     except Exception as error:
         traceback.print_exc()
         known = isinstance(error, RunError | UserError)
-        final = known and not isinstance(error, _TokensError)
+        final = known and not isinstance(error, TokensError)
         report_failure(str(error) if known else f"{type(error).__name__}: {error}", final=final)
         code = 1
     sys.stdout.flush()

@@ -12,10 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..model.decoder import Decoder
 from ..model.loss import IGNORE
 from .config import Config
-from .data.batches import Batch
-from .optim import AdamW, Survey
+from .data.loading.batches import Batch
+from .optim import AdamW, GradientStatistics
 from .parallel import fsdp
 from .parallel.world import World
+from .run import phase
+from .run.phase import Phase
 
 _KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -61,21 +63,24 @@ class Measurement:
     top_logit: float
     grad_norm: float  # before clipping, without the loss scale
     wishes: list[bool]  # whether any rank had each wish
-    survey: Survey
+    survey: GradientStatistics
     extra: list[float] = field(default_factory=list)  # the caller's own numbers, summed over ranks
     rank_seconds: list[float] = field(default_factory=list)
 
 
 def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Losses:
     """Add to each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`."""
+    phase.advance(Phase.FORWARD)
     scored = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
     weight = world.size * loss_scale / scored  # FSDP2 averages over ranks, and a sum is wanted
     sums = []
     if model.fp8:
         model.fp8.begin_step()
-    for index, inputs in enumerate(batch._micro_batches()):
+    for index, inputs in enumerate(batch.micro_batches()):
         fsdp.before_micro_batch(model, last=index == len(batch.tokens) - 1)
+        phase.advance(Phase.FORWARD)
         scores = model(*inputs)
+        phase.advance(Phase.BACKWARD)
         (scores.objective * weight).backward()
         sums.append(torch.stack((scores.token_loss, scores.top_logit)).sum(dim=2, dtype=torch.float64))
         if model.fp8:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from . import _tokenizer_files
-from ._tokenizer_files import blaming as _blaming
+from . import tokenizer_files
 from .errors import UserError
-from .hub import _cached, fetched
+from .hub import cached_folder, fetched
+from .tokenizer_files import blaming as _blaming
 
 END = "<|endoftext|>"
 _USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -45,7 +45,7 @@ class ByteTokenizer:
     def bytes_in(self, ids: np.ndarray) -> int:
         return int((ids != self.end).sum())
 
-    def _lost_in(self, text: str) -> int:
+    def lost_in(self, text: str) -> int:
         return 0
 
     def standard(self) -> "LibraryTokenizer":
@@ -80,7 +80,7 @@ class LibraryTokenizer:
     """`settings` is a tokenizer_config.json. A tokenizer with no end token is given one."""
 
     def __init__(self, name: str, inner: tokenizers.Tokenizer, settings: dict[str, Any] | None = None) -> None:
-        self.name, self._inner, settings = name, inner, settings or {}
+        self.name, self.inner, settings = name, inner, settings or {}
         inner.no_truncation()
         inner.no_padding()
         if getattr(inner.model, "dropout", None):
@@ -93,8 +93,8 @@ class LibraryTokenizer:
             inner.add_special_tokens([end])
         inner.encode_special_tokens = True
         self._adds_start = bool(settings.get("add_bos_token"))
-        self._settings = {key: _spelling(settings[key]) for key in _KEPT_SETTINGS if settings.get(key)}
-        self._settings |= {"eos_token": end, "tokenizer_class": "PreTrainedTokenizerFast"}
+        self.settings = {key: _spelling(settings[key]) for key in _KEPT_SETTINGS if settings.get(key)}
+        self.settings |= {"eos_token": end, "tokenizer_class": "PreTrainedTokenizerFast"}
         self.end: int = inner.get_vocab()[end]
         self.vocab_size: int = max(inner.get_vocab().values()) + 1
         if self.vocab_size > _MOST_IDS:
@@ -109,26 +109,26 @@ class LibraryTokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self._inner.to_str()}{self._settings}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.inner.to_str()}{self.settings}".encode()).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
         """On this thread, so that it does not wait behind a batch."""
         with _blaming(f"{self.name} cannot tokenize the text"):
-            return self._ids([self._inner.encode(text, add_special_tokens=False)])[0]
+            return self._ids([self.inner.encode(text, add_special_tokens=False)])[0]
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
         """On all cores."""
         with _blaming(f"{self.name} cannot tokenize the text"):
-            return self._ids(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+            return self._ids(self.inner.encode_batch_fast(texts, add_special_tokens=False))
 
     @cached_property
     def _with_unknown(self) -> tokenizers.Tokenizer:
         """A copy that gives the id `vocab_size` for what this one drops."""
-        described = json.loads(self._inner.to_str())
+        described = json.loads(self.inner.to_str())
         described["model"]["vocab"][_PROBE], described["model"]["unk_token"] = self.vocab_size, _PROBE
         return tokenizers.Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
 
-    def _lost_in(self, text: str) -> int:
+    def lost_in(self, text: str) -> int:
         """How many of its characters leave no trace in its ids."""
         if not self._drops_text:
             return 0
@@ -137,33 +137,33 @@ class LibraryTokenizer:
             self._is_lost[new] = self.vocab_size in self._with_unknown.encode(new, add_special_tokens=False).ids
         return sum(count for character, count in counts.items() if self._is_lost[character])
 
-    def _control(self, spelling: str) -> int:
+    def control(self, spelling: str) -> int:
         if spelling not in (ids := {text: number for number, text in self._controls.items()}):
             raise UserError(f"data.start_token: {self.name} has no special token {spelling!r}")
         return ids[spelling]
 
-    def _added_start(self) -> str | None:
+    def added_start(self) -> str | None:
         """The token that its post-processor puts before a text."""
-        encoded = self._inner.encode("a")
+        encoded = self.inner.encode("a")
         return self._controls.get(encoded.ids[0]) if encoded.special_tokens_mask[:1] == [1] else None
 
-    def _own_start(self) -> str | None:
+    def own_start(self) -> str | None:
         """The token that transformers puts before a text."""
-        return self._added_start() or (self._settings.get("bos_token") if self._adds_start else None)
+        return self.added_start() or (self.settings.get("bos_token") if self._adds_start else None)
 
-    def _has_ids_of(self, other: "LibraryTokenizer") -> bool:
+    def has_ids_of(self, other: "LibraryTokenizer") -> bool:
         """Tokens that were added to either do not count."""
-        return bool(self._inner.get_vocab(False) == other._inner.get_vocab(False))
+        return bool(self.inner.get_vocab(False) == other.inner.get_vocab(False))
 
     def _ids(self, encoded: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
         each = [np.array(one.ids, dtype=np.uint32) for one in encoded]
         if each and self._is_control[np.concatenate(each)].any():
-            return [np.array([part for i in ids.tolist() for part in self._as_text(i)], np.uint32) for ids in each]
+            return [np.array([part for i in ids.tolist() for part in self.as_text(i)], np.uint32) for ids in each]
         return each
 
-    def _as_text(self, token: int) -> list[int]:
+    def as_text(self, token: int) -> list[int]:
         """Some vocabularies hold a control token as an ordinary piece too. From text, it is spelled out."""
-        letters = [self._inner.token_to_id(letter) for letter in self._controls.get(token, "")]
+        letters = [self.inner.token_to_id(letter) for letter in self._controls.get(token, "")]
         if None not in letters:
             return letters or [token]  # type: ignore[return-value]
         if self.unknown is None:
@@ -171,22 +171,22 @@ class LibraryTokenizer:
         return [self.unknown]
 
     def decode(self, ids: Iterable[int]) -> str:
-        text = self._inner.decode([int(i) for i in ids], skip_special_tokens=False)
-        return text.replace(self._settings["eos_token"], "\n\n")
+        text = self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
+        return text.replace(self.settings["eos_token"], "\n\n")
 
     def bytes_in(self, ids: np.ndarray) -> int:
         """Of the text that the ids stand for."""
         text_ids = ids[~self._is_control[ids]].tolist()
-        if isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):  # exact, even inside a character
-            return sum(len(self._inner.id_to_token(i) or "") for i in text_ids)
-        return len(self._inner.decode(text_ids, skip_special_tokens=False).encode())
+        if isinstance(self.inner.decoder, tokenizers.decoders.ByteLevel):  # exact, even inside a character
+            return sum(len(self.inner.id_to_token(i) or "") for i in text_ids)
+        return len(self.inner.decode(text_ids, skip_special_tokens=False).encode())
 
     def standard(self) -> "LibraryTokenizer":
         return self
 
     def save(self, folder: Path, as_trained: bool = False) -> None:
         """For `load_tokenizer` and for transformers. `as_trained`: it adds no start token, and obeys none in text."""
-        inner, settings = self._inner, dict(self._settings)
+        inner, settings = self.inner, dict(self.settings)
         if as_trained:
             inner = tokenizers.Tokenizer.from_str(json.dumps(json.loads(inner.to_str()) | {"post_processor": None}))
             settings = {key: value for key, value in settings.items() if key != "chat_template"}
@@ -199,9 +199,9 @@ class LibraryTokenizer:
 Tokenizer = ByteTokenizer | LibraryTokenizer
 
 
-def _start_ids(tokenizer: Tokenizer, start_token: str | None) -> list[int]:
+def start_ids(tokenizer: Tokenizer, start_token: str | None) -> list[int]:
     """What begins each document. If that is the end token, the one of the document before serves."""
-    start = tokenizer.end if start_token is None else tokenizer.standard()._control(start_token)
+    start = tokenizer.end if start_token is None else tokenizer.standard().control(start_token)
     return [] if start == tokenizer.end else [start]
 
 
@@ -212,12 +212,12 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists():
         choices = "bytes, bpe, a tokenizer.json, a run's folder or a hub name"
-        path = fetched("data.tokenizer", name, (*FILES, *_tokenizer_files.OTHERS), choices)
+        path = fetched("data.tokenizer", name, (*FILES, *tokenizer_files.OTHERS), choices)
     if path.is_dir():
         path = (path / "tokenizer" if (path / "tokenizer").is_dir() else path) / FILES[0]
-    if not path.is_file() or path.name in _tokenizer_files.OLDER:
-        raise _tokenizer_files.unconverted(name, path.parent)
-    beside = (path, *(path.with_name(file) for file in (*FILES[1:], *_tokenizer_files.OTHERS)))
+    if not path.is_file() or path.name in tokenizer_files.OLDER:
+        raise tokenizer_files.unconverted(name, path.parent)
+    beside = (path, *(path.with_name(file) for file in (*FILES[1:], *tokenizer_files.OTHERS)))
     return _parsed(name, path, end_token, tuple(file.read_bytes() if file.is_file() else None for file in beside))
 
 
@@ -226,7 +226,7 @@ def _parsed(name: str, path: Path, end_token: str | None, contents: tuple[bytes 
     """A command asks for its tokenizer several times, and a large one takes a second. `contents` keeps this fresh."""
     with _blaming(f"{path} is not a tokenizer.json"):
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    settings = _tokenizer_files.settings_in(path.parent, inner) if path.name == FILES[0] else {}
+    settings = tokenizer_files.settings_in(path.parent, inner) if path.name == FILES[0] else {}
     if (template := path.with_name(FILES[2])).exists():
         with _blaming(f"{template} is not UTF-8 text"):
             settings["chat_template"] = template.read_text("utf-8")
@@ -236,10 +236,10 @@ def _parsed(name: str, path: Path, end_token: str | None, contents: tuple[bytes 
         return LibraryTokenizer(name, inner, settings | ({"eos_token": end_token} if end_token else {}))
 
 
-def _if_at_hand(name: str) -> Tokenizer | None:
+def load_if_cached(name: str) -> Tokenizer | None:
     """Without asking the hub."""
     try:
-        folder = Path(name) if Path(name).exists() else _cached(name, FILES[0])
+        folder = Path(name) if Path(name).exists() else cached_folder(name, FILES[0])
         return load_tokenizer(str(folder)) if folder else None
     except (UserError, OSError, ValueError):
         return None

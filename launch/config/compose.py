@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,16 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from ... import conf
 from ...trainer import files
 from ...trainer.config import Config, Trait, flatten, keys_of, keys_with, unknown_key
+from ...trainer.cost.tuning import reopened
 from ...trainer.errors import UserError
-from ...trainer.parallel._tuning import reopened
-from ...trainer.tracking.folder import read_config
+from ...trainer.run.folder import read_config
 from .sections import Sections
 
 Values = dict[str, Any]
 
-_CONF = Path(conf.__file__).parent
+_CONF = Path(str(resources.files("widthwise.conf")))
 _hydra_in_use = threading.Lock()  # its state is global
 _LIST_KEYS = ("data.train", "data.val")
 
@@ -44,7 +44,7 @@ class Request:
     config_dir: str | None = None
     config_name: str | None = None
     # Keys that need no warning if they have no effect: a command's own defaults, and those that have had one.
-    _quiet: set[str] = field(default_factory=set, compare=False, repr=False)
+    quiet: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def plus(self, *overrides: str) -> "Request":
         return replace(self, overrides=(*self.overrides, *overrides))
@@ -53,7 +53,7 @@ class Request:
         """With these as defaults that the user's own overrides beat."""
         own = self.keys()
         kept = [override for override in overrides if override.partition("=")[0] not in own]
-        self._quiet.update(Request(tuple(kept)).keys())
+        self.quiet.update(Request(tuple(kept)).keys())
         return replace(self, overrides=(*kept, *self.overrides))
 
     def keys(self) -> set[str]:
@@ -138,7 +138,7 @@ def _names_muon(composed: DictConfig) -> bool:
     return bool(OmegaConf.select(composed, "optim.algorithm", throw_on_resolution_failure=False) == "muon")
 
 
-def _typed_groups(request: Request, groups: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
+def typed_groups(request: Request, groups: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
     """Each override that picks one of those groups, with each key that it sets and no other override does."""
     folder = request.config_dir or "."
     for override in request.overrides:
@@ -157,13 +157,13 @@ def overruled(request: Request) -> list[str]:
     if not request.config_name or request.keys().isdisjoint(groups):
         return []
     values, lost = flatten(compose(request)), defaultdict(list)
-    for override, key, value in _typed_groups(request, groups):
+    for override, key, value in typed_groups(request, groups):
         if values[key] != value:
             lost[override].append(f"{key}={value}")
     return [f"{request.config_name} overrules {name}; to have it, add {' '.join(keys)}" for name, keys in lost.items()]
 
 
-def _keys_set(request: Request, values: Values) -> set[str]:
+def keys_set(request: Request, values: Values) -> set[str]:
     """The keys and groups that the user has set, by an override, a group or a config file, even to their defaults."""
     usual = flatten(compose(Request(("optim=muon",) if values["optim"]["algorithm"] == "muon" else ())))
     keys = request.keys() | {key for key, value in flatten(values).items() if value != usual.get(key)}
@@ -172,7 +172,7 @@ def _keys_set(request: Request, values: Values) -> set[str]:
         groups = [pair for entry in written.get("defaults", ()) if isinstance(entry, dict) for pair in entry.items()]
         request = request.beneath(*(f"{group.removeprefix('override ')}={name}" for group, name in groups))
         keys |= flatten(written).keys() | request.keys()
-    return keys | {key for _, key, _ in _typed_groups(request, ("model", "schedule"))}
+    return keys | {key for _, key, _ in typed_groups(request, ("model", "schedule"))}
 
 
 def _config_file(request: Request) -> Path:
@@ -213,7 +213,7 @@ def compose(request: Request) -> Values:
         if request.config_name:  # a user's own file need name only what it changes
             OmegaConf.set_struct(base := _composed(Request(("optim=muon",) * _names_muon(composed))), False)
             composed = OmegaConf.merge(base, composed)  # type: ignore[assignment]
-            for _, key, value in _typed_groups(request, ("launch",)):  # where it runs is the command's to say
+            for _, key, value in typed_groups(request, ("launch",)):  # where it runs is the command's to say
                 OmegaConf.update(composed, key, value)
         return _with_sections(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:

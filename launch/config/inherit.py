@@ -11,22 +11,22 @@ from ...model.shape import Shape
 from ...trainer import files, hub, tokenizer
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, flatten
-from ...trainer.data import _templates
+from ...trainer.data.tokens.chats import templates
 from ...trainer.errors import UserError
-from ...trainer.tracking.folder import RunFolder
-from ..stored import DAMAGE, _model_checkpoint, _names_a_model, find_run
+from ...trainer.run.folder import RunFolder
+from ..stored.find import DAMAGE, find_run, model_checkpoint, names_a_model
 from ..terminal.output import say
-from . import _extension, _open_model
-from ._open_model import CHOICES as _CHOICES
-from ._open_model import KEY as _KEY
+from . import extension, open_model
 from .compose import Request, Values, compose
+from .open_model import CHOICES as _CHOICES
+from .open_model import KEY as _KEY
 
 _FREE = ("seq_len", "z_loss", "init_from", "source")
 _ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
 _PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 3e-4
 
 
-def _require_same_optimizer(have: str, asked: object, run: object) -> None:
+def require_same_optimizer(have: str, asked: object, run: object) -> None:
     if asked is not None and asked != have:
         word = f"optim={asked}" if asked in ("adamw", "muon") else f"optim.algorithm={asked}"
         raise UserError(
@@ -40,48 +40,48 @@ def _of_run(run: RunFolder, checkpoint: Path | None, muon: bool = False) -> tupl
     saved = run.config()
     fixed = {f"model.{key}": value for key, value in asdict(saved.model).items() if key not in _FREE}
     fixed["data.tokenizer"] = run.corpus().tokenizer or saved.data.tokenizer
-    source = checkpoint or _model_checkpoint(run, None, _KEY)
+    source = checkpoint or model_checkpoint(run, None, _KEY)
     # The two optimizers' learning rates are in different units.
-    lr = saved.optim.lr / 10 * (usual_rate(saved.model, muon) / usual_rate(saved.model, saved.optim._is_muon))
+    lr = saved.optim.lr / 10 * (usual_rate(saved.model, muon) / usual_rate(saved.model, saved.optim.is_muon))
     suggested = {_KEY: str(source), "optim.lr": lr, "model.seq_len": saved.model.seq_len}
-    suggested |= {"model.source": _source_of(saved.model), "data.start_token": saved.data.start_token}
-    return fixed, suggested | {"data.chat_template": _learned_template(run)}
+    suggested |= {"model.source": source_of(saved.model), "data.start_token": saved.data.start_token}
+    return fixed, suggested | {"data.chat_template": learned_template(run)}
 
 
-def _source_of(shape: Shape) -> str | None:
+def source_of(shape: Shape) -> str | None:
     """Its model.source. The first release kept none, but the open model's folder may still be there."""
     if shape.source or not (shape.init_from and (folder := Path(shape.init_from) / "config.json").exists()):
         return shape.source
-    return _open_model.described(folder.parent, folder.parent.name)
+    return open_model.described(folder.parent, folder.parent.name)
 
 
-def _learned_template(run: RunFolder) -> str | None:
+def learned_template(run: RunFolder) -> str | None:
     """The chat template that it has been trained with here, if any."""
     data = run.config().data
-    if not run.corpus()._has_chats:
+    if not run.corpus().has_chats:
         return data.chat_template
-    return _templates.chosen(data.chat_template, run.tokenizer(), data.start_token)
+    return templates.chosen(data.chat_template, run.tokenizer(), data.start_token)
 
 
 def _of_model(name: str, seq_len: int | None, muon: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    fixed, suggested = _open_model.keys(name, seq_len)
+    fixed, suggested = open_model.keys(name, seq_len)
     return fixed, suggested | {"optim.lr": _PRETRAINED_MUON_RATE if muon else _PRETRAINED_RATE}
 
 
 def _with_context(values: Values, own: set[str], fixed: Values, suggested: Values, run: RunFolder | None) -> None:
     """The length and RoPE are the source's unless they are set. An extension keeps a run's batch tokens and data."""
-    before = {key: fixed.pop(f"model.{key}", suggested.get(f"model.{key}")) for key in _extension.KEYS}
-    asked = {key: values["model"][key] for key in _extension.KEYS if f"model.{key}" in own}
-    keys = _extension.model_keys(before, asked)
+    before = {key: fixed.pop(f"model.{key}", suggested.get(f"model.{key}")) for key in extension.KEYS}
+    asked = {key: values["model"][key] for key in extension.KEYS if f"model.{key}" in own}
+    keys = extension.model_keys(before, asked)
     suggested |= {f"model.{key}": value for key, value in keys.items()}
     is_longer = isinstance(keys["seq_len"], int) and keys["seq_len"] > before["seq_len"]
-    if not (run and is_longer and _extension.is_extension(before, keys)):
+    if not (run and is_longer and extension.is_extension(before, keys)):
         return
     if "train.batch_size" not in own:
-        suggested["train.batch_size"] = _extension.batch_size(run.config().batch_tokens, keys["seq_len"])
+        suggested["train.batch_size"] = extension.batch_size(run.config().batch_tokens, keys["seq_len"])
     if not own & {"data.train", "data"}:
         data = files.finite(asdict(run.config().data)) | {"phases": None}
-        data["weights"] = list(run.corpus()._shares_at(2**62)) if run.corpus().phases else data["weights"]
+        data["weights"] = list(run.corpus().shares_at(2**62)) if run.corpus().phases else data["weights"]
         suggested |= {f"data.{key}": value for key, value in data.items() if f"data.{key}" not in fixed | suggested}
 
 
@@ -92,11 +92,11 @@ def inherit(values: Values, request: Request) -> None:
     muon, checkpoint = flat.get("optim.algorithm") == "muon", path if Checkpoint(path).exists else None
     if checkpoint and RunFolder(path.parent.parent).holds_run:
         run: RunFolder | None = RunFolder(path.parent.parent)
-    elif _names_a_model(name):
+    elif names_a_model(name):
         run = None
     else:
         run = find_run(name) if RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run else None
-    if run and run.config().optim._is_muon and not own & {"optim", "optim.algorithm"}:
+    if run and run.config().optim.is_muon and not own & {"optim", "optim.algorithm"}:
         fixed, suggested = _of_run(run, checkpoint, muon=True)
         suggested |= {"optim.algorithm": "muon", "optim.weight_decay": run.config().optim.weight_decay}
     else:
@@ -108,7 +108,7 @@ def inherit(values: Values, request: Request) -> None:
     _take(values, name, own, fixed, suggested)
 
 
-def _inherit_branch(values: Values, request: Request) -> None:
+def inherit_branch(values: Values, request: Request) -> None:
     """The parent's model, and its optimizer, batch, seed and data where the user has not set them."""
     path = Path(str(values["train"]["branch_from"])).expanduser().absolute()
     if not (run := RunFolder(path.parent.parent)).holds_run:
@@ -118,7 +118,7 @@ def _inherit_branch(values: Values, request: Request) -> None:
     saved, own = flatten(files.finite(asdict(run.config()))), _own_keys(values, request)
     fixed = {key: value for key, value in _of_run(run, path)[0].items() if key not in _ONLY_AT_THE_START}
     if own & {"optim", "optim.algorithm"}:
-        _require_same_optimizer(saved["optim.algorithm"], values["optim"]["algorithm"], run.path)
+        require_same_optimizer(saved["optim.algorithm"], values["optim"]["algorithm"], run.path)
     fixed["optim.algorithm"] = saved["optim.algorithm"]
     wanted: tuple[str, ...] = (
         "model.seq_len",
@@ -140,7 +140,7 @@ def _inherit_branch(values: Values, request: Request) -> None:
     if suggested.pop("data.phases", None) or ("data.weights" in suggested and run.corpus().phases):
         with suppress(*DAMAGE):  # a corrupt checkpoint is named later
             suggested["data.weights"] = list(
-                run.corpus()._shares_at(Checkpoint(path).progress().tokens // saved["model.seq_len"] + 1)
+                run.corpus().shares_at(Checkpoint(path).progress().tokens // saved["model.seq_len"] + 1)
             )
     _with_context(values, own, fixed, suggested, run)
     if "seed" not in own:
@@ -179,7 +179,7 @@ def with_weights(config: Config) -> Config:
         return config
     from ...trainer.checkpoint import pretrained  # which imports torch
 
-    patterns = (*_open_model.FILES, *pretrained.WEIGHT_FILES)
+    patterns = (*open_model.FILES, *pretrained.WEIGHT_FILES)
     folder = Path(name) if Path(name).is_absolute() else hub.fetched(_KEY, name, patterns, _CHOICES)
     if not Checkpoint(folder).exists:
         pretrained.located(folder, config.model)

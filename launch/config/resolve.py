@@ -21,17 +21,19 @@ from ...trainer.config import (
     unknown_key,
 )
 from ...trainer.config.schedule import warmup_steps
-from ...trainer.data import _templates, sources
-from ...trainer.data.prepare import prepare
+from ...trainer.cost import hardware, memory, tuning
+from ...trainer.cost.hardware import Card
+from ...trainer.cost.layout import context_degrees, shard_size
+from ...trainer.data.sources.find import is_on_hub, list_sources, with_absolute_paths
+from ...trainer.data.tokens.chats import templates
+from ...trainer.data.tokens.prepare import prepare
 from ...trainer.errors import UserError
-from ...trainer.parallel import _tuning, hardware, memory
-from ...trainer.parallel.hardware import Card
-from ...trainer.parallel.layout import _context_degrees, shard_size
+from ...trainer.run.folder import RunFolder
 from ...trainer.tokenizer import load_tokenizer
-from ...trainer.tracking.folder import RunFolder
-from . import _data, _scaled, _unused
-from .compose import Request, Values, _keys_set, compose
-from .inherit import _inherit_branch, _require_same_optimizer, inherit
+from . import data_defaults, unused
+from .compose import Request, Values, compose, keys_set
+from .inherit import inherit, inherit_branch, require_same_optimizer
+from .scaled import KEYS, checkpoint_steps, eval_tokens
 from .sections import Sections
 
 # Sections that belong to a command, and not to the run.
@@ -75,21 +77,21 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
         )
     if values["model"].get("vocab_size") is None:
         values["model"]["vocab_size"] = vocab
-    for key, unset in _tuning.UNSET.items():  # null and auto both leave it to tuning
+    for key, unset in tuning.UNSET.items():  # null and auto both leave it to tuning
         section, _, leaf = key.partition(".")
         if isinstance(values.get(section), dict) and values[section].get(leaf, 0) in (None, "auto"):
             values[section][leaf] = unset
-    scaled = [key for key in _scaled.KEYS if flatten(values).get(key) == "auto"]
+    scaled = [key for key in KEYS if flatten(values).get(key) == "auto"]
     for section, _, leaf in (key.partition(".") for key in scaled):
         values[section][leaf] = 1
     config = parse(Config, values)
     if config.parallel.checkpointed_blocks and config.parallel.activation_checkpointing is False:
         raise UserError("parallel.checkpointed_blocks needs parallel.activation_checkpointing=selective or true")
-    if config.optim._is_muon and config.noise.preconditioned:
+    if config.optim.is_muon and config.noise.preconditioned:
         raise UserError("noise.preconditioned needs Adam's second moments, which Muon does not keep; leave it false")
-    if config.optim.lr * config._largest_decay >= 1:
+    if config.optim.lr * config.largest_decay >= 1:
         raise UserError("at this width, one step's weight decay would remove all of a weight; lower optim.lr")
-    if unknown := set(config.parallel.chosen) - _tuning.UNSET.keys():
+    if unknown := set(config.parallel.chosen) - tuning.UNSET.keys():
         raise UserError(f"parallel.chosen is filled in by tuning, which never sets {min(unknown)}; leave it empty")
     if config.model.vocab_size < vocab:
         raise UserError(
@@ -101,15 +103,17 @@ def to_config(values: Values, vocab: int | None = None) -> Config:
     if train.tokens is not None:
         train = replace(train, steps=math.ceil(train.tokens / config.batch_tokens), tokens=None)
     warmup = warmup_steps(config.schedule, train.steps)
-    data = replace(data, train=sources.settled(data.train), val=sources.settled(data.val), cache=_absolute(data.cache))
-    data = replace(data, chat_template=_templates.settled(data.chat_template))
+    data = replace(
+        data, train=with_absolute_paths(data.train), val=with_absolute_paths(data.val), cache=_absolute(data.cache)
+    )
+    data = replace(data, chat_template=templates.template_text(data.chat_template))
     train = replace(train, branch_from=_absolute(train.branch_from))
     config = replace(config, train=train, data=data, schedule=replace(config.schedule, warmup=warmup))
     config = replace(config, eval=replace(config.eval, task_path=_absolute(config.eval.task_path)))
-    sized = {"eval.tokens": _scaled.eval_tokens(config), "checkpoint.every": _scaled.checkpoint_steps(config)}
+    sized = {"eval.tokens": eval_tokens(config), "checkpoint.every": checkpoint_steps(config)}
     _require_phases_in_order(config)
-    config = replace(config, data=_data.with_budgets(config))
-    return _with_ramp(_tuning.with_values(config, {key: sized[key] for key in scaled}))
+    config = replace(config, data=data_defaults.with_budgets(config))
+    return _with_ramp(tuning.with_values(config, {key: sized[key] for key in scaled}))
 
 
 def _require_phases_in_order(config: Config) -> None:
@@ -152,19 +156,19 @@ def _absolute(name: str | None) -> str | None:
 
 
 def requested(request: Request) -> Config:
-    return _requested(request, compose(request))
+    return config_from(request, compose(request))
 
 
 def requested_with(request: Request, name: str, kind: type[Section]) -> tuple[Config, Section]:
     """The run's config, and the command's own section. A command resolves its request once, here."""
     values = compose(request)
     settings = parse(kind, values[name], f"{name}.")
-    return _requested(request, values), settings
+    return config_from(request, values), settings
 
 
 def resolved_values(request: Request, values: Values) -> Values:
     """Its composed `values`, as a run would use them. Those that depend on the machine are still open."""
-    return values | files.finite(asdict(_requested(request, copy.deepcopy(values))))
+    return values | files.finite(asdict(config_from(request, copy.deepcopy(values))))
 
 
 def _in_steps(values: Values) -> Values:
@@ -177,9 +181,7 @@ def _in_steps(values: Values) -> Values:
     if values["data"].get("phases"):
         raise UserError("train.epochs needs one mixture; with data.phases, give train.steps or train.tokens")
     data = _data_section(values)
-    if any(
-        sources._on_hub(one.path) for one in sources.listed(replace(data, train=sources.settled(data.train)), "train")
-    ):
+    if any(is_on_hub(one.path) for one in list_sources(replace(data, train=with_absolute_paths(data.train)), "train")):
         values["data"]["max_tokens"] = data.max_tokens or _MOST_STREAMED
     config = to_config(values | {"ramp": values["ramp"] | {"schedule": None}})
     splits = prepare(config.data, seq_len=config.model.seq_len).trains
@@ -188,38 +190,40 @@ def _in_steps(values: Values) -> Values:
     return values
 
 
-def _requested(request: Request, values: Values) -> Config:
+def config_from(request: Request, values: Values) -> Config:
     typed = [key for key in _LENGTHS if f"train.{key}" in request.keys() and values["train"][key] is not None]  # noqa: SIM118
     if len(typed) > 1:
         raise UserError(f"train.{typed[0]} and train.{typed[1]} both set the run's length; give one")
     if typed:  # the command line beats a config file
         values["train"] |= dict.fromkeys({"tokens", "epochs"} - set(typed))
     if isinstance(values.get("train"), dict) and values["train"].get("branch_from") is not None:
-        _inherit_branch(values, request)
+        inherit_branch(values, request)
     elif isinstance(values.get("model"), dict) and values["model"].get("init_from") is not None:
         inherit(values, request)
     elif isinstance(values.get("data"), dict) and values["data"].get("tokenizer") == "bytes":
         data = _data_section(values)
-        values["data"]["tokenizer"] = _data.tokenizer_for(data, lambda: "data.tokenizer" in _keys_set(request, values))
+        values["data"]["tokenizer"] = data_defaults.tokenizer_for(
+            data, lambda: "data.tokenizer" in keys_set(request, values)
+        )
     config, keys = to_config(_in_steps(values)), request.keys()
     stray = [key for key in _SLURM_KEYS if f"launch.{key}" in keys and getattr(config.launch, key)]
     if stray and config.launch.engine != "slurm" and not keys & {"launch", "launch.engine"}:
         raise UserError(f"launch.{stray[0]} is for Slurm; add launch=slurm, or launch=local to train on this machine")
-    _unused.warn_of_idle(config, keys - request._quiet)
-    request._quiet.update(keys)
+    unused.warn_of_idle(config, keys - request.quiet)
+    request.quiet.update(keys)
     return config
 
 
 def _open_to(changes: Values, saved: Config, before: Values) -> Config:
     """Without those of tuning's choices that `changes` replace or outdate."""
     if any(key in changes and changes[key] != before[key] for key in keys_with(Trait.RETUNE)):
-        return _tuning.reopened(saved)
+        return tuning.reopened(saved)
     keys = set(changes)
-    if _tuning.RECOMPUTE in changes:  # which alone means every block
-        keys.add(_tuning.BLOCKS)
-    if _tuning.BLOCKS in changes and not saved.parallel.activation_checkpointing:
-        keys.add(_tuning.RECOMPUTE)
-    return _tuning.reopened(saved, keys)
+    if tuning.RECOMPUTE in changes:  # which alone means every block
+        keys.add(tuning.BLOCKS)
+    if tuning.BLOCKS in changes and not saved.parallel.activation_checkpointing:
+        keys.add(tuning.RECOMPUTE)
+    return tuning.reopened(saved, keys)
 
 
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
@@ -230,7 +234,7 @@ def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], wher
         changes = {f"launch.{key}": chosen[key] for key in ("engine", "device", "nproc", "nodes")} | changes
     if group := changes.pop("optim", None):
         changes.setdefault("optim.algorithm", compose(Request((f"optim={group}",)))["optim"]["algorithm"])
-    _require_same_optimizer(saved.optim.algorithm, changes.get("optim.algorithm"), saved.run.dir or "RUN")
+    require_same_optimizer(saved.optim.algorithm, changes.get("optim.algorithm"), saved.run.dir or "RUN")
     prefixes = tuple(entry for entry in may_change if entry not in before)
     values = asdict(_open_to(changes, saved, before))
     for key, value in changes.items():
@@ -260,11 +264,11 @@ def _require_fp8(config: Config, card: Card | None) -> None:
         raise UserError("precision=fp8 needs model.width, model.head_dim and model.seq_len in multiples of 16")
 
 
-def _require_whole_shards(config: Config) -> None:
+def require_whole_shards(config: Config) -> None:
     if (ranks := config.launch.ranks) % shard_size(config):
         fits = [n for n in range(1, ranks + 1) if ranks % n == 0]
         raise UserError(f"parallel.shard_size must divide the {ranks} ranks; use one of {fits}")
-    if config._context_ranks not in (degrees := _context_degrees(config)):
+    if config.context_ranks not in (degrees := context_degrees(config)):
         shape = config.model
         raise UserError(
             f"parallel.context={config.parallel.context} must divide the {shape.kv_heads} key-value heads, the {ranks} "
@@ -272,7 +276,7 @@ def _require_whole_shards(config: Config) -> None:
         )
 
 
-def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
+def fitted_to_machine(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
     """The config as it would run with that launch, on that card or else on this machine's CPU."""
     has_bf16 = card.has_bf16 if card else hardware.has_bf16("cpu")
     config = replace(
@@ -281,11 +285,11 @@ def settled(config: Config, launch: LaunchConfig, card: Card | None) -> Config:
         precision=("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision,
         compile=card is not None if config.compile == "auto" else config.compile,
     )
-    _require_whole_shards(config)
+    require_whole_shards(config)
     if config.precision == "fp8":
         _require_fp8(config, card)
     if config.parallel.tune:
-        return _tuning.tuned(config, card)
+        return tuning.tuned(config, card)
     if card and config.train.micro_batch_size is None and not memory.fits(config, room := card.memory_gib * 2**30):
         config = memory.with_micro_batch(config, max(1, memory.largest_micro_batch(config, room)))
     return config

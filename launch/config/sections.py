@@ -59,7 +59,7 @@ class SweepConfig:
 
 @strictly
 @dataclass(frozen=True)
-class _LadderConfig:
+class LadderConfig:
     dir: Text
     shapes: Annotated[tuple[tuple[Count, Count], ...], MinLen(1)] | None
     tokens_per_parameter: Annotated[tuple[Positive, ...], MinLen(1)] | None
@@ -69,7 +69,7 @@ class _LadderConfig:
 
 @strictly
 @dataclass(frozen=True)
-class _AutoConfig:
+class AutoConfig:
     dir: Text = None
     gpu_hours: Annotated[float, Gt(0), Le(1e9)] | None = None
     flops: Annotated[float, Gt(0), Le(1e28)] | None = None
@@ -137,5 +137,5 @@ class Sections:
     transfer: TransferConfig
     critical_batch: CriticalConfig
     ablate: AblateConfig
-    ladder: _LadderConfig = _LadderConfig(None, None, None, 1, None)
-    auto: _AutoConfig = field(default_factory=_AutoConfig)
+    ladder: LadderConfig = LadderConfig(None, None, None, 1, None)
+    auto: AutoConfig = field(default_factory=AutoConfig)

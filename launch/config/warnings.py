@@ -5,8 +5,8 @@ import math
 from ...model.parametrization import usual_rate
 from ...trainer.batch.noise import largest_useful_batch
 from ...trainer.config import Config
-from ...trainer.health._plateau import far_above_usual
-from ...trainer.parallel._strategy import stages
+from ...trainer.cost.strategy import stages
+from ...trainer.health.plateau import far_above_usual
 
 _MUCH_PADDING = 0.1
 
@@ -17,7 +17,7 @@ def _padding(config: Config) -> list[str]:
     if round(stage.padding(ranks), 2) < _MUCH_PADDING:
         return []
     size, each = stage.batch_size, math.ceil(stage.batch_size / ranks)
-    sharing = config._context_ranks
+    sharing = config.context_ranks
     if size < ranks:
         enough = f"{size * sharing} rank{'s' if size * sharing > 1 else ''}"
         advice = f"{(ranks - size) * sharing} of them hold nothing else. Use a batch of {ranks}, or {enough}"
@@ -61,10 +61,10 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
             "Use schedule.warmup=null."
         )
     if far_above_usual(config, optim.lr):
-        usual = usual_rate(config.model, optim._is_muon) / 2
+        usual = usual_rate(config.model, optim.is_muon) / 2
         found.append(f"optim.lr={optim.lr:g} is far above this model's usual {usual:.2g}. Try `widthwise sweep`.")
     from_scratch = not (config.model.init_from or config.train.branch_from)
-    if optim._is_muon and from_scratch and optim.lr < (usual := usual_rate(config.model, muon=True) / 2) / 5:
+    if optim.is_muon and from_scratch and optim.lr < (usual := usual_rate(config.model, muon=True) / 2) / 5:
         found.append(f"optim.lr={optim.lr:g} is low for Muon, whose usual one is {usual:.2g}. Try `widthwise sweep`.")
     if optim.algorithm == "adam_l2" and optim.weight_decay:
         found.append("coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw.")

@@ -1,1 +1,1 @@
-"""Figures, drawn from results alone."""
+"""The web page of all runs and studies, served live or saved as a report."""

@@ -12,8 +12,8 @@ from plotly.colors import qualitative, sample_colorscale
 from plotly.subplots import make_subplots
 
 from ...trainer import files
-from ...trainer.tracking.folder import RunFolder
-from .._plot_page import plot_html
+from ...trainer.run.folder import RunFolder
+from ..views.plot_page import plot_html
 
 Curves = Mapping[str, Mapping[str, Any]]
 
@@ -191,7 +191,7 @@ def _ladder(result: Mapping[str, Any]) -> go.Figure:
     return figure
 
 
-def _of_auto(result: Mapping[str, Any]) -> list[go.Figure]:
+def of_auto(result: Mapping[str, Any]) -> list[go.Figure]:
     found = [_ladder(result)] if any(rung["loss"] for rung in result["rungs"]) else []
     if sweep := result.get("sweep"):
         found.append(loss_against_rate({"The proxy": sweep["curves"]}))

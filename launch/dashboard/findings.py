@@ -126,7 +126,7 @@ def _slopes(result: Result) -> list[list[str]]:
     return [["Slope against width", *_KINDS.values()], *rows]
 
 
-def _table(kind: str, result: Result) -> list[list[str]] | None:
+def study_table(kind: str, result: Result) -> list[list[str]] | None:
     if kind == "auto" and "choices" in result:
         return [["Choice", "Value", "Reason"], *([*choice.values()] for choice in result["choices"])]
     return _slopes(result) if kind == "coord-check" else None

@@ -10,16 +10,17 @@ from typing import Any
 from ...trainer import files
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
-from ...trainer.tracking._lineage import NAME as LINEAGE
-from ...trainer.tracking.folder import RunFolder
-from .._health.history import History
-from ..jobs import _studies
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.lineage import NAME as LINEAGE
+from ..health.history import History
+from ..jobs import study_control
 from ..jobs.overview import overviews
-from ..stored import DAMAGE, STUDY_VERSION, walk
-from . import charts, figures
-from .findings import _table, finding
-from .series import Series
-from .verdict import responses, verdict
+from ..stored.find import DAMAGE, STUDY_VERSION, walk
+from ..views import charts
+from ..views.series import Series
+from . import figures
+from .findings import finding, study_table
+from .run_verdict import responses, verdict
 
 View = dict[str, Any]
 MOST_COMPARED = 24
@@ -178,9 +179,9 @@ class Library:
 
     def _study_heading(self, path: Path, saved: dict[str, Any]) -> View:
         """Its state, its answer or else how far it has come, and the command to type next."""
-        study = _studies.standing(path)
+        study = study_control.standing(path)
         if study["state"] != "finished":
-            return study | {"finding": _studies.in_words(study), "answered": False}
+            return study | {"finding": study_control.in_words(study), "answered": False}
         result = saved.get("result") or {}
         answered = not result.get("message") and result.get("passed", True) and result.get("best_lr", True)
         return study | {"finding": finding(saved), "command": result.get("command"), "answered": bool(answered)}
@@ -197,7 +198,7 @@ class Library:
         parent = result and result.get("run")
         return self._study_heading(path, saved) | {
             "figure": json.loads(figure.update_layout(template=None).to_json()) if figure else None,
-            "table": _table(saved["kind"], result) if result else None,
+            "table": study_table(saved["kind"], result) if result else None,
             "parent": next((run for run, folder in runs.items() if str(folder) == parent), None),
             "runs": self._overviews(trials),
         }

@@ -13,8 +13,8 @@ import plotly
 
 from ...trainer import files
 from ...trainer.errors import UserError
-from ..stored import DAMAGE
-from .charts import Axis
+from ..stored.find import DAMAGE
+from ..views.charts import Axis
 from .library import MOST_COMPARED, Library, View
 
 PAGE = Path(__file__).with_name("static")

@@ -14,8 +14,8 @@ from waitress.server import create_server
 
 from ...trainer import files
 from ...trainer.errors import UserError
-from ..stored import DAMAGE
-from .charts import Axis, Span
+from ..stored.find import DAMAGE
+from ..views.charts import Axis, Span
 from .library import Library, NotFoundError, View
 from .page import PAGE, PLOTLY
 

@@ -8,13 +8,13 @@ from contextlib import redirect_stderr
 from typing import Any, TextIO
 
 from ...trainer.errors import UserError
-from ...trainer.tracking.folder import RunFolder
-from ...trainer.tracking.recorder import Recorder
-from ..terminal.console import Console
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.recorder import Recorder
 from ..terminal.output import printable, say, show
-from . import slurm
+from ..views.console import Console
 from .overview import ACTIVE, standing_now
 from .record import read_record
+from .schedulers import slurm
 
 _SLURM_SECONDS = 5  # between two questions to its controller
 

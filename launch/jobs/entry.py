@@ -9,13 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...trainer.errors import RunError, UserError
-from ...trainer.tracking.folder import RunFolder
-from ..stored import _full_checkpoints
-from ..terminal.console import describe
+from ...trainer.run.folder import RunFolder
+from ..stored.find import full_checkpoints
 from ..terminal.output import say
-from . import _notify, _requeue, nodes, slurm
-from .job import Job, stop_on_signal
+from ..views.console import describe
+from . import notify
+from .nodes import group
 from .record import JobRecord, read_record
+from .schedulers import requeue, slurm
+from .supervisor import Job, stop_on_signal
 
 _HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
 
@@ -39,26 +41,26 @@ def _under_slurm(folder: RunFolder, stopping: Callable[[], bool], record: JobRec
     folder.requeue_request.unlink(missing_ok=True)
     unasked = summary["status"] == "stopped" and summary["step"] != folder.config().train.stop_after
     if unasked and not folder.halt_request.exists():
-        _requeue.requeue(folder, summary["step"], signalled, job._lost_node)
+        requeue.requeue(folder, summary["step"], signalled, job.lost_node)
     return summary
 
 
 def _after_a_crash(folder: RunFolder) -> None:
     """In the batch script, once every node has ended. Node 0 may have been killed, as for lack of memory."""
-    if _requeue.has_ended(folder) or folder.halt_request.exists():
+    if requeue.has_ended(folder) or folder.halt_request.exists():
         return
     with folder.locked(wait=_HANDOVER_SECONDS):
         if folder.summary()["status"] not in ("running", "stopped"):
             return
-        step, cause = max(_full_checkpoints(folder), default=0), "the job's first process was killed"
-        if _requeue.may_try_again(folder, step):
-            _requeue.requeue(folder, step, False, cause)
+        step, cause = max(full_checkpoints(folder), default=0), "the job's first process was killed"
+        if requeue.may_try_again(folder, step):
+            requeue.requeue(folder, step, False, cause)
         else:
             _fail(folder, f"{cause}, again and again; see {folder.path / slurm.LOG}")
 
 
 def _fail(folder: RunFolder, message: str) -> None:
-    sending = _notify.send(folder, "has failed", message)
+    sending = notify.send(folder, "has failed", message)
     try:
         folder.update_summary(status="failed", message=message)
     finally:
@@ -75,7 +77,7 @@ def _lead(folder: RunFolder, stopping: Callable[[], bool], on_slurm: bool) -> di
             raise
         finally:
             if on_slurm:
-                _requeue.note_end(folder)
+                requeue.note_end(folder)
 
 
 def main() -> int:
@@ -96,9 +98,9 @@ def main() -> int:
             if node:
                 # Under Slurm, node 0 may end before it ever listens.
                 def give_up() -> bool:
-                    return stopping() or (args.slurm and _requeue.has_ended(folder))
+                    return stopping() or (args.slurm and requeue.has_ended(folder))
 
-                nodes.follow(folder, node, args.timeout or folder.config().launch.timeout, give_up)
+                group.follow(folder, node, args.timeout or folder.config().launch.timeout, give_up)
                 return 0
             summary = _lead(folder, stopping, args.slurm)
     except (UserError, RunError, OSError) as error:

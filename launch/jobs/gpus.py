@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ...trainer.parallel import hardware
+from ...trainer.cost import hardware
 
 LOCKS = Path("/tmp")  # the same for every user, which TMPDIR is not
 _BUSY = 0.15  # of a card's memory, held by a program that makes no claim

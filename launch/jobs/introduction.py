@@ -7,17 +7,17 @@ import numpy as np
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config
-from ...trainer.data import _packing
-from ...trainer.data._findings import warnings_of
-from ...trainer.data._mixture import Order, cursor_after
-from ...trainer.data.shards import Shards
-from ...trainer.parallel import hardware, memory
-from ...trainer.tracking._lineage import lineage_of
-from ...trainer.tracking.corpus import Corpus, Split
-from ...trainer.tracking.folder import RunFolder
-from .._health.band import band_of
-from ..config._layout_text import describe_optimizer, describe_passes, describe_strategy
+from ...trainer.cost import hardware, memory
+from ...trainer.data.loading.mixture import Order, cursor_after
+from ...trainer.data.tokens.cache.shards import Shards
+from ...trainer.data.tokens.chats import packing
+from ...trainer.data.tokens.findings import warnings_of
+from ...trainer.run.corpus import Corpus, Split
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.lineage import lineage_of
+from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.warnings import hazards
+from ..health.band import band_of
 
 _MANY_EPOCHS = 4
 
@@ -25,7 +25,7 @@ _MANY_EPOCHS = 4
 def _plan(config: Config, folder: RunFolder) -> tuple[np.ndarray, np.ndarray]:
     """Each source's sequences read at the run's start and at its end, if no batches are skipped from now on."""
     corpus, begun = folder.corpus(), Progress()
-    if (origin := Checkpoint(folder._origin)).exists and lineage_of(folder.path):
+    if (origin := Checkpoint(folder.origin)).exists and lineage_of(folder.path):
         begun = origin.progress()
     elif origin.exists and config.train.branch_from:
         begun = Progress(first_sample=origin.progress().cursor)
@@ -49,7 +49,7 @@ def _source(config: Config, split: Split, before: int, after: int, share: float 
     tail = split.tokens - 1 - split.sequences(seq_len) * seq_len
     epochs = after / split.sequences(seq_len)
     line = f"{split.name}, {100 * share:.3g}% of the mixture: " if share is not None else ""
-    line += _packing.in_words(manifest) if split.packed else f"{split.tokens:,} tokens ({tail} left over at the end)"
+    line += packing.in_words(manifest) if split.packed else f"{split.tokens:,} tokens ({tail} left over at the end)"
     line += f", the {split.tokens / (split.stop - split.start):.0%} that was not read before" if split.earlier else ""
     line += f", {epochs:.2f} epochs"
     line += f", {before / split.sequences(seq_len):.2f} of them before the branch" if before else ""

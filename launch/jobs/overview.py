@@ -10,16 +10,17 @@ from typing import Any
 from ...trainer.config import Config
 from ...trainer.config.batch_sizes import planned
 from ...trainer.errors import UserError
-from ...trainer.tracking.folder import RunFolder
-from ...trainer.tracking.lines import Row
-from ...trainer.tracking.recorder import BEGINNINGS
-from .._health.history import History
-from .._health.verdict import in_words, judge, peak_learning_rate
-from ..stored import DAMAGE, _bytes_in, walk
-from ..terminal.output import _duration, _size, printable
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.lines import Row
+from ...trainer.run.recorder import BEGINNINGS
+from ..health.history import History
+from ..health.verdict import in_words, judge, peak_learning_rate
+from ..stored.find import DAMAGE, bytes_in, walk
+from ..terminal.output import format_bytes, format_duration, printable
 from ..terminal.table import table
-from . import _studies, slurm
-from .record import JobRecord, _is_suspended, process_lives, read_record
+from . import study_control
+from .record import JobRecord, is_suspended, process_lives, read_record
+from .schedulers import slurm
 
 _DAMAGED = {"state": "damaged", "health": "unknown", "updated": 0}
 ACTIVE = ("queued", "running")
@@ -32,14 +33,14 @@ def slurm_queue(folders: Sequence[RunFolder]) -> Queue:
     for folder in folders:
         with suppress(*DAMAGE):
             if (record := read_record(folder)) and record.slurm_id and folder.summary()["status"] != "finished":
-                jobs.append(slurm._key(record))
+                jobs.append(slurm.queue_key(record))
     return slurm.queue(jobs)
 
 
 def _presence(folder: RunFolder, record: JobRecord | None, queue: Queue) -> tuple[bool, str | None]:
     """Whether the job exists, and what it waits for."""
     if record and record.slurm_id and queue is not None:
-        found = queue.get(slurm._key(record))
+        found = queue.get(slurm.queue_key(record))
         if not found or found.name != record.slurm_name:
             return False, None
         return True, f"Slurm ({found.reason})" if found.state in ("PENDING", "CONFIGURING", "SUSPENDED") else None
@@ -97,7 +98,7 @@ def _tokens_at_stop(config: Config, last: Row) -> float:
 def _overview(folder: RunFolder, queue: Queue, config: Config) -> dict[str, Any]:
     found, history = standing(folder, queue), History(folder)
     running, killed = found["state"] == "running", found["state"] == "failed" and found["status"] == "running"
-    frozen = running and history.silence() > _QUIET_SECONDS and _is_suspended(read_record(folder))
+    frozen = running and history.silence() > _QUIET_SECONDS and is_suspended(read_record(folder))
     verdict = judge(history, config, found, frozen)
     last, total = history.rows[-1] if history.rows else {}, config.train.steps * config.batch_tokens
     if (begun := history.last_event(*BEGINNINGS)) and begun["attempt"] > last.get("attempt", -1):
@@ -112,7 +113,7 @@ def _overview(folder: RunFolder, queue: Queue, config: Config) -> dict[str, Any]
         "verdict": verdict,
         "step": last.get("step", found["step"] if found.get("parent") or found.get("averaged") else 0),
         **{key: found.get(key) for key in ("parent", "parent_step")},
-        "steps": config.train.steps if running and not config._batch_varies else found.get("steps", config.train.steps),
+        "steps": config.train.steps if running and not config.batch_varies else found.get("steps", config.train.steps),
         "tokens": tokens,
         "progress": 1.0 if found["state"] == "finished" else min(1.0, tokens / total),
         "loss": last.get("train/loss"),
@@ -148,17 +149,17 @@ def runs(root: str = "runs") -> dict[str, Any]:
     found, studies = list(walk(path)), []
     for study in (one for one, is_run in found if not is_run):
         with suppress(*DAMAGE):
-            studies.append(_studies.standing(study))
+            studies.append(study_control.standing(study))
     listed = overviews(path, [one for one, is_run in found if is_run])
     return {
         "root": str(path),
-        "runs": [run | {"bytes": _bytes_in(Path(run["dir"]))} for run in listed],
+        "runs": [run | {"bytes": bytes_in(Path(run["dir"]))} for run in listed],
         "studies": studies,
     }
 
 
 def duration(seconds: float) -> str:
-    return _duration(seconds)
+    return format_duration(seconds)
 
 
 def _remark(run: dict[str, Any]) -> str:
@@ -168,7 +169,7 @@ def _remark(run: dict[str, Any]) -> str:
 
 
 def describe_runs(result: dict[str, Any]) -> str:
-    studies = [_studies.describe(study) for study in result.get("studies", ()) if study["state"] != "finished"]
+    studies = [study_control.describe(study) for study in result.get("studies", ()) if study["state"] != "finished"]
     if not result["runs"]:
         return "\n".join(studies) or f"There are no runs in {result['root']}. `widthwise train` starts one."
 
@@ -180,7 +181,7 @@ def describe_runs(result: dict[str, Any]) -> str:
     forms |= {
         "seconds_left": duration,
         "updated": lambda at: duration(max(0, time.time() - at)) if at else "",
-        "bytes": _size,
+        "bytes": format_bytes,
     }
     rows = [["" if run.get(key) is None else form(run[key]) for key, form in forms.items()] for run in result["runs"]]
     lines = table(

@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from ...trainer.config import Config, LaunchConfig
+from ...trainer.cost import hardware
 from ...trainer.errors import UserError
-from ...trainer.parallel import hardware
-from ..config.resolve import _require_whole_shards, settled
-from ..wandb.client import _require_good_names
-from . import _notify, slurm
-from ._driver import require_no_unusable_gpu
+from ..config.resolve import fitted_to_machine, require_whole_shards
+from ..views.wandb.client import require_good_names
+from . import notify
+from .driver import require_no_unusable_gpu
 from .network import own_address
 from .provenance import require_no_secret
+from .schedulers import slurm
 
 
 def _placed(launch: LaunchConfig) -> LaunchConfig:
@@ -28,18 +29,18 @@ def _placed(launch: LaunchConfig) -> LaunchConfig:
 
 def on_this_machine(config: Config) -> Config:
     launch = _placed(config.launch)
-    return settled(config, launch, hardware.installed_card() if launch.device == "cuda" else None)
+    return fitted_to_machine(config, launch, hardware.installed_card() if launch.device == "cuda" else None)
 
 
 def placed(config: Config) -> Config:
     """The config of a job, for wherever it is to run."""
     require_no_secret(config)
-    _require_good_names(config.wandb)
-    _notify.require_usable()
+    require_good_names(config.wandb)
+    notify.require_usable()
     if config.launch.engine == "local":
         if config.launch.dry_run:
             raise UserError("launch.dry_run prints a Slurm script, so it needs launch=slurm; or see --cfg job")
         return on_this_machine(config)
     config = replace(config, launch=slurm.placed(config.launch))
-    _require_whole_shards(config)
+    require_whole_shards(config)
     return config

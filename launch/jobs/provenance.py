@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from ...trainer.config import Config, flatten
+from ...trainer.cost import hardware
 from ...trainer.errors import UserError
-from ...trainer.parallel import hardware
-from ...trainer.tracking.folder import RunFolder
-from ...trainer.tracking.lines import Lines
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.lines import Lines
 
 _SECRET_NAME = r"[A-Z0-9_]*(?:_KEY|TOKEN|SECRET|PASSWORD|WIDTHWISE_NOTIFY)"
 _LITERAL = r"""["']?[^\s"'$`]+"""

@@ -16,12 +16,13 @@ from typing import Any
 import psutil
 
 from ...trainer.config import LaunchConfig
-from ...trainer.parallel import hardware
-from ...trainer.tracking.failure import _STACKS, Failure, failure_in
-from ...trainer.tracking.folder import RunFolder
+from ...trainer.cost import hardware
+from ...trainer.run.failure import Failure, failure_in
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.phase import REPORTS_VARIABLE, read_report
 from ..processes import deaf_to
-from ._hangs import Stack
 from .network import Meeting, interface_towards
+from .rank_status import RankStatus, place_in
 
 # Given so that the user's own default Accelerate config is not read.
 _ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
@@ -64,8 +65,8 @@ class Ranks:
         self._family: set[psutil.Process] = set()
         self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0
         program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
-        self._dumps = Path(tempfile.mkdtemp(prefix="widthwise-stacks-"))
-        own = {_STACKS: str(self._dumps)} | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
+        self._reports = Path(tempfile.mkdtemp(prefix="widthwise-ranks-"))
+        own = {REPORTS_VARIABLE: str(self._reports)} | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
         self._process = subprocess.Popen(
             rank_command(launch, program, meeting),
             env=rank_environment(launch, meeting) | own,
@@ -103,22 +104,27 @@ class Ranks:
             with suppress(psutil.NoSuchProcess):
                 self._family.update(psutil.Process(self._process.pid).children(recursive=True))
 
-    def _stacks(self) -> list[Stack]:
-        """Of this node's ranks. The log gets them whole."""
+    def statuses(self) -> list[RankStatus]:
+        """Ask this node's ranks what they are doing. The log gets their whole stacks."""
         self._note_family()
-        by_id: dict[int, Any] = {process.pid: process for process in (*self._family, self._process)}
-        dumps = {path: tuple(map(int, path.name.split("-"))) for path in self._dumps.glob("*")}
-        for path, (_, pid) in dumps.items():
+        processes: dict[int, Any] = {process.pid: process for process in (*self._family, self._process)}
+        dumps = {}
+        for path in self._reports.glob("*.stack"):
+            rank, pid = map(int, path.stem.split("-"))
+            dumps[rank] = path
             path.write_bytes(b"")
             with suppress(psutil.NoSuchProcess, KeyError):
-                by_id[pid].send_signal(signal.SIGUSR2)
+                processes[pid].send_signal(signal.SIGUSR2)
         time.sleep(_ANSWER_SECONDS)
-        stacks = []
-        for path, (rank, _) in sorted(dumps.items(), key=lambda pair: pair[1]):
-            stacks.append(Stack.parsed(rank, socket.gethostname(), dump := path.read_text(errors="replace")))
+
+        statuses = []
+        for rank, path in sorted(dumps.items()):
+            dump = path.read_text(errors="replace")
+            report = read_report(path.with_suffix(".phase"))
+            statuses.append(RankStatus(rank, socket.gethostname(), report.phase, report.position, place_in(dump)))
             with suppress(OSError), self.log.open("a") as log:
                 log.write(f"The stack of rank {rank}:\n{dump or 'It does not answer.'}\n")
-        return stacks
+        return statuses
 
     def end(self) -> None:
         """Kill whatever is left."""
@@ -129,7 +135,7 @@ class Ranks:
         self._process.kill()
         self._process.wait()
         self._reader.join(5)
-        shutil.rmtree(self._dumps, ignore_errors=True)
+        shutil.rmtree(self._reports, ignore_errors=True)
 
     def failure(self) -> Failure:
         """Why the ranks ended early. One rank's failure makes the others fail too, so the first counts."""

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 
 import psutil
 
-from ...trainer import _locks, files
-from ...trainer.tracking.folder import RunFolder
+from ...trainer import files, locks
+from ...trainer.run.folder import RunFolder
 
 VERSION = 1
 BEAT_SECONDS = 10
@@ -64,7 +64,7 @@ def process_lives(folder: RunFolder, record: JobRecord | None) -> bool:
     return same and (record.logged or _lock_is_held(folder))
 
 
-def _is_suspended(record: JobRecord | None) -> bool:
+def is_suspended(record: JobRecord | None) -> bool:
     """Whether the job or one of its ranks has been stopped by a signal. Only its own machine can tell."""
     if record and record.host == socket.gethostname():
         with suppress(psutil.Error):
@@ -74,4 +74,4 @@ def _is_suspended(record: JobRecord | None) -> bool:
 
 
 def _lock_is_held(folder: RunFolder) -> bool:
-    return _locks.is_held(folder.path / ".job.lock")
+    return locks.is_held(folder.path / ".job.lock")

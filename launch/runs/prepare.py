@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ...trainer.config import Config
-from ...trainer.data import _packing
-from ...trainer.data._chats import FIRST, ID, SCORED
-from ...trainer.data._findings import warnings_of
-from ...trainer.data._selection import some_of
-from ...trainer.data.prepare import prepare
-from ...trainer.data.shards import Shards
+from ...trainer.data.sources.selection import some_of
+from ...trainer.data.tokens.cache.shards import Shards
+from ...trainer.data.tokens.chats import packing
+from ...trainer.data.tokens.chats.marking import FIRST, ID, SCORED
+from ...trainer.data.tokens.findings import warnings_of
+from ...trainer.data.tokens.prepare import prepare
+from ...trainer.run.corpus import Corpus, Split
 from ...trainer.tokenizer import Tokenizer, load_tokenizer
-from ...trainer.tracking.corpus import Corpus, Split
-from ..config import _unused
+from ..config import unused
 from ..config.compose import Request
 from ..config.resolve import requested
 from ..terminal.output import printable, say
@@ -28,7 +28,7 @@ _FILES_NAMED, _START = 100, 200  # the second is in characters
 def prepare_ahead(request: Request) -> dict[str, Any]:
     config = requested(request)
     result = report(config, corpus := prepare(config.data, seq_len=config.model.seq_len))
-    _unused.warn_without_chats((*corpus.trains, *corpus.vals), request.keys())
+    unused.warn_without_chats((*corpus.trains, *corpus.vals), request.keys())
     for source in (*result["sources"], *result["val_sources"]):
         for warning in source["warnings"]:
             say(printable(f"warning: {warning}"))
@@ -48,10 +48,10 @@ def _first_conversation(shards: Shards, tokenizer: Tokenizer) -> dict[str, Any]:
     ids = shards.read(start := (chats["sequences"] - 1) * chats["seq_len"], start + chats["seq_len"] + 1)
     ids = ids[: np.flatnonzero(ids & FIRST)[1]]
     whole, scored = (
-        tokenizer.standard()._inner.decode((part & ID).tolist(), skip_special_tokens=False)[: 3 * _START]
+        tokenizer.standard().inner.decode((part & ID).tolist(), skip_special_tokens=False)[: 3 * _START]
         for part in (ids, ids[ids & SCORED > 0])
     )
-    return {"start": whole, "chats": chats | {"scored": scored, "packing": _packing.in_words(shards.manifest)}}
+    return {"start": whole, "chats": chats | {"scored": scored, "packing": packing.in_words(shards.manifest)}}
 
 
 def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
         "files": [one["name"] for one in manifest["sources"][:_FILES_NAMED]],
         "columns": manifest.get("columns", []),
         "in_place": sorted(
-            {f"{one['writer']}, {np.dtype(one['dtype']).name}" for one in shards._shards if "writer" in one}
+            {f"{one['writer']}, {np.dtype(one['dtype']).name}" for one in shards.shards if "writer" in one}
         ),
         **(_first_conversation(shards, tokenizer) if split.packed else {"start": _start_of(shards, tokenizer)}),
         "warnings": warnings_of(split.name, manifest),

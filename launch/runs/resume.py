@@ -8,26 +8,28 @@ from typing import Any
 
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
-from ...trainer.checkpoint._keeping import last_stable_step
+from ...trainer.checkpoint.keeping import last_stable_step
 from ...trainer.config import Config, Trait, flatten, keys_with
-from ...trainer.data import _phases, _users
+from ...trainer.data.loading import phases
+from ...trainer.data.tokens.cache import users
 from ...trainer.errors import UserError
-from ...trainer.tracking._lineage import lineage_of
-from ...trainer.tracking.folder import RunFolder, _set_aside
-from ...trainer.tracking.recorder import Recorder
-from ...trainer.tracking.recovery import Recovery
-from .._health import verdict
-from .._health.history import note_kill
-from ..config import _unused
-from ..config._branch import steps_ending_at
+from ...trainer.run.folder import RunFolder, set_aside
+from ...trainer.run.lineage import lineage_of
+from ...trainer.run.recorder import Recorder
+from ...trainer.run.recovery import Recovery
+from ..config import unused
 from ..config.compose import Request, override_values
 from ..config.resolve import overridden
-from ..jobs import _scoring, slurm
+from ..health import verdict
+from ..health.history import note_kill
+from ..jobs import scoring
 from ..jobs.control import require_idle
-from ..jobs.job import run_job
 from ..jobs.placement import placed
-from ..stored import _full_checkpoints, corpus_of, find_run, standing_steps
+from ..jobs.schedulers import slurm
+from ..jobs.supervisor import run_job
+from ..stored.find import corpus_of, find_run, full_checkpoints, standing_steps
 from ..terminal.output import say
+from .branch_config import steps_ending_at
 from .train import join
 
 _NOT_NOTED = ("train.stop_after", "launch.detach", "parallel.chosen")
@@ -36,7 +38,7 @@ _NOT_NOTED = ("train.stop_after", "launch.detach", "parallel.chosen")
 def progress_at(folder: RunFolder, step: int) -> Progress:
     """What the checkpoint of `step` says, or else what a fixed batch would give."""
     try:
-        return Checkpoint(_full_checkpoints(folder).get(step, folder.checkpoint(step))).progress()
+        return Checkpoint(full_checkpoints(folder).get(step, folder.checkpoint(step))).progress()
     except (OSError, ValueError, KeyError, TypeError):  # the ranks name the damage, and fall back
         return Progress(step=step, tokens=step * folder.config().batch_tokens)
 
@@ -47,7 +49,7 @@ def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> C
     if saved.train.earlier_batches and isinstance(changes.get("train.steps"), int):
         changes["train.steps"] = steps_ending_at(changes["train.steps"], saved, progress)
     config = overridden(saved, changes, keys_with(Trait.RESUME), "on resume")
-    _unused.warn_of_idle(config, Request(overrides).keys())
+    unused.warn_of_idle(config, Request(overrides).keys())
     if config.train.steps != saved.train.steps and config.schedule.kind == "cosine":
         raise UserError(
             f"train.steps cannot go from {saved.train.steps} to {config.train.steps}: the shape of a cosine schedule "
@@ -73,7 +75,7 @@ def _stable_step(saved: Config, config: Config, progress: Progress, steps: list[
 
 
 def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, changed: Collection[str]) -> Recovery:
-    recovery = folder.recovery()._with_typed(changed)
+    recovery = folder.recovery().with_typed(changed)
     if skip is not None:
         bounds = re.fullmatch(r"(\d+)[:-](\d+)", skip)
         if not bounds or not step < int(bounds[1]) <= int(bounds[2]):
@@ -90,9 +92,9 @@ def _go_back(folder: RunFolder, step: int, finished_at: int | None) -> None:
             kept.rename(last.with_suffix(f".abandoned-{time.time_ns()}"))
         last.rename(kept)
     for place in ("checkpoints", "milestones"):
-        for later, path in folder._saved_in(place).items():
+        for later, path in folder.saved_in(place).items():
             if later > step:
-                _set_aside(path, "abandoned")
+                set_aside(path, "abandoned")
 
 
 def resume(
@@ -103,11 +105,11 @@ def resume(
     if asked.get("launch.node_rank") or asked.get("launch.dry_run"):
         config = _changed(folder.config(), overrides, progress_at(folder, max(standing_steps(folder), default=0)))
         if config.launch.dry_run:
-            return {"script": slurm.script(slurm._with_memory(placed(config)), folder.path)}
+            return {"script": slurm.script(slurm.with_memory(placed(config)), folder.path)}
         return join(folder, config.launch)
     require_idle(folder)
     with folder.locked():
-        saved, summary, steps = folder.config(), folder.summary(), list(_full_checkpoints(folder))
+        saved, summary, steps = folder.config(), folder.summary(), list(full_checkpoints(folder))
         if summary.get("averaged"):
             raise UserError(f"{folder.path} is a mean of weights, with no optimizer state; use train model.init_from=")
         if from_step and from_step not in steps:
@@ -115,7 +117,7 @@ def resume(
         first = lineage.step if (lineage := lineage_of(folder.path)) else 0
         progress = progress_at(folder, max(steps, default=0) if from_step is None else from_step or first)
         config = placed(_changed(saved, overrides, progress))
-        _scoring.require_possible(config)
+        scoring.require_possible(config)
         step = _stable_step(saved, config, progress, steps, may_go_back=from_step is None)
         extended, progress = step != progress.step, progress_at(folder, step)
         if (config.train.stop_after or step + 1) <= step:
@@ -124,7 +126,7 @@ def resume(
         recovery = _recovery(folder, config, step, skip, asked)
         corpus = corpus_of(folder, saved, config)
         if config.train.steps != saved.train.steps:
-            corpus = _phases.replanned(corpus, config, progress.tokens // config.model.seq_len)
+            corpus = phases.replanned(corpus, config, progress.tokens // config.model.seq_len)
         before, after = flatten(asdict(saved)), flatten(asdict(config))
         changes = {key: [before[key], after[key]] for key in after if after[key] != before[key]}
         changes = {key: pair for key, pair in changes.items() if key not in _NOT_NOTED}
@@ -134,7 +136,7 @@ def resume(
         if finished and not Checkpoint(folder.checkpoint(step)).corruption():
             if config.eval.tasks:
                 folder.write_config(replace(saved, eval=config.eval))
-                _scoring.score_finished(folder, config)
+                scoring.score_finished(folder, config)
             say("This run has finished already; --from-step goes back into it.")
             found = verdict.of_folder(folder)
             return folder.summary() | {"health": found["health"], "verdict": found}
@@ -149,7 +151,7 @@ def resume(
             say(f"Changed: {', '.join(notes)}")
         lengthened = summary["status"] == "finished" and config.train.steps != saved.train.steps
         _go_back(folder, step, summary["step"] if lengthened else None)
-        _users.note(folder.path, corpus)
+        users.note(folder.path, corpus)
         folder.write_recovery(recovery)
         folder.write_corpus(corpus)
         folder.write_config(config)

@@ -12,21 +12,24 @@ from typing import Any
 
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.config import Config, LaunchConfig
-from ...trainer.data import _phases, _users
-from ...trainer.data.prepare import prepare, require_enough
-from ...trainer.data.shards import Shards
+from ...trainer.data.loading import phases
+from ...trainer.data.tokens.cache import users
+from ...trainer.data.tokens.cache.shards import Shards
+from ...trainer.data.tokens.prepare import prepare, require_enough
 from ...trainer.errors import UserError
-from ...trainer.tracking.corpus import Corpus
-from ...trainer.tracking.folder import RunFolder
-from ..config import _extension
-from ..config.compose import Request, _keys_set, compose, expand
+from ...trainer.run.corpus import Corpus
+from ...trainer.run.folder import RunFolder
+from ..config import extension
+from ..config.compose import Request, compose, expand, keys_set
 from ..config.inherit import with_weights
 from ..config.resolve import requested
-from ..jobs import _scoring, nodes, slurm
-from ..jobs.job import run_job, spawn, stop_on_signal
+from ..jobs import scoring
+from ..jobs.nodes import group
 from ..jobs.placement import placed
+from ..jobs.schedulers import slurm
+from ..jobs.supervisor import run_job, spawn, stop_on_signal
 from ..terminal.output import say
-from . import _origin
+from . import origin
 
 _SHORTEST_CONTEXT = 128
 
@@ -70,27 +73,27 @@ def checked(config: Config, source: Checkpoint | None = None) -> tuple[Config, C
     """`source` is a copy of the checkpoint that the config begins from, whose original may be gone by now."""
     require_unused(named_folder(config))
     config = placed(config)
-    _scoring.require_possible(config)
+    scoring.require_possible(config)
     if name := config.train.branch_from:
         if not (source := source or Checkpoint(Path(name))).exists:
             raise UserError(f"train.branch_from: {name} is not a checkpoint, such as RUN/checkpoints/step-00000200")
-        _origin.require_fitting(source, config, "train.branch_from")
+        origin.require_fitting(source, config, "train.branch_from")
     config, corpus = config if source else with_weights(config), prepare(config.data, seq_len=config.model.seq_len)
     require_enough(
         corpus, config.model.seq_len, config.largest_batch if config.ramp.schedule else config.train.batch_size
     )
-    path = _origin.source_of(config)
+    path = origin.source_of(config)
     if path and source and (parent := RunFolder(path.parent.parent)).holds_run:  # noqa: SIM102
-        if name or _extension.is_extension(vars(parent.config().model), vars(config.model)):
-            corpus = _origin.following(corpus, config, parent, source.progress())
-    return config, _phases.planned(corpus, config)
+        if name or extension.is_extension(vars(parent.config().model), vars(config.model)):
+            corpus = origin.corpus_after_parent(corpus, config, parent, source.progress())
+    return config, phases.planned(corpus, config)
 
 
 def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
     """Make `folder` a run. The config goes last, because it is what marks one."""
     config = replace(config, run=replace(config.run, dir=str(folder.path), name=config.run.name or folder.path.name))
-    _users.note(folder.path, corpus)
-    folder.write_corpus(_phases.planned(corpus, config))
+    users.note(folder.path, corpus)
+    folder.write_corpus(phases.planned(corpus, config))
     folder.write_config(config)
     return config
 
@@ -108,7 +111,7 @@ def launch(
     with folder.locked():
         require_unused(folder.path)
         if source:
-            source.copied_to(folder._origin)
+            source.copied_to(folder.origin)
             shutil.rmtree(source.path)
         if prepare_folder:
             prepare_folder(folder)
@@ -124,7 +127,7 @@ def launch(
 
 
 def _held(config: Config) -> AbstractContextManager[Checkpoint | None]:
-    return _origin.held(_origin.source_of(config), _place(config))
+    return origin.held(origin.source_of(config), _place(config))
 
 
 def _place(config: Config) -> Path:
@@ -134,7 +137,7 @@ def _place(config: Config) -> Path:
 
 def _dry_run(config: Config) -> dict[str, Any]:
     path = named_folder(config) or Path(config.run.root).expanduser().absolute() / time.strftime("%Y%m%d-%H%M%S")
-    return {"script": slurm.script(slurm._with_memory(placed(config)), path)}
+    return {"script": slurm.script(slurm.with_memory(placed(config)), path)}
 
 
 def join(folder: RunFolder, launch: LaunchConfig) -> dict[str, Any]:
@@ -145,13 +148,13 @@ def join(folder: RunFolder, launch: LaunchConfig) -> dict[str, Any]:
         return {"dir": str(folder.path), "status": "running", "slurm_id": None}
     say(f"Node {node}: joining the job in {folder.path}")
     with stop_on_signal() as stopping:
-        return nodes.follow(folder, node, launch.timeout, stopping)
+        return group.follow(folder, node, launch.timeout, stopping)
 
 
 def _at_a_context_that_fits(config: Config, request: Request) -> Config:
     """An open model's usual context is halved while there is too little data for a batch of it."""
     is_open = config.model.init_from and not Checkpoint(Path(config.model.init_from)).exists
-    if not is_open or "model.seq_len" in _keys_set(request, compose(request)):
+    if not is_open or "model.seq_len" in keys_set(request, compose(request)):
         return config
     require_unused(named_folder(config))
     while config.model.seq_len >= 2 * _SHORTEST_CONTEXT:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ...trainer.errors import RunError
-from ...trainer.tracking.folder import RunFolder
+from ...trainer.run.folder import RunFolder
 from ..jobs.overview import standing_now
-from ..stored import DAMAGE, walk
+from ..stored.find import DAMAGE, walk
 from ..terminal.output import say
-from ..wandb import _artifacts, _files
-from ..wandb import client as wandb_client
-from ..wandb import mirror as wandb_mirror
-from ..wandb.account import _default_entity
+from ..views.wandb import artifacts, client_files
+from ..views.wandb import client as wandb_client
+from ..views.wandb import mirror as wandb_mirror
+from ..views.wandb.account import default_entity
 
 
 def _needs_its_rows_sent(folder: RunFolder) -> bool | None:
@@ -33,7 +33,7 @@ def _send_rows(folder: RunFolder) -> bool:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
         say(done.stderr.strip()[-1000:])
-    return not (done.returncode or wandb_mirror.was_cut_off(folder) or _files.unsent(folder.path))
+    return not (done.returncode or wandb_mirror.was_cut_off(folder) or client_files.unsent(folder.path))
 
 
 def _sync(folder: Path, logs: list[Path]) -> bool:
@@ -48,13 +48,13 @@ def _sync(folder: Path, logs: list[Path]) -> bool:
         cwd=folder,
     )
     say((done.stdout + done.stderr).strip())
-    if wandb_client._GAVE_UP.search(done.stdout + done.stderr) or _files.unsent(folder):
+    if wandb_client.GAVE_UP.search(done.stdout + done.stderr) or client_files.unsent(folder):
         for log in logs:
             log.with_suffix(".wandb.synced").unlink(missing_ok=True)
         (folder / wandb_client.CUT_OFF).touch()
         return False
     (folder / wandb_client.CUT_OFF).unlink(missing_ok=True)
-    _artifacts.release(folder)
+    artifacts.release(folder)
     return True
 
 
@@ -63,12 +63,12 @@ def upload(paths: Sequence[Path]) -> dict[str, Any]:
     waiting = {}
     for folder, is_run in (found for path in paths for found in walk(path)):
         by_rows = _needs_its_rows_sent(RunFolder(folder)) if is_run else False
-        if by_rows or (by_rows is not None and _files.unsent(folder)):
+        if by_rows or (by_rows is not None and client_files.unsent(folder)):
             waiting[folder] = by_rows
     if waiting:
-        _default_entity()
+        default_entity()
         wandb_client.client()
     for folder, by_rows in waiting.items():
-        if not (_send_rows(RunFolder(folder)) if by_rows else _sync(folder, _files.unsent(folder))):
+        if not (_send_rows(RunFolder(folder)) if by_rows else _sync(folder, client_files.unsent(folder))):
             raise RunError(f"W&B did not take all of {folder}; the same command tries again")
     return {"uploaded": [str(folder) for folder in waiting]}

@@ -1,1 +1,1 @@
-"""Everything that is shown in a terminal."""
+"""Printing."""

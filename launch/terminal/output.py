@@ -42,12 +42,12 @@ class _Forgiving:
             self._stream.flush()
 
 
-def _stderr() -> TextIO:
+def forgiving_stderr() -> TextIO:
     return cast(TextIO, _Forgiving(sys.stderr))
 
 
 def say(message: str) -> None:
-    print(message, file=_stderr(), flush=True)
+    print(message, file=forgiving_stderr(), flush=True)
 
 
 def show(text: str, end: str = "\n", out: TextIO | None = None) -> None:
@@ -72,13 +72,13 @@ logging.getLogger("widthwise").addHandler(_Notes())
 logging.getLogger("widthwise").propagate = False
 
 
-def _duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 1.5 * size:
             return f"{seconds / size:.{int(size > 60)}f} {unit}"
     return f"{seconds:.0f} s"
 
 
-def _size(count: float) -> str:
+def format_bytes(count: float) -> str:
     unit, size = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
     return f"{count / size:.1f} {unit}"

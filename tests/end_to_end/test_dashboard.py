@@ -9,11 +9,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support import CLI, TROUBLED, Troubled, new_run, tiny, train_here, wait_for, widthwise
-from widthwise.launch.config.compose import Request
-from widthwise.launch.studies.coordinates import coordinate_check
-from widthwise.launch.studies.sweep import sweep
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.studies.coord_check.run import coordinate_check
+from widthwise._src.launch.studies.sweep.run import sweep
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
 
 EVIL = """<img src=x onerror="window.hacked=1"> <b>&amp; #?"""
 MARKUP = "</script><script>window.hacked=1</script>"

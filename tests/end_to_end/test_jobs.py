@@ -17,12 +17,13 @@ import psutil
 import pytest
 
 from support import CLI, config_of, events, new_run, ranks_among, tiny, train_here, trains_on, wait_for, widthwise
-from widthwise.launch.cli import main
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.jobs import control, gpus, job, nodes, overview
-from widthwise.launch.jobs.ranks import rank_command, rank_environment
-from widthwise.launch.jobs.record import JobRecord, read_record, write_record
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.jobs import control, gpus, overview, supervisor
+from widthwise._src.launch.jobs.nodes import group
+from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
+from widthwise._src.launch.jobs.record import JobRecord, read_record, write_record
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 def listing(root):
@@ -215,15 +216,15 @@ def test_users_share_the_locks(monkeypatch):
 def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,3")
     given = []
-    monkeypatch.setattr(nodes, "Ranks", lambda _, __, cards, ___: given.append(cards))
+    monkeypatch.setattr(group, "Ranks", lambda _, __, cards, ___: given.append(cards))
     folder = new_run(tmp_path / "run", text)
     config = folder.config()
     for count in (1, 2):
         launch = replace(config.launch, device="cuda", nproc=count, detach=True, nodes=2, address="127.0.0.1")
         folder.write_config(replace(config, launch=launch))
-        crew = nodes.Crew(folder, launch)
+        crew = group.NodeGroup(folder, launch)
         with gpus.claimed(["0"], 1), ThreadPoolExecutor() as pool:
-            follower = pool.submit(nodes.follow, folder, 1, 60, lambda: False)
+            follower = pool.submit(group.follow, folder, 1, 60, lambda: False)
             assert crew.gather(lambda: False) is None and crew.next_launch()
             try:
                 found = wait_for(crew.trouble if count == 2 else lambda: given)
@@ -235,16 +236,16 @@ def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, 
 
 def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1")
-    monkeypatch.setattr(job.hardware, "device_name", lambda _: "card")
+    monkeypatch.setattr(supervisor.hardware, "device_name", lambda _: "card")
     monkeypatch.setattr(
-        job.Job, "_launch_once", lambda self: self.folder.update_summary(status="finished", on=self._gpus)
+        supervisor.Job, "_launch_once", lambda self: self.folder.update_summary(status="finished", on=self._gpus)
     )
     folders, threads = [new_run(tmp_path / name, text) for name in "ab"], []
     with gpus.claimed(["1"], 1, lambda: False):
         for folder in folders:
             config = folder.config()
             folder.write_config(replace(config, launch=replace(config.launch, device="cuda", nproc=2, detach=True)))
-            waiting = job.Job(folder, lambda: False, quiet=True, record=JobRecord.of_process(os.getpid(), True))
+            waiting = supervisor.Job(folder, lambda: False, quiet=True, record=JobRecord.of_process(os.getpid(), True))
             threads.append(threading.Thread(target=waiting.run, daemon=True))
             threads[-1].start()
             wait_for(lambda folder=folder: overview.standing_now(folder)["state"] == "queued")

@@ -11,8 +11,8 @@ import pytest
 
 from cluster import boot_node, flaky_commands, kill_node, processes, run, slurm_cluster
 from support import column, events, identical, ranks_among, stored, tiny, trains_on, wait_for, wandb_history, widthwise
-from widthwise.launch.jobs.record import read_record
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.jobs.record import read_record
+from widthwise._src.trainer.run.folder import RunFolder
 
 NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
 RUN = ("model.depth=1", "train.steps=240")
@@ -200,7 +200,8 @@ def test_two_tasks_share_the_tokenizing_and_get_the_digest_of_one(cluster, tmp_p
     (corpus := tmp_path / "corpus").mkdir()
     for index in range(6):
         (corpus / f"{index}.txt").write_text(f"file {index} " * 2_500_000)
-    noting = "import os, sys; from widthwise.launch.cli import main; from widthwise.trainer.data.encoding import _Pass;"
+    noting = "import os, sys; from widthwise.launch.cli import main;"
+    noting += "from widthwise._src.trainer.data.tokens.encode.encoding import EncodingPass as _Pass;"
     noting += "finish = _Pass.finish; _Pass.finish = lambda p: (print('made', p._files), finish(p)); sys.exit(main())"
     words = ("prepare", f"data.train={corpus}")
     out = run(*cluster[1], "srun", "--nodes=2", sys.executable, "-c", noting, *words, f"data.cache={tmp_path / 'two'}")

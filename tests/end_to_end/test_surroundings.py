@@ -17,13 +17,24 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from torch import Tensor
 
 from support import CLI, column, events, refusal, tiny, train_here, trains_on, widthwise
-from widthwise.launch.jobs import _hangs, _notify, slurm
-from widthwise.launch.jobs import _slurm_commands as commands
-from widthwise.trainer import _locks
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.jobs import notify, watchdog
+from widthwise._src.launch.jobs.rank_status import RankStatus, culprit
+from widthwise._src.launch.jobs.schedulers import slurm
+from widthwise._src.launch.jobs.schedulers import slurm_commands as commands
+from widthwise._src.launch.jobs.watchdog import Watchdog
+from widthwise._src.model.decoder import Decoder
+from widthwise._src.trainer import locks
+from widthwise._src.trainer.checkpoint import origin
+from widthwise._src.trainer.checkpoint.staging import Staging
+from widthwise._src.trainer.data.loading.batches import Loader
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.optim import AdamW
+from widthwise._src.trainer.run import phase
+from widthwise._src.trainer.run.folder import RunFolder
+from widthwise._src.trainer.run.phase import Phase
 
 
 @pytest.mark.parametrize("opened", [os.pipe, pty.openpty])
@@ -64,7 +75,7 @@ SICK = """
 import os, sys, time
 if os.environ.get("RANK") == "1" and "widthwise.trainer.rank" in sys.orig_argv and not os.path.exists({mark!r}):
     open({mark!r}, "w")
-    from widthwise.model.decoder import MLP
+    from widthwise._src.model.decoder import MLP
     forward, calls = MLP.forward, []
     def limping(self, x):
         calls.append(1)
@@ -77,7 +88,7 @@ if os.environ.get("RANK") == "1" and "widthwise.trainer.rank" in sys.orig_argv a
 def test_a_slow_rank_and_then_a_hung_one_are_named_and_someone_is_told(tmp_path, text, webhook, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SICK.format(mark=str(tmp_path / "mark")))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(_hangs, "_LEAST_SECONDS", 4)
+    monkeypatch.setattr(watchdog, "_LEAST_SECONDS", 4)
     folder, host = RunFolder(tmp_path / "<!channel> <b>"), socket.gethostname()
     options = ("launch.nproc=2", "model.depth=1", "train.steps=90", "checkpoint.every=40", f"run.dir={folder.path}")
     assert widthwise("train", *tiny(f"data.train={text}", *options))[0]["status"] == "finished"
@@ -96,7 +107,7 @@ def test_a_failure_is_told_and_a_server_that_hangs_holds_nothing_up(tmp_path, te
     options = tiny(f"data.train={text}", "launch.nodes=2", "launch.timeout=0.1", "launch.address=127.0.0.1")
     widthwise("train", *options, f"run.dir={tmp_path / 'a'}", expect=1)
     assert webhook[0]["title"] == "Widthwise: a has failed" and "did not join" in webhook[0]["message"]
-    monkeypatch.setattr(_notify, "_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(notify, "_WAIT_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("WIDTHWISE_NOTIFY", f"json://127.0.0.1:{silent.getsockname()[1]}")
         assert "not delivered" in widthwise("train", *options, f"run.dir={tmp_path / 'b'}", expect=1)[1]
@@ -104,30 +115,64 @@ def test_a_failure_is_told_and_a_server_that_hangs_holds_nothing_up(tmp_path, te
     assert "address 1 of" in (said := refusal("train", *options, f"run.dir={tmp_path / 'c'}")) and "secret" not in said
 
 
-def stack(rank, file, function):
-    other = 'Thread 1:\n  File "threading.py", line 1 in wait\n'
-    return _hangs.Stack.parsed(rank, "n1", f'{other}\nThread 2:\n  File "{file}", line 1 in {function}\n')
+def status(rank, phase, position=7, place="a.py:1 f"):
+    return RankStatus(rank, "n1", phase, position, place)
 
 
-@pytest.mark.parametrize(("file", "seconds"), [("step.py", 120), ("evaluate.py", 600), ("checkpoint/saver.py", 1800)])
+@pytest.mark.parametrize(
+    ("doing", "seconds"), [("BACKWARD", 120), ("EVALUATING", 600), ("SAVING", 1800), ("COMPILING", 1800)]
+)
 def test_validation_and_saving_get_longer_than_a_step_and_a_suspension_does_not_count(
-    tmp_path, text, monkeypatch, file, seconds
+    tmp_path, text, monkeypatch, doing, seconds
 ):
     folder, clock = train_here(tmp_path / "run", text, "train.steps=3").folder, [0.0]
-    monkeypatch.setattr(_hangs, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    watchdog = _hangs.Watchdog(folder, 1800, lambda: [stack(0, f"/widthwise/trainer/{file}", "work")])
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    dog = Watchdog(folder, 1800, lambda: [status(0, Phase[doing])])
     os.utime(folder.heartbeat, (1, 1))
-    assert not watchdog.hang()
+    assert not dog.hang()
     clock[0] = 5000
-    while not watchdog.hang():
+    while not dog.hang():
         clock[0] += 1
     assert clock[0] - 5000 == pytest.approx(seconds, abs=10)
 
 
-def test_a_rank_that_does_not_answer_is_the_culprit_and_otherwise_no_guess_is_made():
-    waiting = [stack(rank, "/torch/distributed/distributed_c10d.py", "all_reduce") for rank in range(3)]
-    assert _hangs.culprit([*waiting, _hangs.Stack.parsed(3, "n2", "")]).startswith("rank 3 on n2 does not answer")
-    assert _hangs.culprit(waiting).startswith("every rank waits")
+def test_the_culprit_is_a_rank_that_is_frozen_or_behind_and_otherwise_no_guess_is_made():
+    waiting = [status(rank, Phase.REDUCING) for rank in range(3)]
+    assert culprit([*waiting, status(3, Phase.REDUCING, place=None)]).startswith("rank 3 on n1 does not answer")
+    assert culprit([*waiting, status(3, Phase.READING, 2)]) == "rank 3 on n1 is in a.py:1 f (phase: reading)"
+    assert culprit([*waiting, status(3, Phase.REDUCING, place="b.py:2 g")]).startswith("rank 3 on n1 is in b.py:2 g")
+    assert culprit(waiting).startswith("no rank is behind the others")
+    assert culprit([status(rank, Phase.READING) for rank in range(3)]).endswith("and 2 more are stuck")
+
+
+def test_a_rank_reports_each_phase_of_its_life(tmp_path, text, monkeypatch):
+    monkeypatch.setattr(phase, "_report", bytearray(phase._report))
+    phase.publish_at(tmp_path / "report")
+    seen = {}
+
+    def spy_on(owner, name):
+        plain = getattr(owner, name)
+
+        def spying(*arguments, **options):
+            seen.setdefault(name, set()).add(phase.read_report(tmp_path / "report").phase)
+            return plain(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, spying)
+
+    for owner, name in ((Loader, "batch"), (Decoder, "forward"), (Tensor, "backward"), (AdamW, "survey")):
+        spy_on(owner, name)
+    for owner, name in ((AdamW, "step"), (Staging, "copy"), (origin, "begin")):
+        spy_on(owner, name)
+    train_here(tmp_path / "run", text, "train.steps=2")
+    assert seen == {
+        "begin": {Phase.LOADING},
+        "batch": {Phase.READING},
+        "forward": {Phase.FORWARD, Phase.EVALUATING},
+        "backward": {Phase.BACKWARD},
+        "survey": {Phase.REDUCING},
+        "step": {Phase.UPDATING},
+        "copy": {Phase.SAVING},
+    }
 
 
 def test_without_flock_a_lock_is_exclusive_and_dies_with_its_holder(tmp_path, monkeypatch):
@@ -135,8 +180,8 @@ def test_without_flock_a_lock_is_exclusive_and_dies_with_its_holder(tmp_path, mo
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", no_flock)
-    code = "import sys, pathlib; from widthwise.trainer import _locks; _locks._try_flock = lambda *_: None\n"
-    code += "with _locks.held(pathlib.Path(sys.argv[1]), 0): print(flush=True); input()"
+    code = "import sys, pathlib; from widthwise._src.trainer import locks; locks._try_flock = lambda *_: None\n"
+    code += "with locks.held(pathlib.Path(sys.argv[1]), 0): print(flush=True); input()"
     folder, lock, lease = RunFolder(tmp_path), tmp_path / ".job.lock", tmp_path / ".job.lock.lease"
     with subprocess.Popen([sys.executable, "-c", code, lock], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
@@ -144,11 +189,11 @@ def test_without_flock_a_lock_is_exclusive_and_dies_with_its_holder(tmp_path, mo
             pass
         holder.kill()
     with folder.locked():
-        assert _locks.is_held(lock)
+        assert locks.is_held(lock)
     lease.write_text("another-host 1 1")
-    assert _locks.is_held(lock)
+    assert locks.is_held(lock)
     os.utime(lease, (time.time() - 61,) * 2)
-    assert not _locks.is_held(lock)
+    assert not locks.is_held(lock)
 
 
 def test_a_job_on_another_cluster_is_looked_for_there(monkeypatch):

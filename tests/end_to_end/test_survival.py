@@ -25,7 +25,7 @@ from support import (
     wandb_history,
     widthwise,
 )
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.run.folder import RunFolder
 
 KILLS = int(os.environ.get("WIDTHWISE_KILLS", 2))
 

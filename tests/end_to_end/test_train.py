@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import column, events, tiny, wandb_history, widthwise
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.run.folder import RunFolder
 
 REPOSITORY = Path(__file__).parents[2]
 

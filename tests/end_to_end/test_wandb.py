@@ -26,13 +26,13 @@ from support import (
     widthwise,
 )
 from wandb_server import KEY, stand_in
-from widthwise.launch._health.band import band_rows
-from widthwise.launch.cli import main
-from widthwise.launch.wandb import account as wandb_account
-from widthwise.launch.wandb import mirror as wandb_mirror
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.health.band import band_rows
+from widthwise._src.launch.views.wandb import account as wandb_account
+from widthwise._src.launch.views.wandb import mirror as wandb_mirror
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 def records(folder, kind):

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from support import column, config_of, identical, on_ranks, stored, tiny, train_here, widthwise
-from widthwise.launch.bench.contenders import Ours
-from widthwise.launch.bench.timing import observe
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.optim import AdamW
-from widthwise.trainer.parallel.memory import rank_memory
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.tools.bench.contenders import Ours
+from widthwise._src.launch.tools.bench.timing import observe
+from widthwise._src.trainer.cost.memory import rank_memory
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.optim import AdamW
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = World(device=torch.device("cuda", 0))

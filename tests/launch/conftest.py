@@ -1,8 +1,8 @@
 import pytest
 
-from widthwise.launch.studies import trials
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
+from widthwise._src.launch.studies.base import study
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
 
 
 @pytest.fixture
@@ -17,4 +17,4 @@ def in_process(monkeypatch):
             Trainer(self.folder.config(), self.folder, World()).run()
             return self.folder.summary()
 
-    monkeypatch.setattr(trials, "Job", Job)
+    monkeypatch.setattr(study, "Job", Job)

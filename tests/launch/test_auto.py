@@ -8,15 +8,15 @@ from pydoc_data.topics import topics
 import pytest
 
 from support import column, widthwise
-from widthwise.launch.analysis._budget.brief import brief_of
-from widthwise.launch.analysis._budget.design import design
-from widthwise.launch.analysis._law import Law
-from widthwise.launch.config.compose import Request, compose
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.studies import trials
-from widthwise.launch.studies._ladder import epoch_tokens
-from widthwise.trainer.tracking.corpus import Corpus, Split
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request, compose
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.jobs.supervisor import Job
+from widthwise._src.launch.studies.ladder.run import epoch_tokens
+from widthwise._src.launch.tools.budget.brief import brief_of
+from widthwise._src.launch.tools.budget.design import design
+from widthwise._src.launch.tools.forecast.law import Law
+from widthwise._src.trainer.run.corpus import Corpus, Split
+from widthwise._src.trainer.run.folder import RunFolder
 
 LAB = ("auto.gpu_hours=2000", "plan.gpus=64", "plan.card=h100")
 
@@ -153,14 +153,14 @@ def test_what_cannot_be_done_is_refused(words, message):
 
 
 def test_gpu_hours_are_not_spent_on_a_cpu(tmp_path, text, monkeypatch):
-    monkeypatch.setattr("widthwise.trainer.parallel.hardware.gpu_count", lambda: 0)
+    monkeypatch.setattr("widthwise._src.trainer.cost.hardware.gpu_count", lambda: 0)
     found, said = widthwise("auto", *LAB, f"data.train={text}", f"run.root={tmp_path}", expect=2)
     assert "launch=slurm" in found["error"] and "2,000 GPU-hours" in said and not list(tmp_path.iterdir())
 
 
 def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp_path, in_process, monkeypatch):
     (text := tmp_path / "prose.txt").write_text("".join(topics.values()))
-    study, begun, train = tmp_path / "<b>", [], trials.Job.run
+    study, begun, train = tmp_path / "<b>", [], Job.run
     words = (f"data.train={text}", f"run.root={tmp_path}", f"auto.dir={study}", "auto.flops=1.5e11", "auto.parallel=1")
     words += ("auto.epochs=0.3", "model.seq_len=16", "model.base_width=32", "precision=fp32", "eval.tokens=2048")
     words += ("launch=cpu", "launch.nproc=1", "launch.threads=1", "eval.sample_tokens=0", "wandb.mode=disabled")
@@ -173,7 +173,7 @@ def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp
             raise KeyboardInterrupt
         return train(job)
 
-    monkeypatch.setattr(trials.Job, "run", run)
+    monkeypatch.setattr(Job, "run", run)
     with pytest.raises(AssertionError, match="interrupted"):
         widthwise("auto", *words)
     result = widthwise("resume", study)[0]

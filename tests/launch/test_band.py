@@ -3,11 +3,11 @@
 import pytest
 
 from support import new_run, tiny, wandb_history, widthwise
-from widthwise.launch._health import verdict
-from widthwise.launch._health.band import made_for
-from widthwise.launch.dashboard.library import Library
-from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.tracking.recorder import Recorder
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.health import verdict
+from widthwise._src.launch.health.band import made_for
+from widthwise._src.trainer.run.folder import RunFolder
+from widthwise._src.trainer.run.recorder import Recorder
 
 # Steps 100 and 400, of 256 tokens. Half way in log tokens, at step 200, the band is 2.4 to 2.6.
 CURVE = "forecast.curve=[[25600,2.9,3.0,3.1],[102400,1.9,2.0,2.1]]"

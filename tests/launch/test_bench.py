@@ -3,7 +3,7 @@ import os
 import pytest
 
 from support import tiny, widthwise
-from widthwise.launch.bench.report import describe_bench
+from widthwise._src.launch.tools.bench.report import describe_bench
 
 
 def test_bench_reports_both_sides_and_a_large_vocabulary_costs_us_less_memory():

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from support import CLI, column, tiny, train_here, widthwise
-from widthwise.launch.cli import main
-from widthwise.launch.config.compose import Request, compose, expand
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.config.sections import Sections
-from widthwise.trainer.config import Config, flatten, keys_of
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.config.compose import Request, compose, expand
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.config.sections import Sections
+from widthwise._src.trainer.config import Config, flatten, keys_of
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 def contents(path):

@@ -4,10 +4,10 @@ import random
 import pytest
 
 from support import column, train_here, wandb_history
-from widthwise.launch.studies.critical import critical_batch, describe_critical
-from widthwise.launch.studies.tradeoff import fit, steps_to, thrifty_batch, waste
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.studies.critical_batch.run import critical_batch, describe_critical
+from widthwise._src.launch.studies.critical_batch.tradeoff import fit, steps_to, thrifty_batch, waste
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.run.folder import RunFolder
 
 BATCHES = [256 * 2**n for n in range(6)]
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from support import TROUBLED, Troubled, column, tiny, train_here
-from widthwise.launch.config.compose import Request
-from widthwise.launch.dashboard import series as indexing
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.dashboard.series import Series
-from widthwise.launch.dashboard.server import application
-from widthwise.launch.dashboard.thinning import extremes
-from widthwise.launch.studies.ablate import ablate
-from widthwise.launch.studies.sweep import sweep
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.dashboard.server import application
+from widthwise._src.launch.studies.ablate.run import ablate
+from widthwise._src.launch.studies.sweep.run import sweep
+from widthwise._src.launch.views import series as indexing
+from widthwise._src.launch.views.series import Series
+from widthwise._src.launch.views.thinning import extremes
 
 
 def test_thinning_keeps_every_spike():

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from support import column, identical, stored, tiny, train_here, widthwise
-from widthwise.launch.analysis._forecaster import Forecaster
-from widthwise.launch.analysis._law import Runs, fit
-from widthwise.launch.dashboard.library import Library
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.tools.forecast.forecaster import Forecaster
+from widthwise._src.launch.tools.forecast.law import Runs, fit
+from widthwise._src.trainer.run.folder import RunFolder
 
 GRID = [(n, n * ratio) for n, ratio in itertools.product((2e7, 5e7, 1.2e8, 3e8), (10, 20, 40, 80))]
 

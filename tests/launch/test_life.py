@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from support import TROUBLED, Troubled, column, events, identical, stored, tiny, train_here, wandb_history, widthwise
 from widthwise import load_run
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.runs import resume, train
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.runs import resume, train
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 KEPT = ("train.steps=40", "checkpoint.every=10", "checkpoint.keep=9", "model.depth=1")
 
@@ -206,7 +206,7 @@ def test_a_branch_on_other_ranks_has_the_same_losses_and_wandb_has_its_parents_c
     sent = [row["train/loss"] for row in wandb_history(child, "train/loss")]
     assert sent == pytest.approx(list(column(parent, "train/loss").values()), abs=1e-4)
     head = load_run(child.path).model(30).head
-    assert child._saved_in("milestones").keys() == {30} and torch.allclose(
+    assert child.saved_in("milestones").keys() == {30} and torch.allclose(
         head, stored(parent, 30)["model/head"], atol=1e-3
     )
 

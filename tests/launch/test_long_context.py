@@ -10,11 +10,11 @@ import torch.nn.functional as F
 import transformers
 
 from support import column, identical, refusal, stored, tiny, train_from, train_here, widthwise
-from widthwise.trainer.data._mixture import Order
-from widthwise.trainer.data.batches import Sequences
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.data.loading.batches import Sequences
+from widthwise._src.trainer.data.loading.mixture import Order
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 GOING = ("schedule=wsd", "train.steps=1000", "model.depth=1", "checkpoint.every=20")
 
@@ -26,8 +26,8 @@ def in_this_process(monkeypatch):
         return folder.summary() | {"dir": str(folder.path)}
 
     for module in ("train", "resume"):
-        monkeypatch.setattr(f"widthwise.launch.runs.{module}.run_job", run_job)
-    monkeypatch.setattr("widthwise.launch.commands.describe", str)
+        monkeypatch.setattr(f"widthwise._src.launch.runs.{module}.run_job", run_job)
+    monkeypatch.setattr("widthwise._src.launch.cli.commands.describe", str)
 
 
 @pytest.fixture(scope="module")

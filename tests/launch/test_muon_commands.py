@@ -5,11 +5,11 @@ import shlex
 import pytest
 
 from support import column, config_of, identical, stored, tiny, train_here, widthwise
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.config.warnings import hazards
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.config.warnings import hazards
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 @pytest.fixture(scope="module")

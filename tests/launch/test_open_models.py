@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from support import continuing, prepared, refusal, train_from, train_here, widthwise
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.use.loading import _chosen, load_model
-from widthwise.trainer.tokenizer import ByteTokenizer
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.tools.loading import choose_model, load_model
+from widthwise._src.trainer.tokenizer import ByteTokenizer
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 300}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096, "initializer_range": 0.2}
@@ -42,7 +42,7 @@ def open_model(path, family="llama3.2"):
         weight += 0.2 * torch.randn_like(weight)
     model.generation_config.update(eos_token_id=[256, 258], do_sample=True, temperature=0.6)
     model.save_pretrained(path)
-    inner = tokenizers.Tokenizer.from_str(ByteTokenizer().standard()._inner.to_str())
+    inner = tokenizers.Tokenizer.from_str(ByteTokenizer().standard().inner.to_str())
     inner.add_special_tokens(["<s>", "<stop>"])
     inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
     named = {"bos_token": "<s>", "eos_token": "<|endoftext|>"}
@@ -52,7 +52,7 @@ def open_model(path, family="llama3.2"):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_has_their_logits_on_the_way_in_and_ours_on_the_way_out(tmp_path, text, family):
-    theirs, chosen = open_model(tmp_path / "in", family), _chosen(str(tmp_path / "in"), None)
+    theirs, chosen = open_model(tmp_path / "in", family), choose_model(str(tmp_path / "in"), None)
     ours, _ = load_model(chosen.path, chosen.config)
     print("in", (ours(TOKENS) - theirs(TOKENS).logits).abs().max().item())
     torch.testing.assert_close(ours(TOKENS), theirs(TOKENS).logits, atol=1e-4, rtol=0)

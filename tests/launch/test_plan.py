@@ -8,18 +8,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import config_of, model_of, tiny, widthwise
-from widthwise.launch.analysis.plan import describe_plan, plan
-from widthwise.launch.bench.contenders import Ours
-from widthwise.launch.bench.timing import observe
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.jobs.placement import on_this_machine
-from widthwise.trainer import build
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.optim.shards import local
-from widthwise.trainer.parallel.memory import rank_memory
-from widthwise.trainer.parallel.world import World
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.jobs.placement import on_this_machine
+from widthwise._src.launch.tools.bench.contenders import Ours
+from widthwise._src.launch.tools.bench.timing import observe
+from widthwise._src.launch.tools.plan import describe_plan, plan
+from widthwise._src.trainer import build
+from widthwise._src.trainer.cost.memory import rank_memory
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.optim.shards import local
+from widthwise._src.trainer.parallel.world import World
 
 
 def planned(*overrides):
@@ -81,7 +81,7 @@ def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
     try:
         mesh = dist.device_mesh.init_device_mesh("cpu", (64,), mesh_dim_names=("shard",))
         with pytest.MonkeyPatch.context() as patch, FakeTensorMode(allow_non_fake_inputs=True):
-            patch.setattr("widthwise.trainer.parallel.fsdp.init_device_mesh", lambda *_, **__: mesh)
+            patch.setattr("widthwise._src.trainer.parallel.fsdp.init_device_mesh", lambda *_, **__: mesh)
             patch.setattr(build.Decoder, "to_empty", lambda model, device: model)
             patch.setattr(build, "META", torch.device("cpu"))  # fake tensors allocate nothing anyway
             model = build.empty_model(config, World(5, 64))

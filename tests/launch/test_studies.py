@@ -8,21 +8,22 @@ import pytest
 import torch
 
 from support import CLI, config_of, model_of, tiny, train_here, wait_for, widthwise
-from widthwise.launch.config.compose import Request, compose
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.config.sections import SweepConfig
-from widthwise.launch.studies import _horizons, knobs
-from widthwise.launch.studies.ablate import AblateConfig, ablate, describe_ablation, run_ablation
-from widthwise.launch.studies.coordinates import coordinate_check, describe_check
-from widthwise.launch.studies.proxy import corrections, derive_proxy
-from widthwise.launch.studies.rates import Point, fit, grid, search
-from widthwise.launch.studies.sweep import describe_sweep, sweep
-from widthwise.launch.studies.transfer import describe_transfer, transfer
-from widthwise.model.parametrization import attention_scale, branch_scale, rule_for
-from widthwise.trainer import build
-from widthwise.trainer.config import parse
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request, compose
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.config.sections import AblateConfig, SweepConfig
+from widthwise._src.launch.studies.ablate.run import ablate, describe_ablation, run_ablation
+from widthwise._src.launch.studies.base.proxy import corrections, derive_proxy
+from widthwise._src.launch.studies.base.rates import Point, fit, grid, search
+from widthwise._src.launch.studies.coord_check.run import coordinate_check, describe_check
+from widthwise._src.launch.studies.sweep import knobs
+from widthwise._src.launch.studies.sweep.run import describe_sweep, sweep
+from widthwise._src.launch.studies.transfer import longer_runs
+from widthwise._src.launch.studies.transfer.run import describe_transfer, transfer
+from widthwise._src.model.parametrization import attention_scale, branch_scale, rule_for
+from widthwise._src.trainer import build
+from widthwise._src.trainer.config import parse
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 @pytest.mark.parametrize("tied", ["true", "false"])
@@ -143,7 +144,7 @@ def test_transfer_tries_the_sweeps_advice_on_longer_runs(tmp_path, text, in_proc
 def test_exponents_are_fitted_only_where_the_targets_tell_them_apart():
     def fitted(*ratios):
         members = [{"tokens": d, "batch": b, "best_lr": 0.01 * d**-0.3 * b**0.6, "bracketed": True} for d, b in ratios]
-        return _horizons.fitted_exponents(dict(enumerate(members)), 0.01)
+        return longer_runs.fitted_exponents(dict(enumerate(members)), 0.01)
 
     assert fitted((30, 1), (30, 4)) == {"sweep.tokens_exponent": -0.3, "sweep.batch_exponent": 0.6}
     assert fitted((8, 1)) == {"sweep.tokens_exponent": -0.3} and fitted((30, 4)) == fitted() == {}

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from support import tiny, train_here, wait_for, widthwise
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.jobs.record import read_record
-from widthwise.launch.studies.rates import Point, grid, search
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.jobs.record import read_record
+from widthwise._src.launch.studies.base.rates import Point, grid, search
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 @pytest.fixture

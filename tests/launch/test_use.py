@@ -9,16 +9,16 @@ import torch.nn.functional as F
 import transformers
 
 from support import refusal, tiny, train_here, widthwise
-from widthwise.launch.cli import main
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.use import export as exporting
-from widthwise.launch.use.export import export
-from widthwise.launch.use.sample import sample
-from widthwise.launch.use.score import score
-from widthwise.trainer import evaluate
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tokenizer import FILES
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.tools.evaluation.score import score
+from widthwise._src.launch.tools.export import export as exporting
+from widthwise._src.launch.tools.export.export import export
+from widthwise._src.launch.tools.sample import sample
+from widthwise._src.trainer import evaluate
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.tokenizer import FILES
 
 MUP = ("model.kv_group=2", "model.rope_base=777", "model.base_width=8", "model.base_head_dim=2", "model.base_depth=1")
 MUP += ("model.input_mult=3", "model.output_mult=0.7", "optim.lr=0.02", "model.vocab_size=400")

@@ -7,11 +7,11 @@ import random
 import pytest
 
 from support import TROUBLED, Troubled, events, new_run, tiny, train_here, widthwise
-from widthwise.launch.cli import main
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.jobs import overview
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.recorder import Recorder
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.jobs import overview
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.recorder import Recorder
 
 OFF = "health.enabled=false"
 

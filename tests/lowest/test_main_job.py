@@ -8,7 +8,7 @@ import pyarrow.parquet
 
 from support import tiny, widthwise
 from wandb_server import stand_in
-from widthwise.launch.jobs import _notify
+from widthwise._src.launch.jobs import notify
 
 
 def test_from_a_corpus_to_a_scored_and_exported_model(tmp_path, text):
@@ -51,8 +51,8 @@ def test_a_sweep(tmp_path, text):
 def test_what_is_imported_only_on_demand(monkeypatch):
     import optuna
 
-    from widthwise.launch.dashboard import server
+    from widthwise._src.launch.dashboard import server
 
     monkeypatch.setenv("WIDTHWISE_NOTIFY", "json://127.0.0.1:9")
-    assert len(_notify._targets()) == 1 and optuna.create_study and server
+    assert len(notify._targets()) == 1 and optuna.create_study and server
     assert all(fsspec.get_filesystem_class(name) for name in ("s3", "gs", "hf"))

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from support import config_of, model_of
-from widthwise.launch.bench.contenders import llama
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.model.attend import attend
-from widthwise.model.decoder import Decoder, rope_tables
-from widthwise.model.init import initial_rows
-from widthwise.model.loss import IGNORE, output_loss
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.tools.bench.contenders import llama
+from widthwise._src.model.attend import attend
+from widthwise._src.model.decoder import Decoder, rope_tables
+from widthwise._src.model.init import initial_rows
+from widthwise._src.model.loss import IGNORE, output_loss
 
 
 def as_llama(model):

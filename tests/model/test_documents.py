@@ -3,7 +3,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from support import column, config_of, model_of, train_here
-from widthwise.model.documents import attend_within, document_mask
+from widthwise._src.model.documents import attend_within, document_mask
 
 
 def test_packed_documents_score_and_learn_as_they_do_alone():

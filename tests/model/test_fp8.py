@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from support import config_of, model_of
-from widthwise.model.decoder import Linear
-from widthwise.model.fp8 import E4M3, E5M2, DelayedLinear, use_dynamic_scaling
-from widthwise.trainer.data.batches import Batch
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.step import accumulate, calibrate_fp8
+from widthwise._src.model.decoder import Linear
+from widthwise._src.model.fp8 import E4M3, E5M2, DelayedLinear, use_dynamic_scaling
+from widthwise._src.trainer.data.loading.batches import Batch
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.step import accumulate, calibrate_fp8
 
 FP8 = ("precision=fp8", "fp8.emulate=true", "model.head_dim=16")
 

@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import _meta_registrations
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from widthwise.launch.analysis.plan import _spread_over
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested, settled
-from widthwise.launch.runs.train import create
-from widthwise.trainer import build
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.optim.shards import Spread
-from widthwise.trainer.parallel import hardware
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import fitted_to_machine, requested
+from widthwise._src.launch.runs.train import create
+from widthwise._src.launch.tools.plan import _spread_over
+from widthwise._src.trainer import build
+from widthwise._src.trainer.cost import hardware
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.optim.shards import Spread
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 _operators = torch.library.Library("aten", "IMPL")
 cudnn_shapes = set()  # the real one builds a plan for each
@@ -66,7 +66,7 @@ class _Alone(World):
 
 def trainer_among(ranks, overrides, path, loss=lambda: 5.0):
     config = requested(Request(("wandb.mode=disabled", *overrides)))
-    config = settled(config, _spread_over(config.launch, ranks), hardware.installed_card())
+    config = fitted_to_machine(config, _spread_over(config.launch, ranks), hardware.installed_card())
     if config.deterministic:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)

@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.language.extra import libdevice
 
 from fake_cluster import report
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.model._transpose import transposed
-from widthwise.model.loss import IGNORE, output_loss
-from widthwise.trainer import build
-from widthwise.trainer.parallel.world import World
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.model.loss import IGNORE, output_loss
+from widthwise._src.model.transpose import transposed
+from widthwise._src.trainer import build
+from widthwise._src.trainer.parallel.world import World
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 END = 256

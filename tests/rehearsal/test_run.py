@@ -6,7 +6,7 @@ import psutil
 
 import stand_in
 from support import CLI, column, events, identical, ranks_among, stored, tiny, wait_for, widthwise
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 def test_a_run_goes_through_a_ramp_saves_validation_a_rewind_and_sampling(tmp_path, text):

@@ -6,9 +6,9 @@ import pytest
 from filelock import FileLock
 
 import stand_in
-from widthwise.launch.analysis.plan import plan
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.tools.plan import plan
 
 GB = 1e9
 ONE_B = "model=1b train.batch_size=128"

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from support import column, events, widthwise
-from widthwise.launch.dashboard.library import Library
-from widthwise.launch.runs import resume
-from widthwise.launch.stored import find_run
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
-from widthwise.trainer.tracking.lines import Lines
+from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.launch.runs import resume
+from widthwise._src.launch.stored.find import find_run
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
+from widthwise._src.trainer.run.lines import Lines
 
 HERE = Path(__file__).parent
 

@@ -17,21 +17,22 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 from support import TROUBLED, Troubled, config_of, model_of, new_run, stored, train_here
-from widthwise.launch.config.compose import Request
-from widthwise.launch.use.export import export
-from widthwise.model.loss import IGNORE
-from widthwise.trainer import build, evaluate, optim
-from widthwise.trainer.batch.gradient_norms import Gauge
-from widthwise.trainer.checkpoint import pretrained
-from widthwise.trainer.data.batches import Batch, Sequences
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.health.diagnostics import worst_sequences
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.optim.shards import local
-from widthwise.trainer.parallel import _owners, fsdp
-from widthwise.trainer.parallel.world import World, join
-from widthwise.trainer.step import accumulate, measure
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.tools.export.export import export
+from widthwise._src.model.loss import IGNORE
+from widthwise._src.trainer import build, evaluate, optim
+from widthwise._src.trainer.batch.gradient_norms import NormProbe
+from widthwise._src.trainer.checkpoint import pretrained
+from widthwise._src.trainer.cost import muon_owners
+from widthwise._src.trainer.data.loading.batches import Batch, Sequences
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.health.diagnostics import worst_sequences
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.optim.shards import local
+from widthwise._src.trainer.parallel import fsdp
+from widthwise._src.trainer.parallel.world import World, join
+from widthwise._src.trainer.run.folder import RunFolder
+from widthwise._src.trainer.step import accumulate, measure
 
 ranks, device, text, root = int(sys.argv[1]), sys.argv[2], sys.argv[3], Path(sys.argv[4])
 HERE = (f"launch.nproc={ranks}", f"launch.device={device}", "compile=false")
@@ -85,7 +86,7 @@ def the_noise_gauge_sees_each_part_of_the_batch(*layout):
         accumulate(model, batch, place)
         optimizer.step(lr=1e-9)  # for the second moments
         optimizer.zero_grad()
-        gauge = Gauge(model, optimizer, place)
+        gauge = NormProbe(model, optimizer, place)
         with gauge.watching((batch.targets != IGNORE).sum(dim=(1, 2)), preconditioned=True):
             losses = accumulate(model, batch, place)
         found = measure(optimizer, losses, extra=gauge.sums())
@@ -127,7 +128,7 @@ def muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout):
     def laid_out(tensor):
         return torch.distributed.tensor.distribute_tensor(tensor.to(world.device), table.device_mesh, table.placements)
 
-    with mock.patch.object(_owners, "ROUND", 2000):  # several rounds, in which some ranks own nothing
+    with mock.patch.object(muon_owners, "ROUND", 2000):  # several rounds, in which some ranks own nothing
         sharded = build.build_optimizer(model_of(configs[0], world), configs[0])
     alone, random = build.build_optimizer(model_of(configs[1]), configs[1]), torch.Generator().manual_seed(1)
     # Here the last ranks hold no row at all.

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from widthwise.trainer import optim
-from widthwise.trainer.optim import AdamW
-from widthwise.trainer.optim.ancestors import AdamL2, Momentum
+from widthwise._src.trainer import optim
+from widthwise._src.trainer.optim import AdamW
+from widthwise._src.trainer.optim.ancestors import AdamL2, Momentum
 
 RECIPE = {"lr": 0.1, "betas": (0.5, 0.5), "eps": 0.1, "weight_decay": 0.1}
 

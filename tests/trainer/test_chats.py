@@ -17,10 +17,10 @@ import torch.nn.functional as F
 import transformers
 
 from support import column, identical, prepared, refusal, stored, train_here, widthwise
-from widthwise.trainer.data._chats import FIRST, ID, SCORED, ChatTokenizer
-from widthwise.trainer.data._packing import best_fit
-from widthwise.trainer.data.readers._conversations import conversation
-from widthwise.trainer.tokenizer import FILES, load_tokenizer
+from widthwise._src.trainer.data.sources.readers.conversations import conversation
+from widthwise._src.trainer.data.tokens.chats.marking import FIRST, ID, SCORED, ChatTokenizer
+from widthwise._src.trainer.data.tokens.chats.packing import best_fit
+from widthwise._src.trainer.tokenizer import FILES, load_tokenizer
 
 LONG = "model.seq_len=256"
 PAIRS = [(f'Is {number} odd,\n"Zoë"?', "Yes." if number % 2 else "No, 007.") for number in range(40)]
@@ -260,5 +260,5 @@ def test_a_mixture_with_text_resumes_bit_for_bit_after_the_cache_and_the_templat
     assert identical(stored(broken), stored(whole.folder)) and broken.summary()["prompt"].endswith(">")
     assert column(broken, "val/loss/chats")[6] == column(whole.folder, "val/loss/chats")[6]
     sequences, end = whole.loader.sequences, whole.tokenizer.end
-    tokens, targets, ends = sequences._example(sequences.count - 1)  # of the text, which is scored whole
+    tokens, targets, ends = sequences.example(sequences.count - 1)  # of the text, which is scored whole
     assert (targets[:-1] == tokens[1:]).all() and (ends == (tokens == end)).all()

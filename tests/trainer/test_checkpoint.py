@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file
 
 from support import events, identical, stored, train_here
-from widthwise.trainer.checkpoint import _staging
-from widthwise.trainer.checkpoint._files import fingerprint
-from widthwise.trainer.errors import RunError, UserError
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.checkpoint import staging
+from widthwise._src.trainer.checkpoint.folder import fingerprint
+from widthwise._src.trainer.errors import RunError, UserError
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.folder import RunFolder
 
 SHARD = "shard-00000.safetensors"
 
@@ -84,7 +84,7 @@ def test_a_torn_last_line_breaks_no_reader_and_no_later_row(folder):
 
 
 def test_tensors_that_straddle_blocks_of_host_memory_are_read_back_by_safetensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(_staging, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(staging, "_BLOCK_BYTES", 64)
     tensors = {"a": torch.randn(7, 3).bfloat16(), "b": torch.randn(40, 5), "c": torch.empty(0, 4), "d": torch.arange(9)}
-    receipt = _staging.write(tmp_path / SHARD, _staging.Staging(torch.device("cpu")).copy(tensors))
+    receipt = staging.write(tmp_path / SHARD, staging.Staging(torch.device("cpu")).copy(tensors))
     assert identical(load_file(tmp_path / SHARD), tensors) and receipt == fingerprint(tmp_path / SHARD)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import column, train_here
-from widthwise.model import decoder, documents
+from widthwise._src.model import decoder, documents
 
 
 def test_compiled_training_matches_eager_and_a_changing_rate_recompiles_nothing(tmp_path, text):
@@ -43,7 +43,7 @@ def test_the_gpus_document_mask_compiles_whole_and_trains_as_the_plain_one(tmp_p
     plain = train_here(tmp_path / "plain", lines, *options)
     torch.compiler.reset()
     # The GPU's route, with PyTorch's reference FlexAttention in place of the kernel.
-    monkeypatch.setattr(decoder, "_mask_between", lambda ends, fused: documents._mask_between(ends, fused=True))
+    monkeypatch.setattr(decoder, "_mask_between", lambda ends, fused: documents.mask_between(ends, fused=True))
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(documents, "_compiled", functools.cache(documents._compiled.__wrapped__))

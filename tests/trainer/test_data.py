@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from support import config_of
-from widthwise.trainer.data.batches import Sequences
-from widthwise.trainer.data.order import sequence_ids
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.data.shards import Shards, ShardWriter
-from widthwise.trainer.data.sources import standard_library
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.parallel.world import World
+from widthwise._src.trainer.data.loading.batches import Sequences
+from widthwise._src.trainer.data.order import sequence_ids
+from widthwise._src.trainer.data.sources.find import standard_library
+from widthwise._src.trainer.data.tokens.cache.shards import Shards, ShardWriter
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.parallel.world import World
 
 STORY = "Zoë wrote:\n\n  two lines, <|endoftext|> and all.\n" * 20
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from support import column, events, identical, stored, train_here
-from widthwise.launch.analysis.curves import Sample
-from widthwise.launch.analysis.spikes import judge, spikes
-from widthwise.trainer.data.batches import Batch
-from widthwise.trainer.health.detector import Detector
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
+from widthwise._src.launch.tools.curves import Sample
+from widthwise._src.launch.tools.spikes import judge, spikes
+from widthwise._src.trainer.data.loading.batches import Batch
+from widthwise._src.trainer.health.detector import Detector
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
 
 SMALL = ("model.depth=1", "train.batch_size=4", "optim.lr=0.01", "checkpoint.every=20")
 

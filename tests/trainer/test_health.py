@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from support import column, config_of, events, identical, new_run, stored, train_here
-from widthwise.launch.analysis.curves import Sample
-from widthwise.launch.analysis.spikes import judge, judge_run
-from widthwise.launch.cli import main
-from widthwise.trainer.errors import RunError
-from widthwise.trainer.health.detector import Detector
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.recovery import Recovery
+from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.tools.curves import Sample
+from widthwise._src.launch.tools.spikes import judge, judge_run
+from widthwise._src.trainer.errors import RunError
+from widthwise._src.trainer.health.detector import Detector
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.recovery import Recovery
 
 SHAPES = {
     "healthy": (lambda s: 0, []),

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from support import column, config_of, events, model_of, train_here
-from widthwise.trainer.config.schedule import rate_share
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel import hardware
-from widthwise.trainer.parallel.world import World
+from widthwise._src.trainer.config.schedule import rate_share
+from widthwise._src.trainer.cost import hardware
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
 
 
 def test_cosine_and_wsd():

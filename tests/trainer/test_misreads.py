@@ -16,12 +16,12 @@ import pytest
 import tokenizers
 
 from support import byte_ids, config_of, prepared, refusal, widthwise
-from widthwise.trainer.config import Source
-from widthwise.trainer.data.batches import Sequences
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.data.readers import records, tables, text
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tokenizer import FILES, load_tokenizer
+from widthwise._src.trainer.config import Source
+from widthwise._src.trainer.data.loading.batches import Sequences
+from widthwise._src.trainer.data.sources.readers import records, tables, text
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.tokenizer import FILES, load_tokenizer
 
 STORIES = [f"Story {number}: {'a heron waits, ' * (2 + number % 7)}and that is all." for number in range(200)]
 IDS = byte_ids(STORIES)
@@ -178,7 +178,7 @@ def test_the_options_that_those_messages_name_work(tmp_path):
 
 
 def test_prepare_shows_the_files_the_column_and_a_documents_start(tmp_path, capsys):
-    from widthwise.launch.cli import main
+    from widthwise._src.launch.cli.main import main
 
     written(tmp_path, {"a.jsonl": lines([{"body": "\x1b[2J" + STORIES[0]}]), "b.jsonl": lines([{"title": "x" * 99}])})
     assert main(["prepare", f"data.train={tmp_path}"]) == 0
@@ -189,7 +189,7 @@ def test_prepare_shows_the_files_the_column_and_a_documents_start(tmp_path, caps
 
 @pytest.mark.parametrize("piece", [7, 2**20])
 def test_stories_in_one_file_are_split_at_a_separator_that_a_warning_names(tmp_path, monkeypatch, piece):
-    monkeypatch.setattr(text, "_PIECE", piece)
+    monkeypatch.setattr(text, "PIECE", piece)
     written(tmp_path, {"a.txt": f"\r\n{END}\r\n".join([*STORIES, ""]), "b.txt": "\n\n".join(STORIES)})
     options = (f"data.cache={tmp_path / 'cache'}",)
     assert f"data.document_separator={END}" in prepared(tmp_path / "a.txt", *options)[2]
@@ -332,7 +332,7 @@ def peak_while(work):
 
 
 def test_neither_a_large_json_object_nor_a_line_past_the_limit_is_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_PIECE", 10_000)
+    monkeypatch.setattr(text, "PIECE", 10_000)
     monkeypatch.setattr(text, "LONGEST_DOCUMENT", 100_000)
     rows = json.dumps({"data": [{"text": one} for one in STORIES * 100], "version": 1})
     written(tmp_path, {"a.json": rows, "a.jsonl": lines(["a", "b" * 3_000_000]), "b.jsonl": lines(["я" * 99_000])})

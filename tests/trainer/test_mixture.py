@@ -9,18 +9,18 @@ import pytest
 
 from support import TROUBLED, Troubled, column, config_of, events, identical, new_run, stored, train_here
 from widthwise import load_run
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import requested
-from widthwise.launch.jobs.introduction import introduction
-from widthwise.launch.jobs.overview import runs
-from widthwise.trainer.config.schedule import rate_share
-from widthwise.trainer.data import _phases
-from widthwise.trainer.data._mixture import Order
-from widthwise.trainer.data.order import Mix
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.corpus import Corpus, Split, _Phase
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.jobs.introduction import introduction
+from widthwise._src.launch.jobs.overview import runs
+from widthwise._src.trainer.config.schedule import rate_share
+from widthwise._src.trainer.data.loading.mixture import Order
+from widthwise._src.trainer.data.loading.phases import continued, planned
+from widthwise._src.trainer.data.order import Mix
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.corpus import Corpus, MixturePhase, Split
 
 
 def corpus_of(counts, shares, *phases):
@@ -45,7 +45,7 @@ def test_no_source_repeats_before_it_is_used_up_through_phases_and_branches(seed
     shares = [tuple(one / one.sum()) for one in rng.random((3, 3)) * [[1, 1, 0], [1, 1, 1], [0, 1, 1]]]
     firsts = [0, *sorted(rng.integers(100, 900, 2).tolist())]
     corpus = corpus_of(
-        counts, shares[0], *(_Phase(*phase, n) for n, phase in enumerate(zip(firsts, shares, strict=True)))
+        counts, shares[0], *(MixturePhase(*phase, n) for n, phase in enumerate(zip(firsts, shares, strict=True)))
     )
     order = Order(corpus, 1, seed)
     ids = in_batches(order, 0, 1000, rng)
@@ -55,7 +55,7 @@ def test_no_source_repeats_before_it_is_used_up_through_phases_and_branches(seed
     assert order.read_before(firsts[1]) == pytest.approx(np.array(shares[0]) * firsts[1], abs=16)
     for cursor in (1000, 1500):  # a branch with a seed of its own, and a branch of that
         config = config_of(f"seed={seed + cursor}")
-        branch = _phases.continued(corpus_of(counts, shares[1]), config, cursor, corpus, order, cursor, reshuffle=True)
+        branch = continued(corpus_of(counts, shares[1]), config, cursor, corpus, order, cursor, reshuffle=True)
         corpus, order = branch, Order(branch, 1, config.seed)
         ids += in_batches(order, cursor, cursor + 500, rng)
     for first, count in zip((0, 700, 790), counts, strict=True):
@@ -65,10 +65,10 @@ def test_no_source_repeats_before_it_is_used_up_through_phases_and_branches(seed
 
 def test_a_weight_of_a_millionth_is_honoured_and_ordinary_weights_keep_their_order():
     config = config_of()
-    tiny = _phases.planned(corpus_of([10, 10], [1 - 1e-6, 1e-6]), config)
+    tiny = planned(corpus_of([10, 10], [1 - 1e-6, 1e-6]), config)
     order = Order(tiny, 1, 0)
     assert order.read_before(10**12)[1] == 10**6 and (order.ids(0, 2_000_000) >= 10).sum() == 2
-    plain = _phases.planned(corpus_of([700, 90], [0.75, 0.25]), config)
+    plain = planned(corpus_of([700, 90], [0.75, 0.25]), config)
     released = Mix([0.75, 0.25], 3).sequence_ids(np.arange(65_000, 67_000), [700, 90])
     assert not plain.phases and Order(plain, 1, 3).ids(65_000, 2000).tolist() == released.tolist()
 
@@ -166,7 +166,7 @@ def test_milestones_outlive_retention_and_not_a_rewind(tmp_path, text, kept):
     )
     folder = train_here(tmp_path / "run", text, *options, kind=Checked).folder
     place = "checkpoints" if kept == "full" else "milestones"
-    assert {35, 70, 105, 140} <= set(folder._saved_in(place)) and (kept == "full") == (35 in folder.checkpoint_steps())
+    assert {35, 70, 105, 140} <= set(folder.saved_in(place)) and (kept == "full") == (35 in folder.checkpoint_steps())
     trainer = Trainer(folder.config(), folder, World())
     trainer.model.load_state_dict(load_run(folder.path).model(105).state_dict())
     assert trainer.validate() == column(folder, "val/loss")[105]

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from support import TROUBLED, Troubled, column, config_of, events, identical, model_of, stored, train_here
-from widthwise.trainer import build, optim
-from widthwise.trainer.optim._newton_schulz import orthogonalize
-from widthwise.trainer.parallel import _owners
+from widthwise._src.trainer import build, optim
+from widthwise._src.trainer.cost import muon_owners
+from widthwise._src.trainer.optim.newton_schulz import orthogonalize
 
 SHAPES = {"square": (16, 16), "tall": (48, 16), "wide": (16, 40), "fused": (32, 16), "table": (10, 16), "gain": (16,)}
 MATRICES = ("square", "tall", "wide", "fused")
@@ -181,10 +181,12 @@ def test_bad_arguments_are_named(options, message):
 @pytest.mark.parametrize(("replicas", "shards"), [(1, 1), (1, 3), (8, 8), (5, 1), (1, 512)])
 def test_each_matrix_has_one_owner_and_the_work_is_even(replicas, shards):
     sizes = {"qkv": ((4096, 1024, 1024), 4096), "gate_up": ((11008, 11008), 4096), "down": ((4096,), 11008)}
-    pieces = [piece for n in range(32) for name in sizes for piece in _owners.pieces_of(f"{n}.{name}", *sizes[name])]
-    by_round = [[own for replica in owned for own in replica] for owned in _owners.rounds(pieces, replicas, shards)]
+    pieces = [
+        piece for n in range(32) for name in sizes for piece in muon_owners.pieces_of(f"{n}.{name}", *sizes[name])
+    ]
+    by_round = [[own for replica in owned for own in replica] for owned in muon_owners.rounds(pieces, replicas, shards)]
     assert sorted(piece for owners in by_round for own in owners for piece in own) == sorted(pieces)
-    assert all(_owners.elements_on(own, 0, 1) <= _owners.ROUND for owners in by_round for own in owners)
+    assert all(muon_owners.elements_on(own, 0, 1) <= muon_owners.ROUND for owners in by_round for own in owners)
     work = [sum(piece.flops for own in rank for piece in own) for rank in zip(*by_round, strict=True)]
     assert max(work) - min(work) <= max(piece.flops for piece in pieces)
     assert all(sum(len(piece.rows_on(s, shards)) for s in range(shards)) == piece.rows for piece in pieces)

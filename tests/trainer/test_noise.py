@@ -8,11 +8,11 @@ import torch
 
 from noise_reference import as_read, brute_force
 from support import column, events, new_run, train_here
-from widthwise.trainer.batch.gradient_norms import Gauge
-from widthwise.trainer.batch.noise import Average, Sample
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.optim import AdamW
-from widthwise.trainer.parallel.world import World
+from widthwise._src.trainer.batch.gradient_norms import NormProbe
+from widthwise._src.trainer.batch.noise import Average, Sample
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.optim import AdamW
+from widthwise._src.trainer.parallel.world import World
 
 
 @pytest.mark.parametrize("parts", [(32, 32), (8, 8, 8, 8), (5, 40, 19)])
@@ -25,7 +25,7 @@ def test_linear_regression_has_its_closed_form_noise_scale(parts):
     optimizer.step()
     error = torch.linspace(0.5, 0, size)
     model.weight.data.copy_(error)
-    gauge, averages = Gauge(model, optimizer, World()), (Average(), Average())
+    gauge, averages = NormProbe(model, optimizer, World()), (Average(), Average())
     for _ in range(3000):
         optimizer.zero_grad()
         with gauge.watching(torch.tensor(parts), preconditioned=True):

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from support import column, config_of, events, identical, new_run, stored, train_here
-from widthwise.trainer.config.batch_sizes import Sizes
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tracking.recovery import Recovery
+from widthwise._src.trainer.config.batch_sizes import Sizes
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.recovery import Recovery
 
 
 class Watched(Trainer):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import TROUBLED, Troubled, column, events, identical, on_ranks, stored, train_here
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.trainer.run.folder import RunFolder
 
 # 32 sequences do not divide among 3 ranks, and 40 steps go well into the second epoch.
 RUN = ["train.steps=40", "train.batch_size=32", "train.micro_batch_size=5", "model.tie_embeddings=true"]

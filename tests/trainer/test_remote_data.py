@@ -13,8 +13,9 @@ import pyarrow.parquet
 import pytest
 
 from support import byte_ids, column, config_of, prepared, refusal, train_here
-from widthwise.trainer.data import _storage, sources
-from widthwise.trainer.data.readers import tables
+from widthwise._src.trainer.data.sources import storage
+from widthwise._src.trainer.data.sources.find import list_sources
+from widthwise._src.trainer.data.sources.readers import tables
 
 SECRET = "never-to-be-saved"
 STORIES = [f"Story {number}: {'a heron waits, ' * (2 + number % 7)}and that is all." for number in range(3000)]
@@ -93,7 +94,7 @@ def test_token_files_are_trained_on_where_they_lie_and_no_secret_is_saved(store,
 def test_an_address_on_the_hub_names_files_and_not_a_data_set():
     name = "hf://datasets/lab/corpus@main/data/*.parquet"
     data = config_of(f"data.train={name}", "data.tokenizer=bpe").data
-    assert data.train == name and data.max_tokens is None and _storage.is_url(name)
+    assert data.train == name and data.max_tokens is None and storage.is_url(name)
 
 
 @pytest.fixture
@@ -140,5 +141,5 @@ def test_each_stream_takes_its_share_of_the_run():
     options = ("data.train=[lab/web,lab/code,lab/maths]", "data.weights=[9,1,0]", "data.phases=[[0.9,[5,0,5]]]")
     config = config_of(*options, f"train.steps={10**10 // 256}")
     needed = [share * 1e10 / 0.9 for share in (0.9 * 0.9 + 0.05, 0.09, 0.05)]
-    budgets = [source.max_tokens for source in sources.listed(config.data, "train")]
+    budgets = [source.max_tokens for source in list_sources(config.data, "train")]
     assert all(need <= budget <= 1.02 * need for need, budget in zip(needed, budgets, strict=True))

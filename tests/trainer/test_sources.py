@@ -16,12 +16,12 @@ import pytest
 from fsspec.compression import compr
 
 from support import config_of
-from widthwise.launch.runs.prepare import report
-from widthwise.trainer.config import Source
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.data.readers import columns, records, text
-from widthwise.trainer.data.shards import Shards
-from widthwise.trainer.errors import UserError
+from widthwise._src.launch.runs.prepare import report
+from widthwise._src.trainer.config import Source
+from widthwise._src.trainer.data.sources.readers import columns, records, text
+from widthwise._src.trainer.data.tokens.cache.shards import Shards
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
 
 TEXTS = ["007", "NA", "", "2020-01-01", 'Zoë said, "yes";\nand\tleft \u2028 ', "null", " 1e5 ", "<|endoftext|>"]
 ROWS = [{"id": index, "Text": one} for index, one in enumerate(TEXTS)]
@@ -140,7 +140,7 @@ def test_the_column_is_found_when_only_one_can_be_text(tmp_path):
 def test_json_is_read_right_wherever_its_pieces_end(tmp_path, monkeypatch):
     (path := tmp_path / "a.json").write_text(json.dumps(ROWS * 3, indent=1))
     for size in range(1, 40, 3):
-        monkeypatch.setattr(text, "_PIECE", size)
+        monkeypatch.setattr(text, "PIECE", size)
         assert list(records.json_file(path, Source(str(path)))) == TEXTS * 3
 
 

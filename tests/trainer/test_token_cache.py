@@ -11,14 +11,15 @@ from pathlib import Path
 import pytest
 
 from support import CLI, byte_ids, column, config_of, events, new_run, prepared, refusal, tiny, train_here, widthwise
-from widthwise.launch.stored import corpus_of
-from widthwise.trainer.data import encoding, inputs
-from widthwise.trainer.data.batches import Sequences
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.data.readers import text as text_reader
-from widthwise.trainer.data.shards import Shards
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.stored.find import corpus_of
+from widthwise._src.trainer.data.loading.batches import Sequences
+from widthwise._src.trainer.data.sources import inputs
+from widthwise._src.trainer.data.sources.readers import text as text_reader
+from widthwise._src.trainer.data.tokens.cache.shards import Shards
+from widthwise._src.trainer.data.tokens.encode import encoding
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.run.folder import RunFolder
 
 
 def overwrite(path, at, content):
@@ -73,12 +74,12 @@ def test_a_moved_cache_needs_no_text(tmp_path, text):
 @pytest.fixture
 def many(tmp_path, monkeypatch):
     """Sixty files in about fifteen parts, their texts, and a list of what is tokenized."""
-    texts, taken, take = [f"file {index:02} " * (90 + index) for index in range(60)], [], encoding._Pass.take
+    texts, taken, take = [f"file {index:02} " * (90 + index) for index in range(60)], [], encoding.EncodingPass.take
     (root := tmp_path / "corpus").mkdir()
     for index, content in enumerate(texts):
         (root / f"{index:02}.txt").write_text(content)
     monkeypatch.setattr(inputs, "_PART_BYTES", 20_000)
-    monkeypatch.setattr(encoding._Pass, "take", lambda *given: (taken.append(given[2].text), take(*given)))
+    monkeypatch.setattr(encoding.EncodingPass, "take", lambda *given: (taken.append(given[2].text), take(*given)))
     return root, texts, taken
 
 
@@ -86,10 +87,10 @@ def test_parts_join_into_the_shards_of_one_pass_and_a_corrupt_one_is_made_again_
     root, texts, taken = many
     ids, found, _ = prepared(root, f"data.cache={tmp_path / 'parts'}")
     shards = Shards(Path(found["sources"][0]["dir"]))
-    assert ids == byte_ids(texts) and len(shards._paths) > 5 and len(list(tmp_path.glob("parts/*/"))) == 1
+    assert ids == byte_ids(texts) and len(shards.paths) > 5 and len(list(tmp_path.glob("parts/*/"))) == 1
     assert shards.source_at(len(byte_ids(texts[:41])) + 3) == "41.txt"
-    overwrite(shards._paths[3], 200, b"x")
-    os.remove(shards._paths[-1])
+    overwrite(shards.paths[3], 200, b"x")
+    os.remove(shards.paths[-1])
     taken.clear()
     assert prepared(root, f"data.cache={tmp_path / 'parts'}", "data.verify=true")[0] == ids and 0 < len(taken) < 30
     monkeypatch.setattr(inputs, "_PART_BYTES", 2**24)
@@ -97,8 +98,8 @@ def test_parts_join_into_the_shards_of_one_pass_and_a_corrupt_one_is_made_again_
 
 
 def test_a_touched_file_costs_nothing_and_an_edited_one_its_part(many, tmp_path, monkeypatch):
-    (root, texts, taken), finish, changes = many, encoding._Pass.finish, []
-    monkeypatch.setattr(encoding._Pass, "finish", lambda self: (changes and changes.pop()(), finish(self)))
+    (root, texts, taken), finish, changes = many, encoding.EncodingPass.finish, []
+    monkeypatch.setattr(encoding.EncodingPass, "finish", lambda self: (changes and changes.pop()(), finish(self)))
     changes.append(lambda: os.utime(root / "50.txt"))
     assert prepared(root, f"data.cache={tmp_path / 'touched'}")[0] == byte_ids(texts) and len(taken) == 60
     changes.append(lambda: (root / "50.txt").write_text("edited"))

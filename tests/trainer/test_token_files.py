@@ -14,13 +14,13 @@ import pyarrow.parquet
 import pytest
 
 from support import byte_ids, column, config_of, new_run, prepared, refusal, train_here
-from widthwise.launch.stored import corpus_of
-from widthwise.trainer.data import _in_place
-from widthwise.trainer.data.batches import Loader, Sequences
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tokenizer import ByteTokenizer
+from widthwise._src.launch.stored.find import corpus_of
+from widthwise._src.trainer.data.loading.batches import Loader, Sequences
+from widthwise._src.trainer.data.tokens.encode import in_place
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.tokenizer import ByteTokenizer
 
 REAL = Path(__file__).with_name("token_files")
 LINES = [f"Heron {number} waits by the river." for number in range(12)]
@@ -69,7 +69,7 @@ def test_the_tokenizer_must_be_named_unless_it_is_recorded(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     for tokenizer in ((), ("data.tokenizer=bpe",)):
         assert "name the tokenizer" in refusal("prepare", f"data.train={REAL / 'megatron'}", *tokenizer)
-    ByteTokenizer().standard()._inner.save("bytes.json")
+    ByteTokenizer().standard().inner.save("bytes.json")
     assert config_of(f"data.train={REAL / 'datatrove.ds'}").data.tokenizer == str(tmp_path / "bytes.json")
     other = prepared(text, "data.tokenizer=bpe", "data.vocab_size=300")[1]["tokenizer"]
     assert "another tokenizer" in refusal("prepare", f"data.train={REAL / 'datatrove.ds'}", f"data.tokenizer={other}")
@@ -157,8 +157,8 @@ def test_tokens_mix_with_text_and_train_as_their_text_does(tmp_path, text):
 
 
 def test_in_a_large_source_a_bad_id_is_refused_when_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(_in_place, "QUICK_TOKENS", 0)
-    monkeypatch.setattr(_in_place, "_SAMPLES", 1)
+    monkeypatch.setattr(in_place, "QUICK_TOKENS", 0)
+    monkeypatch.setattr(in_place, "_SAMPLES", 1)
     ids = np.tile(IDS, 100).astype("<u2")
     ids[6200] = 5000
     ids.tofile(tmp_path / "a.bin")

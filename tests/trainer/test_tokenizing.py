@@ -10,18 +10,18 @@ import pytest
 import tokenizers
 
 from support import CLI, column, config_of, new_run, train_here
-from widthwise.launch.jobs.introduction import introduction
-from widthwise.launch.runs import resume
-from widthwise.trainer.data import cutting, encoding
-from widthwise.trainer.data.batches import Loader, Sequences
-from widthwise.trainer.data.order import Mix
-from widthwise.trainer.data.prepare import prepare
-from widthwise.trainer.data.shards import Shards
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.loop import Trainer
-from widthwise.trainer.parallel.world import World
-from widthwise.trainer.tokenizer import FILES, load_tokenizer
-from widthwise.trainer.tracking.corpus import Split
+from widthwise._src.launch.jobs.introduction import introduction
+from widthwise._src.launch.runs import resume
+from widthwise._src.trainer.data.loading.batches import Loader, Sequences
+from widthwise._src.trainer.data.order import Mix
+from widthwise._src.trainer.data.tokens.cache.shards import Shards
+from widthwise._src.trainer.data.tokens.encode import cutting, encoding
+from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.loop import Trainer
+from widthwise._src.trainer.parallel.world import World
+from widthwise._src.trainer.run.corpus import Split
+from widthwise._src.trainer.tokenizer import FILES, load_tokenizer
 
 
 def awkward_text(length):
@@ -103,7 +103,7 @@ def test_a_killed_pass_goes_on_without_doing_its_work_again(tmp_path, monkeypatc
     options.append(f"data.cache={tmp_path / 'cache'}")
     monkeypatch.setattr(encoding, "_NOTE_SECONDS", 0)
     monkeypatch.setattr(encoding.os, "sched_getaffinity", lambda _: {0})
-    take, kills = encoding._Pass.take, 0
+    take, kills = encoding.EncodingPass.take, 0
 
     def dying(self, part, piece, ids):
         self.size = getattr(self, "size", 0) + len(piece.text) + 32
@@ -112,7 +112,7 @@ def test_a_killed_pass_goes_on_without_doing_its_work_again(tmp_path, monkeypatc
             raise KeyboardInterrupt
         take(self, part, piece, ids)
 
-    monkeypatch.setattr(encoding._Pass, "take", dying)
+    monkeypatch.setattr(encoding.EncodingPass, "take", dying)
     for _ in range(10):
         try:
             assert Shards(Path(prepare(config_of(*options).data).train.folder)).manifest == expected

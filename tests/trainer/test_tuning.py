@@ -11,26 +11,28 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import config_of, model_of, new_run, tiny
-from widthwise.launch.analysis.plan import describe_plan, plan
-from widthwise.launch.config.compose import Request
-from widthwise.launch.config.resolve import overridden, requested, settled
-from widthwise.launch.config.warnings import hazards
-from widthwise.launch.jobs.introduction import introduction
-from widthwise.launch.studies.trials import open_study
-from widthwise.trainer.errors import UserError
-from widthwise.trainer.parallel import hardware, memory
-from widthwise.trainer.parallel._strategy import Strategy, recomputed_flops, stages, strategy
-from widthwise.trainer.parallel._tuning import _stage_tokens, step_seconds, with_values
-from widthwise.trainer.parallel.hardware import CARDS, card_named
-from widthwise.trainer.parallel.layout import micro_batch, rows_at
-from widthwise.trainer.tracking.folder import RunFolder
+from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.resolve import fitted_to_machine, overridden, requested
+from widthwise._src.launch.config.warnings import hazards
+from widthwise._src.launch.jobs.introduction import introduction
+from widthwise._src.launch.studies.base.study import open_study
+from widthwise._src.launch.tools.plan import describe_plan, plan
+from widthwise._src.trainer.cost import hardware, memory
+from widthwise._src.trainer.cost.hardware import CARDS, card_named
+from widthwise._src.trainer.cost.layout import micro_batch, rows_at
+from widthwise._src.trainer.cost.strategy import Strategy, recomputed_flops, stages, strategy
+from widthwise._src.trainer.cost.tuning import _stage_tokens, step_seconds, with_values
+from widthwise._src.trainer.errors import UserError
+from widthwise._src.trainer.run.folder import RunFolder
 
 H100 = card_named("h100")
 BIG_RUN = ("model=7b", "train.batch_size=1024", "parallel.sharding=hybrid")
 
 
 def placed_on(config, gpus, card=H100):
-    return settled(config, replace(config.launch, device="cuda", nproc=min(8, gpus), nodes=-(-gpus // 8)), card)
+    return fitted_to_machine(
+        config, replace(config.launch, device="cuda", nproc=min(8, gpus), nodes=-(-gpus // 8)), card
+    )
 
 
 def tuned(gpus, *overrides, card=H100):
@@ -40,7 +42,7 @@ def tuned(gpus, *overrides, card=H100):
 def resumed(config, card=H100, **changes):
     changes = {key.replace("__", "."): value for key, value in changes.items()}
     config = overridden(config, changes, ("",), "on resume")
-    return settled(config, config.launch, card)
+    return fitted_to_machine(config, config.launch, card)
 
 
 def planned(*overrides):

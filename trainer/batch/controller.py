@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from ...model.loss import IGNORE
 from ..config import Config
 from ..config.schedule import warmup_steps
-from ..data.batches import Batch
+from ..data.loading.batches import Batch
+from ..run.recorder import Recorder
 from ..step import Measurement
-from ..tracking.recorder import Recorder
 from . import ramp
-from .gradient_norms import Gauge
+from .gradient_norms import NormProbe
 from .noise import FAR_ABOVE, Average, Noise, largest_useful_batch
 from .progress import Progress
 
@@ -17,7 +17,7 @@ _FEWEST_SAMPLES = 10  # that an average remembers, however rarely they come
 
 
 class Batching:
-    def __init__(self, config: Config, gauge: Gauge, record: Recorder, ranks: int) -> None:
+    def __init__(self, config: Config, gauge: NormProbe, record: Recorder, ranks: int) -> None:
         self._config, self.gauge, self._record, self._ranks = config, gauge, record, ranks
         self._window = config.noise.window or min(500, max(50, config.train.steps // 20))
         self._every = 1
@@ -34,7 +34,7 @@ class Batching:
         settings, (passes, rows, _) = self._config.noise, batch.tokens.shape
         occasion = (step - 1) % settings.every == 0
         alone = passes * self._ranks == 1
-        is_costly = alone or self._config._context_ranks > 1
+        is_costly = alone or self._config.context_ranks > 1
         self._every = settings.every if is_costly else 1
         self.gauge.forget()
         if not settings.enabled or (is_costly and not occasion) or (alone and rows == 1):

@@ -32,7 +32,7 @@ def _norm(gradient: Tensor) -> Tensor:
     return squared_norms([gradient], gradient.device)[0].sqrt()
 
 
-class Gauge:
+class NormProbe:
     def __init__(self, model: nn.Module, optimizer: AdamW, world: World) -> None:
         self._model, self._optimizer, self._world = model, optimizer, world
         # Each FSDP2 unit, and where its own weights stand. Inner units come later, and take theirs over.
@@ -57,7 +57,7 @@ class Gauge:
     def watching(self, scored: Tensor, preconditioned: bool = False) -> Iterator[None]:
         """Around a step's passes, which score `scored` [passes] tokens on this rank."""
         self.forget()
-        self._scored = self._world._over_context(scored.double())
+        self._scored = self._world.over_context(scored.double())
         hooked: dict[str, Tensor] = {}
         self._correction = 1 - self._optimizer.param_groups[0]["betas"][1] ** self._optimizer.steps  # Adam's, of bias
         preconditioned = preconditioned and self._correction > 0
@@ -78,14 +78,14 @@ class Gauge:
 
     def _measure_gains(self) -> None:
         if self._gains:
-            self._norms.append(_norm(self._world._over_context(torch.cat(self._gains))))
+            self._norms.append(_norm(self._world.over_context(torch.cat(self._gains))))
             self._gains = []
 
     def _see(self, name: str, preconditioned: bool, gradient: Tensor) -> None:
         if gradient.dim() == 1:
             self._gains.append(gradient.detach())
         if gradient.dim() > 1 or preconditioned:
-            gradient = self._world._over_context(gradient)
+            gradient = self._world.over_context(gradient)
         if gradient.dim() > 1:
             self._norms.append(_norm(gradient))
         if preconditioned:
@@ -100,7 +100,7 @@ class Gauge:
         if not self._norms:
             return None
         terms = [self._scored.sum(), self._scored.square().sum(), torch.stack(self._norms).double().square().sum()]
-        copies = self._world._context  # ranks that have the same terms, but for their own rows of the whole
+        copies = self._world.context_size  # ranks that have the same terms, but for their own rows of the whole
         if self._adam_norms:
             whole = [self._scored.new_zeros(())]
             for name, weight in self._optimizer.parameters.items():

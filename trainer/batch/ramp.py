@@ -3,7 +3,7 @@
 from ..config import Config
 from ..config.batch_sizes import Sizes
 from ..config.schedule import rate_share
-from ..tracking.recovery import Recovery
+from ..run.recovery import Recovery
 from .noise import Estimate
 
 

@@ -1,5 +1,5 @@
 """Saving and loading a run's state, and choosing the state that it starts from."""
 
-from ._files import Checkpoint
+from .folder import Checkpoint
 
 __all__ = ["Checkpoint"]

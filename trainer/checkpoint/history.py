@@ -9,10 +9,10 @@ from typing import Any
 
 from ..errors import RunError
 from ..parallel.world import World
-from ..tracking._lineage import lineage_of
-from ..tracking.folder import RunFolder, _delete
-from ..tracking.recorder import Recorder
-from ..tracking.recovery import Recovery
+from ..run.folder import RunFolder, delete_checkpoint_folder
+from ..run.lineage import lineage_of
+from ..run.recorder import Recorder
+from ..run.recovery import Recovery
 from . import Checkpoint
 
 
@@ -38,9 +38,9 @@ class History:
     def drop_abandoned(self) -> None:
         if (back_to := self.recovery.back_to) is not None:
             for place in ("milestones", "checkpoints") if self._world.is_main else ():
-                for step, path in self._folder._saved_in(place).items():
+                for step, path in self._folder.saved_in(place).items():
                     if step > back_to:
-                        _delete(path)
+                        delete_checkpoint_folder(path)
             self.decide(replace(self.recovery, back_to=None))
 
     def newest_whole(self) -> int | None:

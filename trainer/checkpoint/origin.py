@@ -13,7 +13,7 @@ from . import Checkpoint, pretrained
 from .tensors import tensors_of, weights_of
 
 
-def _verified(key: str, path: Path, world: World) -> Checkpoint:
+def verified(key: str, path: Path, world: World) -> Checkpoint:
     if problem := (checkpoint := Checkpoint(path)).corruption(world):
         raise RunError(f"{key}: {path} is corrupt: {problem}")
     return checkpoint
@@ -23,14 +23,14 @@ def begin(model: Decoder, optimizer: AdamW, config: Config, world: World, copy: 
     """`copy` is the run's own, of the checkpoint that its config names."""
     copy = copy if copy and copy.exists() else None
     if config.train.branch_from:
-        checkpoint = _verified("train.branch_from", copy or Path(config.train.branch_from), world)
+        checkpoint = verified("train.branch_from", copy or Path(config.train.branch_from), world)
         return _branch(checkpoint, model, optimizer, config)
     if config.model.init_from is None:
         build.initialise(model, config.seed)
     elif ((source := Path(config.model.init_from)) / "config.json").exists():
         pretrained.load(source, model)
     else:
-        _verified("model.init_from", copy or source, world).load(weights_of(model))
+        verified("model.init_from", copy or source, world).load(weights_of(model))
         for buffer in model.buffers():
             buffer.zero_()
     optimizer.forget()

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..errors import RunError
 from ..parallel.world import World
-from ..tracking.folder import RunFolder, _delete
-from ._files import Checkpoint
-from ._staging import Part, Staging, share_of, write
+from ..run import phase
+from ..run.folder import RunFolder, delete_checkpoint_folder
+from .folder import Checkpoint
+from .staging import Part, Staging, share_of, write
 
 
 class Saver:
@@ -34,7 +35,8 @@ class Saver:
         """Block until the save in hand is whole, or raise why it failed."""
         pending, self._pending = self._pending, None
         if pending:
-            pending.result()
+            with phase.during(phase.Phase.SAVING):
+                pending.result()
 
     def check(self) -> None:
         """Raise if the save in hand has failed."""
@@ -48,7 +50,7 @@ class Saver:
             milestone = self._folder.path / "milestones" / self._folder.checkpoint(step).name
             weights = {name: part for name, part in parts.items() if name.startswith("model/")}
             if self._world.is_main and milestone.exists():  # a restart has come to this step again
-                _delete(milestone)
+                delete_checkpoint_folder(milestone)
             brief = {"progress": state["progress"], "weights_only": True}
             self._publish(step, Checkpoint(milestone), weights, brief)
         self._publish(step, Checkpoint(self._folder.checkpoint(step)), parts, state, spare)

@@ -27,7 +27,7 @@ def tensors_of(model: Decoder, optimizer: AdamW) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _fill(tensors: dict[str, Tensor], shards: list[Path], checkpoint: Path) -> None:
+def fill_from_shards(tensors: dict[str, Tensor], shards: list[Path], checkpoint: Path) -> None:
     filled = dict.fromkeys(tensors, 0)
     for shard in shards:
         with safe_open(shard, "pt") as file:

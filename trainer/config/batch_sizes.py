@@ -54,7 +54,7 @@ def batch_at(config: Config, sizes: Sizes, step: int) -> int:
     return min(sizes.at(step), left) if left > 0 else sizes.at(step)
 
 
-def _stage_sizes(config: Config) -> list[int]:
+def stage_sizes(config: Config) -> list[int]:
     """Every batch size that the ramp can reach, from the smallest."""
     sizes = {config.train.batch_size, *(size for _, size in config.ramp.schedule or ())}
     while config.ramp.follow and max(sizes) < config.largest_batch:
@@ -62,6 +62,6 @@ def _stage_sizes(config: Config) -> list[int]:
     return sorted(sizes)
 
 
-def _suited_batch(tokens: float) -> float:
+def suited_batch(tokens: float) -> float:
     """The best batch, in tokens, for a run so long, by Step Law's published fit."""
     return float(0.58 * tokens**0.571)

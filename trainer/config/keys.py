@@ -144,19 +144,19 @@ class OptimConfig:
     adamw_lr_mult: Positive = 0.5
 
     def __post_init__(self) -> None:
-        if (product := self.lr * self._largest_lr_mult * self.weight_decay) >= 1:
+        if (product := self.lr * self.largest_lr_mult * self.weight_decay) >= 1:
             raise ValueError(f"optim.lr x optim.weight_decay is {product:g} and must be under 1; lower one")
-        for key in () if self._is_muon else ("muon_momentum", "adamw_lr_mult"):
+        for key in () if self.is_muon else ("muon_momentum", "adamw_lr_mult"):
             if getattr(self, key) != getattr(OptimConfig, key):
                 raise ValueError(f"optim.{key} has no effect on {self.algorithm}; add optim=muon, or leave it unset")
 
     @property
-    def _is_muon(self) -> bool:
+    def is_muon(self) -> bool:
         return self.algorithm == "muon"
 
     @property
-    def _largest_lr_mult(self) -> float:
-        return max(1.0, max(1.0, self.embedding_lr_mult) * (self.adamw_lr_mult if self._is_muon else 1.0))
+    def largest_lr_mult(self) -> float:
+        return max(1.0, max(1.0, self.embedding_lr_mult) * (self.adamw_lr_mult if self.is_muon else 1.0))
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,7 @@ class ProfileConfig:
 
 
 @dataclass(frozen=True)
-class _ForecastConfig:
+class ForecastConfig:
     curve: tuple[tuple[Count, Positive, Positive, Positive], ...] | None = None
     made_for: Text = None
 
@@ -307,7 +307,7 @@ class Config:
     profile: Annotated[ProfileConfig, Trait.RESUME | Trait.INCIDENTAL]
     noise: Annotated[NoiseConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=NoiseConfig)
     ramp: RampConfig = field(default_factory=RampConfig)
-    forecast: Annotated[_ForecastConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=_ForecastConfig)
+    forecast: Annotated[ForecastConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=ForecastConfig)
 
     @property
     def largest_batch(self) -> int:
@@ -317,37 +317,37 @@ class Config:
         return max([first, *(size for _, size in self.ramp.schedule or ())])
 
     @property
-    def _usual_lr(self) -> float | None:
+    def usual_lr(self) -> float | None:
         """The size of a good learning rate. None is known for SGD, whose steps follow the gradient's size."""
-        return None if self.optim.algorithm in ("sgd", "momentum") else usual_rate(self.model, self.optim._is_muon)
+        return None if self.optim.algorithm in ("sgd", "momentum") else usual_rate(self.model, self.optim.is_muon)
 
     @property
     def _hidden_rule(self) -> Rule:
-        return rule_for("blocks.0.mlp.down.weight", self.model, self.optim._is_muon)
+        return rule_for("blocks.0.mlp.down.weight", self.model, self.optim.is_muon)
 
     @property
-    def _hidden_lr(self) -> float:
+    def hidden_lr(self) -> float:
         """The peak learning rate that the hidden matrices really get."""
         return self.optim.lr * self._hidden_rule.lr
 
     @property
-    def _largest_decay(self) -> float:
+    def largest_decay(self) -> float:
         """The share of a weight that one step's decay removes, over optim.lr, for the parameter where it is most."""
         hidden = self._hidden_rule
-        return self.optim.weight_decay * max(self.optim._largest_lr_mult, hidden.lr * hidden.weight_decay)
+        return self.optim.weight_decay * max(self.optim.largest_lr_mult, hidden.lr * hidden.weight_decay)
 
     @property
-    def _batch_varies(self) -> bool:
+    def batch_varies(self) -> bool:
         """If so, `train.steps` is a length in tokens, and not the number of the last step."""
         return self.ramp.on or bool(self.train.earlier_batches)
 
     @property
     def data_ranks(self) -> int:
         """The ranks that read different sequences, as `World.data_size` counts them."""
-        return max(1, self.launch.ranks // self._context_ranks)
+        return max(1, self.launch.ranks // self.context_ranks)
 
     @property
-    def _context_ranks(self) -> int:
+    def context_ranks(self) -> int:
         return self.parallel.context or 1
 
     @property

@@ -44,11 +44,11 @@ class Mix:
     own source, and the noise scale would read their difference as noise.
     """
 
-    _PERIOD, _STRETCH = 2**16, 64
+    PERIOD, _STRETCH = 2**16, 64
 
     def __init__(self, shares: Sequence[float], seed: int) -> None:
         self._seed = seed
-        self._turns = np.maximum(1, np.rint(np.array(shares) * self._PERIOD)).astype(np.int64)
+        self._turns = np.maximum(1, np.rint(np.array(shares) * self.PERIOD)).astype(np.int64)
         times = np.concatenate([(np.arange(turns) + 0.5) / turns for turns in self._turns])
         pattern = np.repeat(np.arange(len(shares)), self._turns)[np.argsort(times, kind="stable")]
         places = np.arange(len(pattern) // self._STRETCH * self._STRETCH)
@@ -57,10 +57,10 @@ class Mix:
         for source, turns in enumerate(self._turns):
             self._earlier[pattern == source] = np.arange(turns)
 
-    def _sources(self, samples: np.ndarray) -> np.ndarray:
+    def sources(self, samples: np.ndarray) -> np.ndarray:
         return self._pattern[samples % len(self._pattern)]
 
-    def _taken(self, samples: int) -> np.ndarray:
+    def taken(self, samples: int) -> np.ndarray:
         """Each source's turns among that many."""
         periods, place = divmod(samples, len(self._pattern))
         return periods * self._turns + np.bincount(self._pattern[:place], minlength=len(self._turns))

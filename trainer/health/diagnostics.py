@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import Loader, Sequences
+from ..data.loading.batches import Loader, Sequences
 from ..optim import AdamW
 from ..parallel.world import World
 from ..tokenizer import Tokenizer
@@ -48,7 +48,7 @@ def worst_sequences(
     losses = row_losses.new_zeros(len(ids))
     own = losses[world.data_rank :: world.data_size]
     counts = [
-        len(sequences._scored(index)) if sequences._split_of(index).packed else sequences.seq_len
+        len(sequences.scored(index)) if sequences.split_of(index).packed else sequences.seq_len
         for index in ids[world.data_rank :: world.data_size].tolist()
     ]
     own.copy_(row_losses[: len(own)] / row_losses.new_tensor(counts))
@@ -64,12 +64,12 @@ def worst_sequences(
     ]
 
 
-def _unigram_loss(loader: Loader, cursor: int) -> float:
+def unigram_loss(loader: Loader, cursor: int) -> float:
     """The entropy of the tokens' frequencies, in the sequences from that cursor on."""
     sequences = loader.sequences
     count = min(_COUNTED_SEQUENCES, sequences.count, math.ceil(_COUNTED_TOKENS / sequences.seq_len))
     ids = loader.ids(cursor, count).tolist()
-    read = [sequences._scored(one) if sequences._split_of(one).packed else sequences.read(one) for one in ids]
+    read = [sequences.scored(one) if sequences.split_of(one).packed else sequences.read(one) for one in ids]
     counts = np.bincount(np.concatenate(read))
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())

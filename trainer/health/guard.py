@@ -11,17 +11,17 @@ from ..batch import ramp
 from ..batch.progress import Progress
 from ..config import Config
 from ..config.schedule import last_warmup_step, warmup_steps
-from ..data.batches import Loader
+from ..data.loading.batches import Loader
 from ..parallel.world import World
+from ..run.corpus import Corpus, Split
+from ..run.recorder import Recorder
+from ..run.recovery import MARGIN, Recovery
 from ..step import Losses, Measurement
 from ..tokenizer import Tokenizer
-from ..tracking.corpus import Corpus, Split
-from ..tracking.recorder import Recorder
-from ..tracking.recovery import MARGIN, Recovery
-from . import _reference, diagnostics
-from ._hard_data import HardData
-from ._plateau import far_above_usual, no_better_than
+from . import diagnostics, reference
 from .detector import Detector, Verdict
+from .hard_data import HardData
+from .plateau import far_above_usual, no_better_than
 
 _LAYERS_EVERY = 8  # steps between two readings of each layer's usual gradient norm
 _AS_WELL = 0.05  # nats, or that share of the loss, by which a well model may be worse on batches that it has seen
@@ -62,7 +62,7 @@ class Guard:
 
     def unigram_loss(self, progress: Progress) -> float:
         """The loss of guessing each token by its frequency, which any model that learns soon beats."""
-        return diagnostics._unigram_loss(self.loader, progress.cursor)
+        return diagnostics.unigram_loss(self.loader, progress.cursor)
 
     def _coming_lr(self, progress: Progress) -> float:
         """The next step's learning rate, or that at the end of a branch's warm-up."""
@@ -88,13 +88,13 @@ class Guard:
         """Losses under one mixture are no baseline for another's, so the detector starts over."""
         trained = progress.tokens // self.config.model.seq_len
         before = trained - batch_size
-        self.shares = dict(zip(corpus.trains, corpus._shares_at(trained), strict=True))
+        self.shares = dict(zip(corpus.trains, corpus.shares_at(trained), strict=True))
         for phase in corpus.phases:
             # A ramp's step may straddle the change, and then the next is the first that is all of the new mixture.
             if phase.first and before - batch_size < phase.first < trained:
                 old = self.detector
                 self.detector = Detector(near_best=old.sound_until, rewarming_until=old.rewarming_until)
-        if before and (new := corpus._shares_at(trained)) != corpus._shares_at(before):
+        if before and (new := corpus.shares_at(trained)) != corpus.shares_at(before):
             shares = {split.name: share for split, share in zip(corpus.trains, new, strict=True)}
             words = ", ".join(f"{name} {100 * share:.3g}%" for name, share in shares.items())
             self.record.event(
@@ -149,7 +149,7 @@ class Guard:
         back_to = max(last_good(checkpoints.steps(), verdict.onset), checkpoints.branched_at or 0)
         plan = before.after_divergence(verdict.onset, step, back_to, config, progress.sizes(config))
         if plan and verdict.onset == 0 and self._is_stuck(progress):  # other data would not help
-            usual = usual_rate(config.model, config.optim._is_muon)
+            usual = usual_rate(config.model, config.optim.is_muon)
             plan = replace(plan, skipped=before.skipped, lr_scale=usual / config.optim.lr)
         checkpoints.decide(plan or replace(before, back_to=back_to))
         message = f"diverged since step {verdict.onset}: {verdict.reason}"
@@ -186,7 +186,7 @@ class _Inquiry:
 
     def worsening(self, scored: list[list[float]]) -> float:
         guard, sizes = self._guard, self._progress.sizes(self._guard.config)
-        return _reference.worsening(guard.model, guard.loader, scored, sizes, guard.checkpoints.recovery, guard.world)
+        return reference.worsening(guard.model, guard.loader, scored, sizes, guard.checkpoints.recovery, guard.world)
 
     def has_hard_data(self) -> bool:
         guard, step = self._guard, self._progress.step
@@ -201,7 +201,7 @@ class _Inquiry:
 
     def _keeps_coming_back(self) -> bool:
         guard, step, worst = self._guard, self._progress.step, self.worst[0]
-        known, split = guard.hard_data, guard.loader.sequences._split_of(worst["sequence"])
+        known, split = guard.hard_data, guard.loader.sequences.split_of(worst["sequence"])
         again = known.seen_within(split.name, step, guard.config.health.forget_after)
         if not (again and split.name in known.named) and not self._model_is_well():
             return False

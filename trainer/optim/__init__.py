@@ -16,8 +16,8 @@ from .errors import (
     OverlapError,
     PartitionError,
 )
+from .gradient_statistics import GradientStatistics
 from .muon import Muon
-from .survey import Survey
 from .update import Trace
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "EmptyNameError",
     "ExtraNameError",
     "Factors",
+    "GradientStatistics",
     "HyperparameterError",
     "LayoutError",
     "MissingGradientError",
@@ -38,7 +39,6 @@ __all__ = [
     "OverlapError",
     "PartitionError",
     "Report",
-    "Survey",
     "Trace",
     "UpdateRule",
 ]

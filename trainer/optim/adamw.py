@@ -11,8 +11,8 @@ from torch import Tensor
 from . import checks
 from .clipping import Transform, choose_transform
 from .errors import LayoutError, NameSetError, NonFiniteError, OptimizerError
+from .gradient_statistics import GradientStatistics, gather_statistics, gradient_peaks, layout_flag
 from .shards import Spread, local, squared_norms
-from .survey import Survey, gradient_peaks, layout_flag, take_survey
 from .update import STAGES, TAME, Hyper, Slot, Trace, adamw_stages, fused_update
 
 STATE_VERSION = 1
@@ -115,7 +115,7 @@ class AdamW(torch.optim.Optimizer):
         self._known_tame = {name: self._stamp(name) for name in self.parameters}
 
     @torch.no_grad()
-    def survey(self, extra: Tensor | None = None) -> Survey:
+    def survey(self, extra: Tensor | None = None) -> GradientStatistics:
         """Measure the gradients, to judge them before `step`. `extra` is summed over ranks in passing."""
         held = {
             name: id(parameter)
@@ -135,7 +135,7 @@ class AdamW(torch.optim.Optimizer):
         unverified = [
             name for name in own if self._rule_of(name).fused and self._known_tame.get(name) != self._stamp(name)
         ]
-        return take_survey(self._slots(), flags, unverified, self._spread, extra)
+        return gather_statistics(self._slots(), flags, unverified, self._spread, extra)
 
     def step(
         self,
@@ -145,7 +145,7 @@ class AdamW(torch.optim.Optimizer):
         clip: float | None = None,
         scale: float = 1.0,
         trace: bool = False,
-        survey: Survey | None = None,
+        survey: GradientStatistics | None = None,
         keep_gradients: bool = True,
     ) -> Any:
         """Take one step, or raise an OptimizerError and change nothing. Returns the closure's value.
@@ -228,7 +228,7 @@ class AdamW(torch.optim.Optimizer):
     def _stamp(self, name: str) -> list[tuple[int, int, int]]:
         return [(id(t), t._version, local(t)._version) for t in self.state[name].values()]
 
-    def _provably_finite(self, survey: Survey, transform: Transform, hypers: dict[str, Hyper]) -> bool:
+    def _provably_finite(self, survey: GradientStatistics, transform: Transform, hypers: dict[str, Hyper]) -> bool:
         """Whether the norms alone rule out a non-finite value. This holds for nearly every real step."""
         return (
             survey.tame_moments

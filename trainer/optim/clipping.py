@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .checks import rounded
 from .errors import ClipUnderflowError
-from .survey import Survey
+from .gradient_statistics import GradientStatistics
 
 
 class Transform(NamedTuple):
@@ -25,7 +25,7 @@ class Transform(NamedTuple):
 
 
 def choose_transform(
-    survey: Survey, scale: float, clip: float | None, dtype: torch.dtype, measure_peak: Callable[[], float]
+    survey: GradientStatistics, scale: float, clip: float | None, dtype: torch.dtype, measure_peak: Callable[[], float]
 ) -> Transform:
     """Multiply by `scale`, then bring the global norm down to `clip` if it is above."""
     if clip is None or survey.peak * scale * survey.relative_norm <= clip:

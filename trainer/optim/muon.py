@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..parallel._owners import Piece, pieces_of
+from ..cost.muon_owners import Piece, pieces_of
 from . import checks
-from ._exchange import Axis, Exchange, Part, axes_of
-from ._newton_schulz import POLAR_EXPRESS, Coefficients, orthogonalize
 from .adamw import AdamW, Factors
 from .clipping import Transform
 from .errors import HyperparameterError, OptimizerError
+from .exchange import Axis, Exchange, Part, axes_of
+from .newton_schulz import POLAR_EXPRESS, Coefficients, orthogonalize
 from .update import Hyper, Slot, Trace
 
 _FIRST_MOMENTUM = 0.85

@@ -1,1 +1,1 @@
-"""How work is spread over the ranks: FSDP2, micro-batches, memory and the hardware."""
+"""How work is spread over the ranks at run time: the process groups, FSDP2 and context parallelism."""

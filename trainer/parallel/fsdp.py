@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from ...model.decoder import Decoder
 from ..config import Config
-from ._strategy import Strategy, strategy
-from .layout import shard_size
+from ..cost.layout import shard_size
+from ..cost.strategy import Strategy, strategy
 from .world import World
 
 _STRATEGIES: WeakKeyDictionary[nn.Module, Strategy] = WeakKeyDictionary()  # of the models that are sharded
@@ -56,11 +56,11 @@ def shard(model: Decoder, config: Config, world: World) -> None:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     if model.head is not None:
         # Apart from the embedding, it is gathered under the blocks' forward and reduced under their backward.
-        model._head_unit, model.head = _HeadUnit(model.head), None
-        fully_shard(model._head_unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        model.head_unit, model.head = _HeadUnit(model.head), None
+        fully_shard(model.head_unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    if isinstance(model._head_unit, _HeadUnit):
-        model.head = model._head_unit.weight
+    if isinstance(model.head_unit, _HeadUnit):
+        model.head = model.head_unit.weight
 
 
 def before_micro_batch(model: nn.Module, last: bool) -> None:

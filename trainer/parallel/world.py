@@ -19,8 +19,8 @@ class World:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # Checkpoints agree on their own gloo group, so that they can do so from a background thread.
     storage_group: dist.ProcessGroup | None = None
-    _context: int = 1  # neighbouring ranks that split the same sequences
-    _context_group: dist.ProcessGroup | None = None
+    context_size: int = 1  # neighbouring ranks that split the same sequences
+    context_group: dist.ProcessGroup | None = None
 
     @property
     def is_main(self) -> bool:
@@ -29,21 +29,21 @@ class World:
     @property
     def data_rank(self) -> int:
         """Which part of each batch this rank reads. Ranks that split the same sequences share it."""
-        return self.rank // self._context
+        return self.rank // self.context_size
 
     @property
     def data_size(self) -> int:
         """The number of those parts."""
-        return self.size // self._context
+        return self.size // self.context_size
 
-    def _own_positions(self, seq_len: int) -> slice:
-        length = seq_len // self._context
-        return slice(self.rank % self._context * length, (self.rank % self._context + 1) * length)
+    def own_positions(self, seq_len: int) -> slice:
+        length = seq_len // self.context_size
+        return slice(self.rank % self.context_size * length, (self.rank % self.context_size + 1) * length)
 
-    def _over_context(self, values: Tensor) -> Tensor:
+    def over_context(self, values: Tensor) -> Tensor:
         """Summed over the ranks that split the same sequences. The argument stays as it is."""
-        if self._context > 1:
-            dist.all_reduce(values := values.clone(memory_format=torch.contiguous_format), group=self._context_group)
+        if self.context_size > 1:
+            dist.all_reduce(values := values.clone(memory_format=torch.contiguous_format), group=self.context_group)
         return values
 
     def claim_device(self) -> None:

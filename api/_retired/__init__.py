@@ -1,0 +1,1 @@
+"""Released names that the product itself no longer uses. They are kept for programs that do."""

@@ -1,0 +1,48 @@
+"""A model in transformers' format, as the keys of a run that goes on from it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ...model.llama import our_keys
+from ...trainer import hub, tokenizer
+from ...trainer.errors import UserError
+
+KEY = "model.init_from"
+CHOICES = "a run, one of its checkpoints, a model's folder or its name on the hub"
+USUAL_CONTEXT = 2048
+_GENERATION = "generation_config.json"
+FILES = ("config.json", _GENERATION)
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_OF_TOKENIZER = ("split_special_tokens", "padding_side", "clean_up_tokenization_spaces", "additional_special_tokens")
+
+
+def _object(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()).items()) if path.exists() else {}
+
+
+def described(folder: Path, name: str) -> str:
+    """The value of model.source: what an export needs of that model, beside its shape and its tokenizer."""
+    config, settings = _object(folder / "config.json"), _object(folder / tokenizer.FILES[1])
+    about: dict[str, Any] = {"name": name, "ids": {key: config.get(key) for key in _TOKEN_IDS}}
+    about |= {"generation": _object(folder / _GENERATION)}
+    return json.dumps(about | {"tokenizer": {key: settings[key] for key in _OF_TOKENIZER if key in settings}})
+
+
+def keys(name: str, seq_len: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that it fixes, and those that it suggests. `seq_len` is the user's, if they have set one."""
+    local = Path(name).expanduser().absolute()
+    folder = local if local.exists() else hub.fetched(KEY, name, (*FILES, *tokenizer.FILES), CHOICES)
+    try:
+        model = our_keys(json.loads((folder / "config.json").read_bytes()), seq_len if isinstance(seq_len, int) else 1)
+        source = described(folder, local.name if local.exists() else name)
+    except (OSError, json.JSONDecodeError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{KEY}: {name} has no usable {' or '.join(FILES)} ({error!r}); give {CHOICES}") from None
+    except ValueError as error:
+        raise UserError(f"{KEY}: {name} cannot be represented: {error}") from None
+    fixed = {f"model.{key}": value for key, value in model.items()}
+    suggested: dict[str, Any] = {KEY: str(local) if local.exists() else name, "model.source": source}
+    if (folder / tokenizer.FILES[0]).exists():
+        fixed["data.tokenizer"] = suggested[KEY]
+        suggested["data.start_token"] = tokenizer.load_tokenizer(suggested[KEY]).standard().own_start()
+    return fixed, suggested | {"model.seq_len": min(USUAL_CONTEXT, model["max_len"] or USUAL_CONTEXT)}

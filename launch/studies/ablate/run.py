@@ -1,0 +1,114 @@
+"""`widthwise ablate`: the full recipe beside the same run with one lever removed."""
+
+import math
+from dataclasses import replace
+from typing import Any, get_args
+
+from ....model.parametrization import usual_rate
+from ....trainer.config import Config, OptimConfig
+from ....trainer.errors import UserError
+from ....trainer.run.folder import RunFolder
+from ...config.compose import Request
+from ...config.resolve import requested_with
+from ...config.sections import AblateConfig, Lever
+from ...terminal.table import table
+from ...tools.spikes import judge_run
+from ..base.process import detachable, request_of
+from ..base.study import open_study
+
+
+def _without_muon(config: Config) -> OptimConfig:
+    """AdamW, as far from its usual learning rate as Muon was from its own."""
+    lr = config.optim.lr * usual_rate(config.model) / usual_rate(config.model, muon=True)
+    unset = {"muon_momentum": OptimConfig.muon_momentum, "adamw_lr_mult": OptimConfig.adamw_lr_mult}
+    return replace(config.optim, algorithm="adamw", lr=lr, **unset)
+
+
+def _variant(config: Config, lever: Lever, sgd_lr_mult: float) -> Config:
+    optim = config.optim
+    if optim.is_muon and lever in ("adamw", "coupled-decay", "sgd", "momentum"):
+        optim = _without_muon(config)
+    elif lever == "adamw":
+        raise UserError("the lever adamw takes Muon away, so it needs optim=muon")
+    match lever:
+        case "no-warmup":
+            return replace(config, schedule=replace(config.schedule, warmup=0))
+        case "no-depth-init":
+            return replace(config, model=replace(config.model, scale_residual_init=False))
+        case "no-clipping":
+            optim = replace(optim, clip=None)
+        case "beta2-0.999":
+            optim = replace(optim, beta2=0.999)
+        case "coupled-decay":
+            optim = replace(optim, algorithm="adam_l2")
+        case "sgd" | "momentum":
+            # At Adam's rate these would hardly move. The shrinkage per step stays the recipe's.
+            mult = sgd_lr_mult * (1 if lever == "sgd" else 1 - optim.beta1)
+            optim = replace(optim, algorithm=lever, lr=optim.lr * mult, weight_decay=optim.weight_decay / mult)
+    return replace(config, optim=optim)
+
+
+def ablate(request: Request) -> dict[str, Any]:
+    if not (request.config_name or request.keys() & {"model", "experiment"}):
+        request = request.beneath("model=tiny", "model.depth=4", "model.base_width=64", "train.steps=400")
+    # Unguarded, so that each lever's effect shows; the detector reads the curves afterwards.
+    request = request.beneath("health.enabled=false", "eval.every=null", "log.every=1")
+    return run_ablation(*requested_with(request, "ablate", AblateConfig))
+
+
+@detachable
+def run_ablation(config: Config, settings: AblateConfig) -> dict[str, Any]:
+    every = [lever for lever in get_args(Lever) if lever != "adamw" or config.optim.is_muon]
+    levers = every if settings.levers is None else settings.levers
+    try:
+        configs = {"full-recipe": config} | {lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers}
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    identity, request = {"sgd": settings.sgd_lr_mult}, request_of(config, settings)
+    with open_study("ablate", config, settings.dir, identity, slots=settings.parallel, request=request) as study:
+        configs |= {name: earlier for name, earlier in study.earlier().items() if name not in configs}
+        variants = []
+        for name, trial in study.run(configs).items():
+            folder = RunFolder(study.path / name)
+            rows = folder.metrics.rows()
+            kinds = [event["kind"] for event in judge_run(folder)]
+            variants.append(
+                {
+                    "name": name,
+                    "status": trial.status,
+                    "val_loss": trial.loss,
+                    "spikes": kinds.count("spike"),
+                    "diverged": "divergence" in kinds or "diverged" in (trial.status, trial.health),
+                    "health": trial.health,
+                    "peak_lr": max((row["train/lr"] for row in rows if not row["train/skipped"]), default=0.0),
+                }
+            )
+        return study.conclude({"variants": variants, "message": _why_no_answer(variants[0], config)}, "ablation.html")
+
+
+def _why_no_answer(full: dict[str, Any], config: Config) -> str | None:
+    if full["status"] == "failed":
+        return "The full recipe failed, so there is nothing to compare with. Its summary.json gives the cause."
+    if math.isfinite(full["val_loss"]) and full["health"] not in ("diverged", "not_learning"):
+        return None
+    what = "did not learn" if full["health"] == "not_learning" else "diverged"
+    lr = f"optim.lr={config.optim.lr:g}"
+    return f"The full recipe {what} at {lr}, so there is nothing to compare with. `widthwise sweep` finds a good one."
+
+
+def describe_ablation(result: dict[str, Any]) -> str:
+    losses = [one["val_loss"] or math.inf for one in result["variants"]]
+    rows = [
+        [
+            one["name"],
+            f"{loss:.4f}" if math.isfinite(loss) else "diverged" if one["status"] == "finished" else one["status"],
+            f"{loss - losses[0]:+.4f}" if math.isfinite(loss - losses[0]) and not result.get("message") else "",
+            str(one["spikes"]),
+            "yes" if one["diverged"] else "no",
+            f"{one['peak_lr']:.3g}",
+        ]
+        for one, loss in zip(result["variants"], losses, strict=True)
+    ]
+    header = ["", "final loss", "against full", "spikes", "diverged", "peak learning rate"]
+    next_step = result.get("message") or "Raise optim.lr to see more levers matter."
+    return f"{table(header, rows)}\n\n{next_step}\nPlot  {result['plot']}"

@@ -1,0 +1,1 @@
+"""What every kind of study is built from: its folder, its trials, its target and its report."""

@@ -1,0 +1,164 @@
+"""The search for the best learning rate on a log scale, and the fit at the bottom of its curve."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ....model.parametrization import usual_rate
+from ....trainer.config import Config
+from ....trainer.health.plateau import far_above_usual
+from .study import Study, Trial
+
+
+@dataclass(frozen=True)
+class Point:
+    lr: float
+    loss: float  # the mean over seeds; infinite if any seed did not finish
+    status: str
+    learned: bool = True  # false if its loss is no better than guessing, so that it cannot win
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: list[Point]  # by rising rate
+    best_lr: float | None  # None if no trial finished and learned
+    best_loss: float | None
+    bracketed: bool  # whether there is a worse rate on both sides
+
+
+def fit(points: Sequence[Point]) -> Curve:
+    """A parabola in log rate through the best point and two neighbours a side, the nearer weighing more."""
+    points = sorted(points, key=lambda point: point.lr)
+    known = [point for point in points if point.status != "failed"]  # a crash says nothing about a rate
+    if not any(math.isfinite(point.loss) and point.learned for point in known):
+        return Curve(points, None, None, False)
+    index = min(range(len(known)), key=lambda i: known[i].loss)
+    best, bracketed = known[index], 0 < index < len(known) - 1
+    near = [point for point in known[max(0, index - 2) : index + 3] if math.isfinite(point.loss)]
+    if near[0] is not best and near[-1] is not best:
+        x, y = np.log2([point.lr / best.lr for point in near]), np.array([point.loss for point in near])
+        left, right = x[x < 0].max(), x[x > 0].min()
+        # A wing that has left the bowl, as it does near divergence, must not drag the fit.
+        bowl = max(1e-9, y[x == left][0] - best.loss, y[x == right][0] - best.loss)
+        weights = np.exp(-((2 * x / (right - left)) ** 2) / 4) / np.maximum(1, (y - best.loss) / (4 * bowl)) ** 2
+        a, b, c = np.polyfit(x, y, 2, w=weights)
+        if a > 0:
+            bottom = float(np.clip(-b / (2 * a), left, right))
+            return Curve(points, best.lr * 2**bottom, float(np.polyval([a, b, c], bottom)), bracketed)
+    return Curve(points, best.lr, best.loss, bracketed)
+
+
+def search(
+    measure: Callable[[list[float]], list[Point]], rates: Sequence[float], most: int, ceiling: float, at_once: int = 1
+) -> Curve:
+    """Try `rates`, and go on outwards at their spacing while the best is at an edge, up to `most` rates."""
+    points = measure([rate for rate in rates if rate < ceiling])
+    factor = (max(rates) / min(rates)) ** (1 / (len(rates) - 1)) if len(set(rates)) > 1 else 2.0
+    while not (curve := fit(points)).bracketed and len(points) < most:
+        known = [point.lr for point in curve.points if point.status != "failed"]
+        if not known:
+            break
+        # If all diverged, the answer can only lie lower.
+        up = curve.best_lr == known[-1] and (len(known) > 1 or known[0] == curve.points[-1].lr)
+        if curve.best_lr is None and (too_low := [point for point in curve.points if math.isfinite(point.loss)]):
+            if len(too_low) < len(known):  # the answer lies between two of them, if anywhere
+                break
+            up = True
+        edge, ratio = (curve.points[-1].lr, factor) if up else (curve.points[0].lr, 1 / factor)
+        more = [edge * ratio**n for n in range(1, min(at_once, most - len(points)) + 1)]
+        if not (more := [rate for rate in more if rate < ceiling]):
+            break
+        points += measure(more)
+    return curve
+
+
+def grid(centre: float, count: int, factor: float = 2.0) -> list[float]:
+    return [centre * factor ** (step - count // 2) for step in range(count)]
+
+
+def rate_ceiling(config: Config) -> float:
+    """The optimizer refuses a rate at which one step's decay would remove the whole weight."""
+    decay = config.largest_decay
+    return 1 / decay if decay else math.inf
+
+
+def at_rate(config: Config, lr: float = 1e-9) -> Config:
+    """By default, at a placeholder rate that is valid with any weight decay."""
+    return replace(config, optim=replace(config.optim, lr=lr))
+
+
+def _status(trial: Trial, config: Config) -> str:
+    """A trial that ran to its end with a wrecked model has diverged too. A stuck one never got past guessing."""
+    if trial.status != "finished":
+        return trial.status
+    too_high = far_above_usual(config, config.optim.lr)
+    wrecked = too_high and trial.loss >= 0.99 * math.log(config.model.vocab_size)
+    if wrecked or trial.health == "diverged" or math.isinf(trial.loss):
+        return "diverged"
+    return "stuck" if too_high and trial.health == "not_learning" else "finished"
+
+
+def why_no_winner(points: Sequence[Point], config: Config, option: Callable[[list[float]], str]) -> str:
+    """With the next step. `option` gives the words that ask for those learning rates."""
+    high = [point.lr for point in points if point.status in ("diverged", "stuck")]
+    low = [point.lr for point in points if point.status == "finished"]
+    usual = usual_rate(config.model, config.optim.is_muon) / 2
+    if not high and not low:
+        return "Every trial failed. Each one's summary.json gives the cause; repair that, and run this again."
+    if not low:
+        rates = grid(min(usual, min(high) / 4), 3)
+        return f"Every trial diverged or learned nothing, so try lower learning rates: {option(rates)}"
+    if any(lr >= usual / 4 for lr in low):
+        return (
+            "No trial did better than guessing, even at a usual learning rate. Check that the data is what you "
+            "meant, and try longer trials."
+        )
+    advice = "learning rates between those" if high else "higher learning rates"
+    rates = grid(min(usual, min(high, default=math.inf) / 4), 3)
+    return f"No trial did better than guessing, so try {advice}: {option(rates)}"
+
+
+def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], seeds: int) -> list[Point]:
+    """One point for each (name prefix, config, rate), as the mean over seeds."""
+    groups = [
+        {
+            f"{prefix}lr-{rate:.4g}" + (f"-seed-{seed}" if seed != config.seed else ""): replace(
+                config, seed=seed, optim=replace(config.optim, lr=rate)
+            )
+            for seed in range(config.seed, config.seed + seeds)
+        }
+        for prefix, config, rate in settings
+    ]
+    trials = study.run({name: config for group in groups for name, config in group.items()})
+    points = []
+    for (_, _, rate), group in zip(settings, groups, strict=True):
+        statuses = {_status(trials[name], config) for name, config in group.items()}
+        status = next((s for s in ("diverged", "stuck", "failed") if s in statuses), "finished")
+        loss = statistics.fmean(trials[name].loss for name in group) if status == "finished" else math.inf
+        learned = status == "finished" and all(trials[name].health != "not_learning" for name in group)
+        points.append(Point(rate, loss, status, learned))
+    return points
+
+
+def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int) -> Curve:
+    def measure(wanted: list[float]) -> list[Point]:
+        return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
+
+    return search(measure, rates, most, rate_ceiling(config), at_once=min(2, max(1, study.slots // seeds)))
+
+
+def point_rows(points: Sequence[dict[str, Any]]) -> list[list[str]]:
+    return [
+        [
+            f"{p['lr']:.3g}",
+            f"{math.log2(p['lr']):.1f}",
+            p["status"]
+            if p["status"] != "finished"
+            else f"{p['loss']:.4f}{'' if p.get('learned', True) else ' (not learning)'}",
+        ]
+        for p in points
+    ]

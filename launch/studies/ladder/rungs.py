@@ -1,0 +1,147 @@
+"""A ladder's plan: its sizes and lengths, and the trials that give them. Each has the target's own recipe."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ....model.shape import Shape
+from ....trainer.config import Config, ScheduleConfig
+from ....trainer.errors import UserError
+from ....trainer.run.folder import RunFolder
+from ...config import scaled
+from ...config.sections import LadderConfig
+from ...tools.budget.budget import flops_of
+from ...tools.forecast.forecaster import SAME_SIZE
+from ..base.proxy import corrections, resized
+from ..base.rates import at_rate
+
+_SIZES, _LEAST_SPAN = 4, 5
+_LONG_ENOUGH = 20  # tokens per parameter; in far shorter runs the size hardly matters, so its effect cannot be fitted
+_LARGEST = 0.08  # of the target's parameters; the ladder then costs about 2% of the target
+_LEAST_DEPTH = 2
+_BATCH_EXPONENT = 0.5  # the best batch size grows about as this power of the tokens
+_FEWEST_STEPS = 200  # of the shortest length, where a smaller batch can give it so many
+_VALIDATIONS = 10  # in the shortest length; they give the shape of the target's expected curve
+_COOLDOWN = 0.2  # of a run; it stands in for a cosine, whose loss it matches
+
+
+class Rung(NamedTuple):
+    """One size at one length."""
+
+    config: Config  # as a whole run
+    trial: str  # the one that ends with its loss
+
+    @property
+    def tokens(self) -> int:
+        return self.config.train.steps * self.config.batch_tokens
+
+
+class Plan(NamedTuple):
+    rungs: list[Rung]
+    stages: list[
+        dict[str, tuple[Config, str | None]]
+    ]  # trials that can run side by side, and the one each goes on from
+
+    @property
+    def follows_the_schedule(self) -> bool:
+        """Whether its runs have the target's learning rate schedule all the way."""
+        return self.rungs[0].config.schedule.kind == "wsd" or not any(self.stages[1:])
+
+    def parts(self, trial: str) -> list[str]:
+        """The trials that together make one whole run, from its start to the end of this one."""
+        parent = next(stage[trial][1] for stage in self.stages if trial in stage)
+        return [*(self.parts(parent) if parent else ()), trial]
+
+    @property
+    def flops(self) -> float:
+        return sum(flops_of(config) for stage in self.stages for config, _ in stage.values())
+
+
+def _shape_of(target: Shape, parameters: float, least: float) -> Shape:
+    """The one nearest to that size and to the target's ratio of width to depth, of those with over `least`."""
+
+    def misfit(shape: Shape) -> tuple[bool, float]:
+        stretch = shape.width / shape.depth / (target.width / target.depth)
+        return shape.parameters <= least, 4 * abs(math.log(shape.parameters / parameters)) + abs(math.log(stretch))
+
+    widths = range(target.width_step, max(target.width, _SIZES * target.width_step) + 1, target.width_step)
+    depths = range(min(_LEAST_DEPTH, target.depth), target.depth + 1)
+    return min((replace(target, width=width, depth=depth) for width in widths for depth in depths), key=misfit)
+
+
+def _shapes(target: Shape) -> list[tuple[int, int]]:
+    least = replace(target, width=target.width_step, depth=min(_LEAST_DEPTH, target.depth)).parameters
+    smallest = max(least, _LARGEST * target.parameters / 2 ** (_SIZES - 1))
+    span, found, last = max(_LEAST_SPAN, _LARGEST * target.parameters / smallest), [], 0
+    for number in range(_SIZES):
+        shape = _shape_of(target, smallest * span ** (number / (_SIZES - 1)), SAME_SIZE * last)
+        found.append((shape.width, shape.depth))
+        last = shape.parameters
+    return found
+
+
+def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> list[Config]:
+    """One for each length. They share a batch size and a learning rate, which suit the middle one."""
+    try:
+        narrow = replace(target, model=replace(target.model, width=width, depth=depth))
+    except ValueError as error:
+        raise UserError(f"ladder.shapes: {error}") from None
+    sequences = [ratio * narrow.model.parameters / target.model.seq_len for ratio in ratios]
+    shorter = sequences[len(sequences) // 2] / (target.train.steps * target.train.batch_size)
+    suited = target.train.batch_size * min(1.0, shorter) ** _BATCH_EXPONENT
+    batch = max(1, round(min(suited, sequences[0] / _FEWEST_STEPS)))
+    runs = [resized(narrow, max(2, round(count / batch)), batch) for count in sequences]
+    lr = target.optim.lr / math.prod(one.factor for one in corrections(runs[len(runs) // 2], target))
+    tokens = scaled.eval_tokens(runs[0]) if target.eval.tokens == scaled.eval_tokens(target) else target.eval.tokens
+    every = max(_FEWEST_STEPS // _VALIDATIONS, runs[0].train.steps // _VALIDATIONS)
+    return [replace(at_rate(run, lr), eval=replace(run.eval, every=every, tokens=tokens)) for run in runs]
+
+
+def plan_ladder(target: Config, settings: LadderConfig) -> Plan:
+    own = target.train.steps * target.batch_tokens / target.model.parameters
+    usual = [own / 2, own, 2 * own] if 2 * own >= _LONG_ENOUGH else [own, math.sqrt(own * _LONG_ENOUGH), _LONG_ENOUGH]
+    ratios = sorted(set(settings.tokens_per_parameter or usual))
+    plan = Plan([], [{} for _ in range(len(ratios) + 1)])
+    for width, depth in sorted(set(settings.shapes or _shapes(target.model))):
+        runs = list({run.train.steps: run for run in _whole_runs(target, width, depth, ratios)}.values())
+        names = [f"w{width}-d{depth}-b{run.train.batch_size}-lr{run.optim.lr:.3g}-s{run.train.steps}" for run in runs]
+        if target.data.phases or target.ramp.on:  # these follow the share of the run, so no two lengths begin alike
+            plan.stages[0].update({name: (run, None) for name, run in zip(names, runs, strict=True)})
+            plan.rungs.extend(map(Rung, runs, names))
+        else:
+            _add_cooldowns(plan, runs, names)
+    return plan
+
+
+def _part_of(run: Config, schedule: ScheduleConfig, steps: int, stage: int) -> Config:
+    """Later parts are validated less often, since the loss changes more slowly there."""
+    every = (run.eval.every or 1) * 2**stage
+    return replace(run, schedule=schedule, train=replace(run.train, steps=steps), eval=replace(run.eval, every=every))
+
+
+def _add_cooldowns(plan: Plan, runs: list[Config], names: list[str]) -> None:
+    """One run at a constant learning rate, in stretches, with a cooldown branched off the end of each."""
+    own = runs[0].schedule
+    shape = own if own.kind == "wsd" else replace(own, kind="wsd", floor=0.0, decay_fraction=_COOLDOWN)
+    cooling, done, parent, history = replace(shape, warmup=0, decay_fraction=1.0), 0, None, ""
+    for stage, (run, name) in enumerate(zip(runs, names, strict=True)):
+        stable = max(1, round(run.train.steps * (1 - shape.decay_fraction)))
+        stable = min(run.train.steps - 1, max(stable, round(own.warmup or 0)))
+        if stable > done:
+            history += f"-{stable}"  # so that a trial's name says all that came before it
+            constant = replace(cooling, floor=1.0, warmup=0 if parent else min(stable, own.warmup or 0))
+            stretch = _part_of(run, constant, stable - done, stage)
+            plan.stages[stage][trial := f"{name.rpartition('-')[0]}-stable{history}"] = (stretch, parent)
+            done, parent = stable, trial
+        cooldown = _part_of(run, cooling, run.train.steps - done, stage)
+        plan.stages[stage + 1][trial := f"{parent}-cooled-{run.train.steps}"] = (cooldown, parent)
+        plan.rungs.append(Rung(run, trial))
+
+
+def branching_from(config: Config, parent: Path | None) -> Config:
+    """From the last checkpoint of that trial."""
+    if parent is None:
+        return config
+    folder = RunFolder(parent)
+    return replace(config, train=replace(config.train, branch_from=str(folder.checkpoint(folder.config().train.steps))))

@@ -1,0 +1,97 @@
+"""`widthwise transfer`: loss against rate at several sizes and lengths, to see whether the best rate stays put."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from ....model.shape import Shape
+from ....trainer.config import Config
+from ....trainer.errors import UserError
+from ...config.compose import Request
+from ...config.resolve import requested_with
+from ...config.sections import TransferConfig
+from ...terminal.table import table
+from ..base.process import detachable, request_of
+from ..base.study import Study, open_study
+from . import longer_runs
+
+
+def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Shape]]:
+    """Each family's first model is its proxy."""
+    widths, depths = sorted(settings.widths), sorted(settings.depths)
+    narrow = replace(shape, width=widths[0], parametrization="mup", base_depth=None)
+    families = {"muP": {f"width {w}": replace(narrow, width=w) for w in widths}}
+    if settings.standard and len(widths) > 1:
+        families["Standard"] = {f"width {w}": replace(narrow, width=w, parametrization="standard") for w in widths}
+    if len(depths) > 1:
+        # At the base depth CompleteP is plain muP, so the two families share those trials.
+        families["CompleteP"] = {
+            f"depth {d}": replace(narrow, depth=d, base_depth=depths[0] if d > depths[0] else None) for d in depths
+        }
+        families["muP alone"] = {f"depth {d}": replace(narrow, depth=d) for d in depths}
+    return families
+
+
+def _family(
+    study: Study, config: Config, shapes: dict[str, Shape], settings: TransferConfig
+) -> dict[str, dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {}
+    centre, proxy_lr = config.optim.lr, None
+    for label, shape in shapes.items():
+        kind = "completep" if shape.base_depth else shape.parametrization
+        prefix, sized = f"{kind}-w{shape.width}-d{shape.depth}-", replace(config, model=shape)
+        if proxy_lr:
+            # The grid passes through the proxy's rate, so the loss there is measured and not interpolated.
+            centre = proxy_lr * 2 ** round(math.log2(centre / proxy_lr))
+        curve = longer_runs.best_of(study, prefix, sized, centre, settings, label)
+        assert curve.best_lr is not None
+        centre, proxy_lr = curve.best_lr, proxy_lr or curve.best_lr
+        results[label] = longer_runs.against(study, prefix, sized, curve, proxy_lr, settings.seeds)
+    return results
+
+
+def transfer(request: Request) -> dict[str, Any]:
+    return run_transfer(*requested_with(request.beneath("experiment=transfer"), "transfer", TransferConfig))
+
+
+@detachable
+def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
+    try:
+        families = _families(config.model, settings)
+        proxy = replace(config, model=next(iter(families["muP"].values())))
+        targets = longer_runs.targets_of(proxy, settings, 0)
+    except ValueError as error:
+        raise UserError(f"transfer.widths: {error}") from None
+    if len(shapes := {shape for family in families.values() for shape in family.values()}) + len(targets) < 2:
+        raise UserError("one model has nothing to transfer to; give more transfer.widths, or transfer.targets")
+    request = request_of(config, settings)
+    with open_study("transfer", config, settings.dir, {}, slots=settings.parallel, request=request) as study:
+        study.expect((len(shapes) + len(targets) * len(settings.decay_exponents)) * settings.points * settings.seeds)
+        found = {name: _family(study, config, shapes, settings) for name, shapes in families.items()}
+        first = next(iter(found["muP"].values()))
+        found |= longer_runs.longer_runs(study, proxy, first, settings)
+        exponents = longer_runs.fitted_exponents(found.get("Longer runs", {}), first["best_lr"])
+        return study.conclude({"families": found, "exponents": exponents}, "transfer.html")
+
+
+def describe_transfer(result: dict[str, Any]) -> str:
+    def known(loss: float | None) -> bool:
+        return loss is not None and math.isfinite(loss)
+
+    rows = [
+        [
+            f"{family}, {label}",
+            f"{one['parameters']:,}",
+            f"{math.log2(one['best_lr']):.2f}" + ("" if one["bracketed"] else " (edge)"),
+            f"{one['drift_octaves']:+.2f}",
+            f"{one['best_loss']:.4f}",
+            f"{one['loss_at_proxy_lr']:.4f}" if known(one["loss_at_proxy_lr"]) else "diverged",
+            f"{one['loss_lost']:.4f}" if known(one["loss_lost"]) else "",
+        ]
+        for family, members in result["families"].items()
+        for label, one in members.items()
+    ]
+    header = ["", "parameters", "best log2 lr", "drift (log2)", "best loss", "at the advised lr", "lost"]
+    words = " ".join(f"{key}={value:g}" for key, value in result.get("exponents", {}).items())
+    fitted = f"\nThe best learning rates of the longer runs follow {words}" if words else ""
+    return f"{table(header, rows)}\n{fitted}\nPlot  {result['plot']}"

@@ -1,0 +1,161 @@
+"""One shape's contenders, timed in turns in this process, on one device."""
+
+import gc
+import platform
+import tempfile
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....trainer import build
+from ....trainer.config import Config, parse
+from ....trainer.cost import hardware
+from ....trainer.cost.layout import micro_batch
+from ....trainer.data.loading.batches import Loader
+from ....trainer.data.tokens.prepare import prepare, require_enough
+from ....trainer.errors import UserError
+from ....trainer.parallel.world import World
+from ...config.compose import Request, compose
+from ...config.resolve import requested
+from ...config.sections import BenchConfig
+from ...jobs.placement import on_this_machine
+from ...terminal.output import say
+from . import parts
+from .contenders import Baseline, Ours
+from .timing import alternate, observe, spread
+
+_CPU_CASE = (
+    *("model.width=256", "model.depth=4", "model.head_dim=64", "model.seq_len=256", "model.vocab_size=8192"),
+    "train.batch_size=8",
+)
+_GPU_CASES = (
+    ("model=1b", "train.batch_size=16", "train.micro_batch_size=2"),
+    ("model=124m", "train.batch_size=128", "train.micro_batch_size=32"),
+)
+
+
+def _one_device(request: Request) -> Config:
+    # Not tuned, which would fill the card that the baselines need too.
+    config = on_this_machine(requested(request.beneath("launch.nproc=1", "compile=true", "parallel.tune=false")))
+    if config.launch.ranks > 1:
+        raise UserError("bench times one device; for several, read perf/tokens_per_s from a short run")
+    return replace(config, train=replace(config.train, steps=max(config.train.steps, 1000)))
+
+
+def _case(config: Config, settings: BenchConfig, world: World, scratch: Path) -> dict[str, Any]:
+    shape, device = config.model, world.device
+    passes, rows = micro_batch(config)
+    say(f"Timing {shape.parameters:,} parameters in {config.precision}; compiling takes a minute or two")
+    corpus = prepare(config.data, seq_len=config.model.seq_len)
+    require_enough(corpus, shape.seq_len, config.train.batch_size)
+    ours = Ours(config, corpus, scratch, world)
+    contenders: dict[str, Ours | Baseline] = {"widthwise": ours}
+    for name in ("eager", "compiled") if settings.compiled_baseline else ("eager",):
+        loader = Loader(ours.trainer.loader.sequences, config.seed, rows, world)
+        contenders[name] = Baseline(config, loader, device, compiled=name == "compiled")
+    product, product_flops = parts.large_product(build.DTYPES[config.precision], device)
+    works = {name: c.step for name, c in contenders.items()} | {"product": product}
+    times = alternate(works, settings.warmup, settings.rounds, device)
+
+    results: dict[str, dict[str, Any]] = {}
+    for name, contender in contenders.items():
+        speed = spread([config.batch_tokens / taken for taken in times[name]])
+        added, kernel = observe(contender.step, device)
+        results[name] = {
+            "tokens_per_s": speed,
+            "flops": speed["median"] * shape.flops_per_token,
+            "mfu": hardware.mfu(speed["median"], shape.flops_per_token, ours.trainer.device_name, 1),
+            "peak_memory_bytes": contender.state_bytes + added,
+            "attention": kernel,
+        }
+    contenders.clear()
+    del contender, works
+    _free_memory()
+    speeds = {name: result["tokens_per_s"]["median"] for name, result in results.items()}
+    bookkeeping = parts.bookkeeping_seconds(ours, settings.rounds, device)
+    return {
+        "shape": {key: getattr(shape, key) for key in ("width", "depth", "seq_len", "vocab_size", "parameters")},
+        "batch": {"sequences": config.train.batch_size, "passes": passes},
+        "precision": config.precision,
+        "compile": config.compile,
+        "contenders": results,
+        "tokens_per_s": speeds["widthwise"],
+        "baseline_tokens_per_s": speeds["eager"],
+        "compiled_baseline_tokens_per_s": speeds.get("compiled"),
+        "mfu": results["widthwise"]["mfu"],
+        "bookkeeping_share": bookkeeping * speeds["widthwise"] / config.batch_tokens,
+        "matmul_flops": product_flops / min(times["product"]),
+    }
+
+
+def _fp8_case(config: Config, settings: BenchConfig, world: World, scratch: Path) -> dict[str, Any]:
+    """fp8 beside our own bf16, from one seed: speed at the case's batch, then the loss at one pass a step."""
+    say(f"Timing fp8 beside bf16, and training each for {settings.fp8_steps} steps")
+    corpus, (_, rows) = prepare(config.data, seq_len=config.model.seq_len), micro_batch(config)
+    short = replace(config.train, batch_size=rows, steps=settings.fp8_steps)
+    schedule = replace(config.schedule, warmup=None)
+
+    def ours(precision: Any, purpose: str, base: Config) -> Ours:
+        path = scratch / f"{purpose}-{precision}"
+        return Ours(replace(base, precision=precision), corpus, path, world)
+
+    works = {precision: ours(precision, "speed", config).step for precision in ("bf16", "fp8")}
+    times = alternate(works, settings.warmup, settings.rounds, world.device)
+    works.clear()
+    speeds = {name: spread([config.batch_tokens / taken for taken in values]) for name, values in times.items()}
+    losses = {}
+    for precision in ("bf16", "fp8"):
+        _free_memory()
+        losses[precision] = ours(precision, "loss", replace(config, train=short, schedule=schedule)).final_loss()
+    return {
+        "scaling": config.fp8.scaling,
+        "steps": settings.fp8_steps,
+        "tokens_per_s": speeds,
+        "ratio": speeds["fp8"]["median"] / speeds["bf16"]["median"],
+        "val_loss": losses,
+        "loss_gap": losses["fp8"] / losses["bf16"] - 1,
+    }
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def bench(request: Request) -> dict[str, Any]:
+    """The first case's figures stand at the top level, and every case's under `cases`."""
+    values = compose(request)
+    settings = parse(BenchConfig, values["bench"], "bench.")
+    on_gpu = _one_device(request).launch.device == "cuda"
+    if request.config_name or request.keys() & {"model", "experiment"}:
+        requests = [request]
+    elif on_gpu and not any(key.startswith("model.") for key in request.keys()):  # noqa: SIM118
+        requests = [request.beneath(*case) for case in _GPU_CASES]
+    else:
+        requests = [request.beneath(*_CPU_CASE)]
+    configs = [_one_device(one) for one in requests]
+    world = World(device=torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    if threads := configs[0].launch.threads:
+        torch.set_num_threads(threads)
+    cases, fp8 = [], None
+    compare_fp8 = configs[0].fp8.emulate or (on_gpu and hardware.installed_card().has_fp8)
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, config in enumerate(configs):
+            cases.append(_case(config, settings, world, Path(scratch) / str(number)))
+            if number == 0 and settings.fp8_steps and compare_fp8:
+                _free_memory()
+                fp8 = _fp8_case(config, settings, world, Path(scratch))
+            torch.compiler.reset()
+            _free_memory()
+    size = settings.optimizer_parameters
+    return {
+        **cases[0],
+        "cases": cases,
+        "fp8": fp8,
+        "optimizer": parts.optimizer_times(size, 4 * settings.rounds, world.device) if size else None,
+        "hardware": hardware.device_name("cuda") if on_gpu else hardware.processor(torch.get_num_threads()),
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in ("torch", "transformers")}},
+    }

@@ -1,0 +1,75 @@
+"""A budget in FLOPs, the GPUs that it is spent on, and what a run costs of it."""
+
+from dataclasses import dataclass, replace
+
+from ....trainer.config import Config, LaunchConfig
+from ....trainer.cost import hardware, memory
+from ....trainer.errors import UserError
+from ...config.resolve import fitted_to_machine
+from ...config.sections import AutoConfig, PlanConfig
+from ...jobs.schedulers.slurm import gpus_a_node
+from ...terminal.output import format_duration
+from ..plan import USUAL_MFU, plan_for, planned_card, planned_launch, planned_mfu
+
+UNITS = ("gpu_hours", "flops", "minutes")
+_CORE_FLOPS = 5e10  # a guess at a CPU core's speed, until it is measured
+
+
+def flops_of(config: Config) -> float:
+    return float(config.train.steps * config.batch_tokens * config.model.flops_per_token)
+
+
+@dataclass(frozen=True)
+class Budget:
+    asked: AutoConfig
+    launch: LaunchConfig  # the target's
+    gpus: PlanConfig | None  # their type and MFU, while `launch` has their number; none on a CPU
+    speed: float  # FLOPs per second, of all the target's ranks together
+
+    @property
+    def flops(self) -> float:
+        if self.asked.gpu_hours:
+            return self.asked.gpu_hours * 3600 * self.speed / self.launch.ranks
+        return self.asked.flops or 60 * (self.asked.minutes or 0) * self.speed
+
+    def cost(self, config: Config) -> float | None:
+        """With the time that padding and recomputation take. None if it does not fit in the GPUs' memory."""
+        if not self.gpus:
+            return flops_of(config)
+        card = planned_card(self.gpus)
+        if not memory.fits(fitted_to_machine(config, config.launch, card), card.memory_gib * 2**30):
+            return None
+        if not self.asked.gpu_hours:
+            return flops_of(config)
+        return float(plan_for(config, self.gpus)["hours"] * 3600 * self.speed)
+
+    def in_words(self, flops: float) -> str:
+        if self.asked.gpu_hours:
+            hours = flops / self.flops * self.asked.gpu_hours
+            return f"{hours:,.0f} GPU-hours" if hours >= 100 else f"{hours:.3g} GPU-hours"
+        return format_duration(flops / self.speed) if self.asked.minutes else f"{flops:.3g} FLOPs"
+
+
+def _on_gpus(launch: LaunchConfig, plan: PlanConfig) -> LaunchConfig:
+    """plan.gpus in nodes of the size that the launch asks for."""
+    each = launch.nproc or gpus_a_node(launch)
+    if plan.gpus and each:
+        if plan.gpus % each or launch.nodes not in (1, plan.gpus // each):
+            raise UserError(f"plan.gpus={plan.gpus} is not launch.nodes nodes of {each} GPUs; leave one of them unset")
+        return replace(launch, device="cuda", nproc=each, nodes=plan.gpus // each)
+    launch = planned_launch(launch, plan)
+    return replace(launch, gpus=launch.gpus or str(launch.nproc)) if launch.engine == "slurm" else launch
+
+
+def budget_of(asked: AutoConfig, plan: PlanConfig, config: Config, on_gpus: bool = False) -> Budget:
+    if sum(getattr(asked, unit) is not None for unit in UNITS) != 1:
+        raise UserError("give one budget: auto.gpu_hours=2000 with plan.gpus=64, auto.flops=1e20 or auto.minutes=30")
+    launch = config.launch
+    here = launch.engine == "local" and launch.device != "cpu" and hardware.gpu_count()
+    if not (on_gpus or asked.gpu_hours or plan.gpus or plan.card or gpus_a_node(launch) or here):
+        ranks = launch.nproc or (2 if launch.engine == "local" else 1)
+        cores = min(hardware.cores(), ranks * (launch.threads or hardware.cores()))
+        return Budget(asked, replace(launch, nproc=ranks), None, _CORE_FLOPS * cores)
+    launch = _on_gpus(launch, plan)
+    mfu = planned_mfu(plan, config)[0] if plan.run else plan.mfu or USUAL_MFU
+    return Budget(asked, launch, replace(plan, gpus=None), mfu * planned_card(plan).tflops * 1e12 * launch.ranks)

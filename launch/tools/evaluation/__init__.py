@@ -1,0 +1,1 @@
+"""`widthwise eval`: a model's loss, and its scores on tasks."""

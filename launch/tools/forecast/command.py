@@ -1,0 +1,119 @@
+"""`widthwise forecast`: the loss of a run that has not been made, from a ladder or a table of finished runs."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....trainer import files
+from ....trainer.errors import UserError
+from ...stored.find import STUDY_VERSION, find_study
+from .forecaster import Forecaster
+from .law import Runs
+from .run_table import read_runs
+
+Result = dict[str, Any]
+
+
+def runs_of(rungs: list[Result]) -> Runs:
+    """Those of a ladder's runs that have a loss."""
+    rows = [[rung[key] for key in Runs._fields] for rung in rungs if rung["loss"] is not None]
+    return Runs(*np.array(rows, dtype=np.float64).reshape(-1, 3).T)
+
+
+def left_out(rungs: list[Result]) -> list[str]:
+    """A note on those that have none."""
+    if not (lost := [rung for rung in rungs if rung["loss"] is None]):
+        return []
+    causes = " or ".join(sorted({rung["status"] for rung in lost}))
+    return [
+        f"{len(lost)} of the {len(rungs)} runs are left out, as {causes}. "
+        "`widthwise sweep` finds a learning rate at which all learn."
+    ]
+
+
+def answer(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
+    loss, low, high = forecaster.interval(parameters, tokens)
+    result = {
+        "parameters": round(parameters),
+        "tokens": round(tokens),
+        "loss": loss,
+        "low": low,
+        "high": high,
+        "reach": forecaster.reach(parameters, tokens),
+        "law": asdict(forecaster.law),
+        "runs": len(forecaster.errors),
+        "fit_error": float(np.abs(forecaster.errors).mean()),
+        "backtest": forecaster.backtest,
+        "cautions": forecaster.cautions(parameters, tokens),
+        "best_for_budget": None,
+    }
+    # Far from the runs' own lengths, the law's best size is a guess, and is given only if it is asked for.
+    if not forecaster.on_a_line and forecaster.has_seen(forecaster.law.best_tokens_per_parameter):
+        size, length = forecaster.best_size(6 * parameters * tokens)
+        lowest = float(forecaster.law.loss(size, length))
+        result["best_for_budget"] = {"parameters": round(size), "tokens": round(length), "loss": lowest}
+    return result
+
+
+def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
+    """The runs, notes on them, and a ladder's own target."""
+    if not (study := find_study(name)):
+        if not (path := Path(name).expanduser()).is_file():
+            raise UserError(f"{name} is neither a table nor a ladder's folder")
+        return *read_runs(path, encoding), None
+    saved = files.read_json(study / "study.json", STUDY_VERSION)
+    if saved["kind"] not in ("ladder", "auto"):
+        raise UserError(f"{study} is a {saved['kind']} study; a forecast needs a `widthwise ladder`, or a table")
+    if not (result := saved.get("result")):
+        raise UserError(f"{study} has not finished; `widthwise resume` goes on with it")
+    return runs_of(result["rungs"]), left_out(result["rungs"]), result.get("target")
+
+
+def forecast(
+    name: str, parameters: float | None, tokens: float | None, flops: float | None, encoding: str = "utf-8-sig"
+) -> Result:
+    given = {"--parameters": parameters, "--tokens": tokens, "--flops": flops}
+    for option, value in given.items():
+        if value is not None and not (math.isfinite(value) and 1000 <= value < 1e40):
+            raise UserError(f"{option} {value:g} is not a whole count; write 7 billion as 7e9")
+    if None not in given.values():
+        raise UserError("--flops is 6 x parameters x tokens, so give at most two of the three")
+    runs, notes, target = _read(name, encoding)
+    forecaster = Forecaster(runs, name)
+    if flops and not (parameters or tokens):
+        parameters, tokens = forecaster.best_size(flops)
+    elif flops:
+        parameters, tokens = parameters or flops / 6 / (tokens or 1), tokens or flops / 6 / (parameters or 1)
+    elif target:
+        parameters, tokens = parameters or target["parameters"], tokens or target["tokens"]
+    if not (parameters and tokens):
+        raise UserError("say what to forecast: --parameters N --tokens D, or --flops C for the best size for a budget")
+    if min(parameters, tokens) < 1000:
+        raise UserError(f"that leaves {parameters:.3g} parameters and {tokens:.3g} tokens; raise --flops")
+    result = answer(forecaster, parameters, tokens)
+    return result | {"cautions": [*notes, *result["cautions"]]}
+
+
+def describe_forecast(found: Result) -> str:
+    law, reach, tested = found["law"], found["reach"], found["backtest"]
+    power = f"^{law['exponent']:.3f}"
+    lines = [
+        f"Run       {found['parameters']:.3g} parameters, {found['tokens']:.3g} tokens "
+        f"({found['tokens'] / found['parameters']:.3g} per parameter)",
+        f"Loss      {found['loss']:.3f}, and with 90% confidence {found['low']:.3f} to {found['high']:.3f}",
+        f"Reach     {reach['compute']:.3g}x the compute of the largest run: {reach['parameters']:.3g}x the most "
+        f"parameters, {reach['tokens']:.3g}x the most tokens",
+        f"Law       L = {law['floor']:.3f} + {law['of_parameters']:.4g} / N{power} + "
+        f"{law['of_tokens']:.4g} / D{power}, {found['fit_error']:.1%} off its {found['runs']} runs on average",
+    ]
+    if tested:
+        lines.append(f"Backtest  fitted without the largest size, it is {tested['mean_error']:.1%} off that on average")
+    if (best := found["best_for_budget"]) and best["parameters"] != found["parameters"]:
+        lines.append(
+            f"Best size {best['parameters']:.3g} parameters and {best['tokens']:.3g} tokens cost the same, "
+            f"and the law gives them {best['loss']:.3f}"
+        )
+    return "\n".join([*lines, *(f"warning: {caution}" for caution in found["cautions"])])

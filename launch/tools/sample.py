@@ -1,0 +1,63 @@
+"""`widthwise sample`: text from a prompt."""
+
+import json
+import math
+from typing import Any
+
+from ...trainer import evaluate
+from ...trainer.config import Config, Trait
+from ...trainer.data.tokens.chats import templates
+from ...trainer.data.tokens.chats.marking import ChatTokenizer
+from ...trainer.errors import UserError
+from ...trainer.tokenizer import start_ids
+from ..config.compose import override_values
+from ..config.inherit import learned_template, source_of
+from ..terminal.output import say
+from .export.export import stop_token_ids
+from .loading import ChosenModel, choose_model, load_model
+
+
+def _chat(chosen: ChosenModel, config: Config) -> ChatTokenizer:
+    template = config.data.chat_template or (chosen.run and learned_template(chosen.run))
+    if not template and not (source_of(config.model) and templates.own(chosen.tokenizer)):
+        say("warning: this model was not trained on conversations, so it may not answer as an assistant")
+    return ChatTokenizer(chosen.tokenizer, template or None, config.data.start_token)
+
+
+def sample(
+    name: str,
+    prompt: str = "",
+    tokens: int = 200,
+    temperature: float = 0.7,
+    top_k: int | None = None,
+    seed: int = 0,
+    step: int | None = None,
+    overrides: tuple[str, ...] = (),
+    chat: bool = False,
+    system: str | None = None,
+) -> dict[str, Any]:
+    if tokens < 1 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1) or not 0 <= seed < 2**63:
+        raise UserError("--tokens and --top-k must be 1 or more, and --temperature and --seed 0 or more")
+    if (chat := chat or system is not None) and not prompt:
+        raise UserError("--chat needs the user's message as --prompt")
+    chosen = choose_model(name, step)
+    config, tokenizer = chosen.changed(override_values(overrides), Trait.SAMPLE, "sample"), chosen.tokenizer
+    stops = stop_token_ids(json.loads(source_of(config.model) or "{}"), tokenizer)
+    if chat:
+        messages = [{"role": "system", "content": system}] if system is not None else []
+        given = (template := _chat(chosen, config)).prompt([*messages, {"role": "user", "content": prompt}])
+        stops.append(template.turn_end)
+    else:
+        given = [*start_ids(tokenizer, config.data.start_token), *tokenizer.encode(prompt).tolist()]
+        if chosen.run and chosen.run.corpus().has_chats:
+            say("This run was trained on conversations; --chat asks it in that form.")
+    if len(given) > config.model.max_context:
+        seen = config.model.max_context
+        say(f"warning: the prompt has {len(given):,} tokens, and the model sees only the last {seen:,}")
+    model, world = load_model(chosen.path, config)
+    options = (tokenizer.vocab_size, seed, world, temperature, top_k, stops)
+    more = evaluate.generate(model, given or [tokenizer.end], tokens, *options)
+    # Decoded together, since some tokenizers drop the space before a text's first word.
+    completion = tokenizer.decode(given + more)[len(tokenizer.decode(given)) :]
+    text = completion if chat else prompt + completion
+    return {**chosen.about, "prompt": prompt, "completion": completion, "text": text, "tokens": len(more)}

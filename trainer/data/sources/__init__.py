@@ -1,0 +1,1 @@
+"""Finding the files that data.train and data.val name, and reading their documents."""

@@ -1,0 +1,1 @@
+"""From documents to cached token shards, and from those to training and validation splits."""

@@ -1,0 +1,1 @@
+"""Conversations: their templates, which tokens are scored, and packing them into sequences."""

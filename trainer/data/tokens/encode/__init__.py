@@ -1,0 +1,1 @@
+"""Tokenizing a source into shards, or indexing one that is tokenized already."""
