@@ -8,7 +8,6 @@ from functools import partial as _partial
 
 from . import _facades
 from ._commands import (
-    FailedError,
     ablate,
     auto,
     average,
@@ -38,6 +37,7 @@ from ._commands import (
     workspace,
 )
 from ._run import Run, load_run
+from ._src.launch.cli.python import FailedError
 from ._src.trainer.errors import RunError, UserError
 
 _sys.meta_path.append(_facades.Finder())

@@ -51,7 +51,7 @@ class Run:
 
     def checkpoints(self) -> list[int]:
         """The steps that `model` can load."""
-        from ._src.launch.stored.find import model_checkpoints
+        from ._src.launch.stored.checkpoints import model_checkpoints
 
         return list(model_checkpoints(self._folder))
 
@@ -62,7 +62,7 @@ class Run:
         """In fp32, from the checkpoint of that step or else the newest. It maps tokens [B, T] to logits [B, T, V]."""
         import torch
 
-        from ._src.launch.stored.find import whole_checkpoint
+        from ._src.launch.stored.checkpoints import whole_checkpoint
         from ._src.model.decoder import Decoder
         from ._src.trainer.checkpoint import Checkpoint
         from ._src.trainer.checkpoint.tensors import weights_of

@@ -15,10 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import widthwise
-from widthwise._src.launch.config.compose import Request, as_config_file
+from widthwise._src.launch.config.config_file import as_config_file
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.health.band import band_of, expected_at
-from widthwise._src.launch.studies.auto.run import Order
+from widthwise._src.launch.studies.auto.order import Order
 from widthwise._src.launch.studies.base.proxy import corrections
 from widthwise._src.launch.studies.base.rates import at_rate
 from widthwise._src.launch.tools.budget.budget import flops_of

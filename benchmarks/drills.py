@@ -12,11 +12,12 @@ from pathlib import Path
 
 import torch
 
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
-from widthwise._src.launch.jobs.placement import on_this_machine
 from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
-from widthwise._src.launch.runs.train import checked, create
+from widthwise._src.launch.jobs.this_machine import on_this_machine
+from widthwise._src.launch.runs.new_folder import create
+from widthwise._src.launch.runs.train import checked
 from widthwise._src.trainer.data.loading.batches import Batch
 from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.optim.shards import local

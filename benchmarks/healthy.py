@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
-from widthwise._src.launch.runs.train import checked, create
+from widthwise._src.launch.runs.new_folder import create
+from widthwise._src.launch.runs.train import checked
 from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.folder import RunFolder

@@ -24,9 +24,9 @@ GPT2 = "openai-community/gpt2"
 
 def noise(scratch, *overrides):
     """Two trainers take turns of eight steps, which hold one split where a step has one part."""
-    from widthwise._src.launch.config.compose import Request
+    from widthwise._src.launch.config.request import Request
     from widthwise._src.launch.config.resolve import requested
-    from widthwise._src.launch.jobs.placement import on_this_machine
+    from widthwise._src.launch.jobs.this_machine import on_this_machine
     from widthwise._src.launch.tools.bench.contenders import Ours
     from widthwise._src.launch.tools.bench.timing import alternate
     from widthwise._src.trainer.data.tokens.prepare import prepare
@@ -80,9 +80,9 @@ def trillion(scratch):
 
 def checks(scratch, *overrides):
     """What the checksums add to reading a batch, beside the time of a step."""
-    from widthwise._src.launch.config.compose import Request
+    from widthwise._src.launch.config.request import Request
     from widthwise._src.launch.config.resolve import requested
-    from widthwise._src.launch.jobs.placement import on_this_machine
+    from widthwise._src.launch.jobs.this_machine import on_this_machine
     from widthwise._src.launch.tools.bench.contenders import Ours
     from widthwise._src.launch.tools.bench.timing import alternate
     from widthwise._src.trainer.data.tokens.prepare import prepare

@@ -92,3 +92,13 @@ def chats(tmp_path_factory, text):
     path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Every local job of the test, a study's trials included, trains in this process on one rank."""
+    from in_process import InProcess
+    from widthwise._src.launch.jobs.schedulers import SCHEDULERS
+
+    monkeypatch.setitem(SCHEDULERS, "local", InProcess())
+    return SCHEDULERS["local"]

@@ -7,18 +7,18 @@ import sys
 import time
 from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import torch
 from safetensors import safe_open
 
-from widthwise._src.launch.cli.main import main
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.cli.shell import main
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
-from widthwise._src.launch.jobs.placement import on_this_machine
 from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
-from widthwise._src.launch.runs.train import _held, checked, create
+from widthwise._src.launch.jobs.this_machine import on_this_machine
+from widthwise._src.launch.runs.new_folder import create
+from widthwise._src.launch.runs.train import _held, checked
 from widthwise._src.trainer import build
 from widthwise._src.trainer.data.tokens.cache.shards import Shards
 from widthwise._src.trainer.loop import Trainer
@@ -134,7 +134,6 @@ def widthwise(*words, expect=0, via=(), cwd=".", env=None):
             chdir(cwd),
             redirect_stdout(io.StringIO()) as stdout,
             redirect_stderr(io.StringIO()) as stderr,
-            patch.object(sys, "argv", ["widthwise", *words]),
         ):
             code = main(words)
         out, err = stdout.getvalue(), stderr.getvalue()

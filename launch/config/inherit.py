@@ -1,8 +1,7 @@
 """`model.init_from` and `train.branch_from`: the source decides the model's shape and the tokenizer."""
 
 import shlex
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,155 +13,179 @@ from ...trainer.config import Config, flatten
 from ...trainer.data.tokens.chats import templates
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
-from ..stored.find import DAMAGE, find_run, model_checkpoint, names_a_model
+from ..stored.checkpoints import model_checkpoint
+from ..stored.find import find_run, names_a_model, run_holding
+from ..stored.run_at_step import RunAtStep
 from ..terminal.output import say
 from . import extension, open_model
-from .compose import Request, Values, compose
-from .open_model import CHOICES as _CHOICES
-from .open_model import KEY as _KEY
+from .compose import composed
+from .open_model import CHOICES, KEY
+from .request import Request, Values
 
-_FREE = ("seq_len", "z_loss", "init_from", "source")
+_FREE = ("seq_len", "z_loss", "init_from", "source")  # keys of the model that its weights do not depend on
 _ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
 _PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 3e-4
+_CONTINUING_SHARE = 10  # a run that begins from another's weights takes its learning rate over this
+# The beginnings of the keys that train.branch_from takes from the parent, even if it trains on other data.
+_OF_THE_PARENT = (
+    *("model.seq_len", "model.z_loss", "model.source", "train.batch_size", "optim.", "fp8."),
+    *("data.mask_documents", "data.end_token", "data.start_token", "data.chat_template"),
+)
+_DATA_KEYS = {"data", "data.train"}
+_OPTIMIZER_KEYS = {"optim", "optim.algorithm"}
+
+
+@dataclass
+class _Inheritance:
+    """What a source says of a new run's keys, by dotted key."""
+
+    fixed: Values  # the user may not set these to anything else
+    suggested: Values  # the user's own values beat these
 
 
 def require_same_optimizer(have: str, asked: object, run: object) -> None:
+    """`have` is the algorithm whose state `run` has stored."""
     if asked is not None and asked != have:
         word = f"optim={asked}" if asked in ("adamw", "muon") else f"optim.algorithm={asked}"
         raise UserError(
             f"optim.algorithm is {have} in that run and cannot become {asked}, which cannot use its optimizer state. "
-            f"To go on from its weights with a fresh state: widthwise train {_KEY}={shlex.quote(str(run))} {word} "
+            f"To go on from its weights with a fresh state: widthwise train {KEY}={shlex.quote(str(run))} {word} "
             "data.train=..."
         )
 
 
-def _of_run(run: RunFolder, checkpoint: Path | None, muon: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    saved = run.config()
-    fixed = {f"model.{key}": value for key, value in asdict(saved.model).items() if key not in _FREE}
-    fixed["data.tokenizer"] = run.corpus().tokenizer or saved.data.tokenizer
-    source = checkpoint or model_checkpoint(run, None, _KEY)
+def inherit(values: Values, request: Request) -> None:
+    """Change `values` to suit model.init_from. What the user set to something else is refused, or else kept."""
+    name = str(values["model"]["init_from"])
+    own = composed(request).changed_keys - {KEY}
+    muon = values["optim"].get("algorithm") == "muon"
+    source = _run_named(name)
+    if source:
+        keeps_muon = source.config.optim.is_muon and not own & _OPTIMIZER_KEYS
+        inheritance = _of_a_runs_weights(source, muon or keeps_muon)
+        if keeps_muon:
+            inheritance.suggested |= {"optim.algorithm": "muon", "optim.weight_decay": source.optim.weight_decay}
+    else:
+        seq_len = values["model"]["seq_len"] if "model.seq_len" in own else None
+        inheritance = _Inheritance(*open_model.keys(name, seq_len))
+        inheritance.suggested["optim.lr"] = _PRETRAINED_MUON_RATE if muon else _PRETRAINED_RATE
+    _settle_context(inheritance, values, own, source)
+    if "data.tokenizer" not in inheritance.fixed and "data.tokenizer" not in own:
+        raise UserError(f"{KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
+    _apply(inheritance, values, own, name)
+
+
+def inherit_branch(values: Values, request: Request) -> None:
+    """Change `values` to suit train.branch_from: the parent's model, and its optimizer, batch, seed and data."""
+    path = Path(str(values["train"]["branch_from"])).expanduser().absolute()
+    if not Checkpoint(path).exists:
+        return  # `train` refuses it
+    run = run_holding(path)
+    if not run:
+        say(f"warning: {path} is not in a run folder, so its settings cannot be inherited; give all of them")
+        return
+    parent = RunAtStep.of(run, Checkpoint(path))
+    own = composed(request).changed_keys
+    if own & _OPTIMIZER_KEYS:
+        require_same_optimizer(parent.optim.algorithm, values["optim"]["algorithm"], run.path)
+    parent.say_if_changed_later()
+
+    fixed = {key: value for key, value in _fixed_by(parent).items() if key not in _ONLY_AT_THE_START}
+    fixed["optim.algorithm"] = parent.optim.algorithm
+    prefixes = _OF_THE_PARENT if own & _DATA_KEYS else (*_OF_THE_PARENT, "data.")
+    theirs = flatten(files.finite(asdict(replace(parent.config, optim=parent.optim))))
+    suggested = {key: value for key, value in theirs.items() if key.startswith(prefixes) and key not in fixed}
+    has_phases = suggested.pop("data.phases", None) or parent.corpus.phases
+    if has_phases and "data.weights" in suggested:  # it stays on the mixture in force
+        suggested["data.weights"] = list(parent.corpus.shares_at(parent.sequences_trained + 1))
+
+    inheritance = _Inheritance(fixed, suggested)
+    _settle_context(inheritance, values, own, parent)
+    if "seed" not in own:
+        values["seed"] = parent.config.seed
+    _apply(inheritance, values, own, run.path.name)
+
+
+def _run_named(name: str) -> RunAtStep | None:
+    """The run and the checkpoint that model.init_from names. None if it names an open model."""
+    path = Path(name).expanduser().absolute()
+    run = run_holding(path)
+    if run and Checkpoint(path).exists:
+        return RunAtStep.of(run, Checkpoint(path))
+    if names_a_model(name) or not (RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run):
+        return None
+    run = find_run(name)
+    return RunAtStep.of(run, Checkpoint(model_checkpoint(run, None, KEY)))
+
+
+def _fixed_by(source: RunAtStep) -> Values:
+    """The model's shape and the tokenizer."""
+    fixed = {f"model.{key}": value for key, value in asdict(source.config.model).items() if key not in _FREE}
+    return fixed | {"data.tokenizer": source.corpus.tokenizer or source.config.data.tokenizer}
+
+
+def _of_a_runs_weights(source: RunAtStep, muon: bool) -> _Inheritance:
+    """`muon` says whether the new run uses Muon."""
+    saved = source.config
     # The two optimizers' learning rates are in different units.
-    lr = saved.optim.lr / 10 * (usual_rate(saved.model, muon) / usual_rate(saved.model, saved.optim.is_muon))
-    suggested = {_KEY: str(source), "optim.lr": lr, "model.seq_len": saved.model.seq_len}
-    suggested |= {"model.source": source_of(saved.model), "data.start_token": saved.data.start_token}
-    return fixed, suggested | {"data.chat_template": learned_template(run)}
+    conversion = usual_rate(saved.model, muon) / usual_rate(saved.model, saved.optim.is_muon)
+    suggested = {
+        KEY: str(source.checkpoint.path),
+        "optim.lr": saved.optim.lr / _CONTINUING_SHARE * conversion,
+        "model.seq_len": saved.model.seq_len,
+        "model.source": open_model_of(saved.model),
+        "data.start_token": saved.data.start_token,
+        "data.chat_template": learned_template(source.folder),
+    }
+    return _Inheritance(_fixed_by(source), suggested)
 
 
-def source_of(shape: Shape) -> str | None:
+def open_model_of(shape: Shape) -> str | None:
     """Its model.source. The first release kept none, but the open model's folder may still be there."""
-    if shape.source or not (shape.init_from and (folder := Path(shape.init_from) / "config.json").exists()):
+    if shape.source or not shape.init_from:
         return shape.source
-    return open_model.described(folder.parent, folder.parent.name)
+    folder = Path(shape.init_from)
+    return open_model.described(folder, folder.name) if (folder / "config.json").exists() else None
 
 
 def learned_template(run: RunFolder) -> str | None:
-    """The chat template that it has been trained with here, if any."""
+    """The chat template that the run was trained with, if any."""
     data = run.config().data
     if not run.corpus().has_chats:
         return data.chat_template
     return templates.chosen(data.chat_template, run.tokenizer(), data.start_token)
 
 
-def _of_model(name: str, seq_len: int | None, muon: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    fixed, suggested = open_model.keys(name, seq_len)
-    return fixed, suggested | {"optim.lr": _PRETRAINED_MUON_RATE if muon else _PRETRAINED_RATE}
-
-
-def _with_context(values: Values, own: set[str], fixed: Values, suggested: Values, run: RunFolder | None) -> None:
+def _settle_context(inheritance: _Inheritance, values: Values, own: set[str], source: RunAtStep | None) -> None:
     """The length and RoPE are the source's unless they are set. An extension keeps a run's batch tokens and data."""
+    fixed, suggested = inheritance.fixed, inheritance.suggested
     before = {key: fixed.pop(f"model.{key}", suggested.get(f"model.{key}")) for key in extension.KEYS}
     asked = {key: values["model"][key] for key in extension.KEYS if f"model.{key}" in own}
-    keys = extension.model_keys(before, asked)
-    suggested |= {f"model.{key}": value for key, value in keys.items()}
-    is_longer = isinstance(keys["seq_len"], int) and keys["seq_len"] > before["seq_len"]
-    if not (run and is_longer and extension.is_extension(before, keys)):
+    after = extension.model_keys(before, asked)
+    suggested |= {f"model.{key}": value for key, value in after.items()}
+
+    is_longer = isinstance(after["seq_len"], int) and after["seq_len"] > before["seq_len"]
+    if not (source and is_longer and extension.is_extension(before, after)):
         return
     if "train.batch_size" not in own:
-        suggested["train.batch_size"] = extension.batch_size(run.config().batch_tokens, keys["seq_len"])
-    if not own & {"data.train", "data"}:
-        data = files.finite(asdict(run.config().data)) | {"phases": None}
-        data["weights"] = list(run.corpus().shares_at(2**62)) if run.corpus().phases else data["weights"]
-        suggested |= {f"data.{key}": value for key, value in data.items() if f"data.{key}" not in fixed | suggested}
+        suggested["train.batch_size"] = extension.batch_size(source.config.batch_tokens, after["seq_len"])
+    if not own & _DATA_KEYS:
+        data = files.finite(asdict(source.config.data)) | {"phases": None}
+        if source.corpus.phases:
+            data["weights"] = list(source.corpus.phases[-1].shares)
+        for key, value in data.items():
+            if f"data.{key}" not in fixed:
+                suggested.setdefault(f"data.{key}", value)
 
 
-def inherit(values: Values, request: Request) -> None:
-    """Change `values` to the source's. What the user set to something else is refused, or else kept."""
-    name, flat = str(values["model"]["init_from"]), flatten(values)
-    path, own = Path(name).expanduser().absolute(), _own_keys(values, request) - {_KEY}
-    muon, checkpoint = flat.get("optim.algorithm") == "muon", path if Checkpoint(path).exists else None
-    if checkpoint and RunFolder(path.parent.parent).holds_run:
-        run: RunFolder | None = RunFolder(path.parent.parent)
-    elif names_a_model(name):
-        run = None
-    else:
-        run = find_run(name) if RunFolder(path).holds_run or RunFolder(Path("runs") / name).holds_run else None
-    if run and run.config().optim.is_muon and not own & {"optim", "optim.algorithm"}:
-        fixed, suggested = _of_run(run, checkpoint, muon=True)
-        suggested |= {"optim.algorithm": "muon", "optim.weight_decay": run.config().optim.weight_decay}
-    else:
-        seq_len = flat["model.seq_len"] if "model.seq_len" in own else None
-        fixed, suggested = _of_run(run, checkpoint, muon) if run else _of_model(name, seq_len, muon)
-    _with_context(values, own, fixed, suggested, run)
-    if "data.tokenizer" not in fixed and "data.tokenizer" not in own:
-        raise UserError(f"{_KEY}: {name} has no tokenizer.json; name its tokenizer with data.tokenizer=")
-    _take(values, name, own, fixed, suggested)
-
-
-def inherit_branch(values: Values, request: Request) -> None:
-    """The parent's model, and its optimizer, batch, seed and data where the user has not set them."""
-    path = Path(str(values["train"]["branch_from"])).expanduser().absolute()
-    if not (run := RunFolder(path.parent.parent)).holds_run:
-        if Checkpoint(path).exists:
-            say(f"warning: {path} is not in a run folder, so its settings cannot be inherited; give all of them")
-        return
-    saved, own = flatten(files.finite(asdict(run.config()))), _own_keys(values, request)
-    fixed = {key: value for key, value in _of_run(run, path)[0].items() if key not in _ONLY_AT_THE_START}
-    if own & {"optim", "optim.algorithm"}:
-        require_same_optimizer(saved["optim.algorithm"], values["optim"]["algorithm"], run.path)
-    fixed["optim.algorithm"] = saved["optim.algorithm"]
-    wanted: tuple[str, ...] = (
-        "model.seq_len",
-        "model.z_loss",
-        "train.batch_size",
-        "optim.",
-        "fp8.",
-        "data.mask_documents",
-        "data.end_token",
-        "data.start_token",
-        "data.chat_template",
-        "model.source",
-    )
-    wanted += () if own & {"data.train", "data"} else ("data.",)
-    suggested = {key: value for key, value in saved.items() if key.startswith(wanted) and key not in fixed}
-    suggested |= {
-        f"optim.{key}": getattr(run.recovery().applied_to(run.config().optim), key) for key in ("lr", "clip", "beta2")
-    }
-    if suggested.pop("data.phases", None) or ("data.weights" in suggested and run.corpus().phases):
-        with suppress(*DAMAGE):  # a corrupt checkpoint is named later
-            suggested["data.weights"] = list(
-                run.corpus().shares_at(Checkpoint(path).progress().tokens // saved["model.seq_len"] + 1)
-            )
-    _with_context(values, own, fixed, suggested, run)
-    if "seed" not in own:
-        values["seed"] = saved["seed"]
-    _take(values, run.path.name, own, fixed, suggested)
-
-
-def _own_keys(values: Values, request: Request) -> set[str]:
-    """Those that the user set, by an override, a group or a file."""
-    flat, defaults = flatten(values), flatten(compose(Request()))
-    if flat.get("optim.algorithm") == "muon":  # which has defaults of its own
-        defaults = flatten(compose(Request(("optim=muon",)))) | {"optim.algorithm": defaults["optim.algorithm"]}
-    sizes = {"model.width", "model.depth"} if "model" in request.keys() else set()  # noqa: SIM118
-    return request.keys() | sizes | {key for key in flat if flat[key] != defaults.get(key)}
-
-
-def _take(values: Values, name: str, own: set[str], fixed: Values, suggested: Values) -> None:
-    flat = flatten(values)
-    for key in sorted(own & fixed.keys()):
-        if not _same(key, flat[key], fixed[key]):
-            raise UserError(f"{key} is {fixed[key]} in {name}, and cannot become {flat[key]}; leave it unset")
-    for key, value in (fixed | {key: value for key, value in suggested.items() if key not in own}).items():
+def _apply(inheritance: _Inheritance, values: Values, own: set[str], source_name: str) -> None:
+    asked = flatten(values)
+    for key in sorted(own & inheritance.fixed.keys()):
+        theirs = inheritance.fixed[key]
+        if not _same(key, asked[key], theirs):
+            raise UserError(f"{key} is {theirs} in {source_name}, and cannot become {asked[key]}; leave it unset")
+    suggested = {key: value for key, value in inheritance.suggested.items() if key not in own}
+    for key, value in (inheritance.fixed | suggested).items():
         section, _, leaf = key.partition(".")
         values[section][leaf] = value
 
@@ -170,17 +193,18 @@ def _take(values: Values, name: str, own: set[str], fixed: Values, suggested: Va
 def _same(key: str, asked: Any, theirs: Any) -> bool:
     if key == "data.tokenizer" and asked not in (theirs, "bpe"):
         return tokenizer.load_tokenizer(asked).fingerprint == tokenizer.load_tokenizer(theirs).fingerprint
-    return bool((tuple(asked) if isinstance(asked, list) else asked) == theirs)
+    return bool(files.finite(asked) == files.finite(theirs))  # which also makes a list of a tuple
 
 
 def with_weights(config: Config) -> Config:
-    """Download them if they are on the hub, and check them. The ranks get a folder, and need no network."""
-    if (name := config.model.init_from) is None:
+    """Download the weights of model.init_from if they are on the hub, and check them. The ranks need no network."""
+    name = config.model.init_from
+    if name is None:
         return config
     from ...trainer.checkpoint import pretrained  # which imports torch
 
     patterns = (*open_model.FILES, *pretrained.WEIGHT_FILES)
-    folder = Path(name) if Path(name).is_absolute() else hub.fetched(_KEY, name, patterns, _CHOICES)
+    folder = Path(name) if Path(name).is_absolute() else hub.fetched(KEY, name, patterns, CHOICES)
     if not Checkpoint(folder).exists:
         pretrained.located(folder, config.model)
     return replace(config, model=replace(config.model, init_from=str(folder)))
@@ -189,6 +213,6 @@ def with_weights(config: Config) -> Config:
 def require_from_scratch(config: Config, command: str) -> Config:
     if config.model.init_from:
         raise UserError(
-            f"{command} trains from scratch, so it cannot take {_KEY}; try learning rates with train -m optim.lr=A,B"
+            f"{command} trains from scratch, so it cannot take {KEY}; try learning rates with train -m optim.lr=A,B"
         )
     return config

@@ -14,27 +14,34 @@ def describe_passes(config: Config) -> str:
     )
 
 
+def _describe_gathering(config: Config) -> list[str]:
+    how = strategy(config)
+    accumulates = any(stage.passes > 1 for stage in stages(config))
+    frees_between_passes = how.reshard_after_backward and accumulates
+    if not how.reshard_after_forward:
+        gathered = "once per micro-batch" if frees_between_passes else "once per step"
+    elif frees_between_passes or not accumulates:
+        gathered = "twice per micro-batch"
+    else:
+        gathered = "for each backward pass"
+    reduced = "micro-batch" if how.reduce_each_micro_batch and accumulates else "step"
+    return [f"weights gathered {gathered}", f"gradients reduced once per {reduced}"]
+
+
 def describe_strategy(config: Config) -> str:
-    how, parts = strategy(config), []
-    several = any(stage.passes > 1 for stage in stages(config))
+    """What a rank gathers, reduces and computes again."""
+    parts = []
     if config.context_ranks > 1:
         parts.append(f"each sequence split over {config.context_ranks} ranks")
     if shard_size(config) > 1:
-        each_pass = how.reshard_after_backward and several
-        if how.reshard_after_forward:
-            parts.append(
-                "weights gathered "
-                + ("twice per micro-batch" if each_pass or not several else "for each backward pass")
-            )
-        else:
-            parts.append("weights gathered once per " + ("micro-batch" if each_pass else "step"))
-        parts.append(
-            "gradients reduced once per " + ("micro-batch" if how.reduce_each_micro_batch and several else "step")
-        )
+        parts += _describe_gathering(config)
+    how = strategy(config)
     if how.recompute:
-        what = "all but the matrix products" if how.recompute == "selective" else "everything"
-        parts.append(f"{what} recomputed in {how.recomputed_blocks} of {config.model.depth} blocks")
-    return ", ".join(parts if how.recompute else [*parts, "nothing recomputed"])
+        kind = "selective" if how.recompute == "selective" else "full"
+        parts.append(f"{kind} activation checkpointing in {how.recomputed_blocks} of {config.model.depth} blocks")
+    else:
+        parts.append("no activation checkpointing")
+    return ", ".join(parts)
 
 
 def describe_optimizer(config: Config) -> str:

@@ -2,56 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from ...trainer.config import Config, LaunchConfig, keys_of
+from ...trainer.config import Config
 from ...trainer.data.sources.find import is_on_hub, list_sources
 from ...trainer.run.corpus import Split
 from ..terminal.output import say
-
-# Each command's own section, with the commands that read it.
-_READ_BY = {
-    "auto": ("auto",),
-    "plan": ("plan", "auto"),
-    "bench": ("bench",),
-    "sweep": ("sweep", "auto"),
-    "ladder": ("ladder", "auto"),
-    "coord_check": ("coord-check",),
-    "transfer": ("transfer",),
-    "critical_batch": ("critical-batch",),
-    "ablate": ("ablate",),
-}
-# The commands that train no run, with the beginnings of all the keys that they read.
-_READS = {
-    "workspace": ("wandb.project", "wandb.entity"),
-    "prepare": ("data", "model", "experiment", "train.steps", "train.tokens", "train.epochs", "train.b"),
-}
-_OF_A_JOB = ("run.name", "run.dir", "wandb", "checkpoint", "profile", "forecast", "train.stop_after")
-_OF_A_TARGET = (
-    *("run.name", "run.dir", "train.stop_after", "eval.sample_", "eval.prompt", "eval.task", "checkpoint.keep"),
-    *("health.max_rewinds", "forecast", "parallel.shard_size", "parallel.context", "launch.nodes"),
-)
-_OF_RANKS = ("parallel", *(key for key in keys_of(LaunchConfig, "launch.") if key != "launch.device"))
-# The other commands, with the beginnings of the keys that they set by themselves, or have no use for.
-_PASSES_OVER = {
-    "plan": ("run", "wandb", "log", "profile", "forecast", "health", "seed"),
-    "bench": (*_OF_A_JOB, "run", "eval.task", "eval.sample_", "launch.detach"),
-    "coord-check": (*_OF_A_TARGET, "model.width", "train.steps", "train.tokens", "eval", "checkpoint", "health"),
-    "transfer": (*_OF_A_TARGET, "model.width", "model.parametrization", "model.base_depth", "launch.nproc"),
-    "ablate": _OF_A_TARGET,
-    "eval": _OF_RANKS,
-    "sample": _OF_RANKS,
-    "critical-batch": ("parallel.shard_size", "parallel.context", "launch.nodes"),
-}
-
-
-def warn_of_foreign(command: str, keys: Collection[str], has_file: bool = False) -> None:
-    """Of the typed keys that this command never reads. `plan` reads a study's only with a budget."""
-    may_have_budget = has_file or any(key.startswith("auto.") for key in keys)
-    for key in sorted(keys):
-        if readers := _READ_BY.get(key.partition(".")[0]):
-            if command not in readers and not (command == "plan" and may_have_budget and "auto" in readers):
-                say(f"warning: {key} has no effect on `{command}`; it is for `{readers[0]}`")
-        elif not key.startswith(_READS.get(command, ("",))) or key.startswith(_PASSES_OVER.get(command, ())):
-            say(f"warning: {key} has no effect on `{command}`")
 
 
 def _needs(config: Config) -> Iterator[tuple[bool, str, str]]:
@@ -86,7 +40,9 @@ def warn_without_chats(splits: Iterable[Split], keys: Collection[str]) -> None:
 
 
 def warn_of_idle(config: Config, keys: Collection[str]) -> None:
-    """Of the typed keys that the rest of this config leaves without effect."""
+    """Name each of the typed keys that the rest of this config leaves without effect."""
     for holds, dependents, why in _needs(config):
-        for key in () if holds else sorted(set(dependents.split()).intersection(keys)):
+        if holds:
+            continue
+        for key in sorted(set(dependents.split()).intersection(keys)):
             say(f"warning: {key} has no effect {why}")

@@ -1,1 +1,1 @@
-"""The web page of all runs and studies, served live or saved as a report."""
+"""All runs and studies at a glance: as a web page, served live or saved as a report, and as a table in the terminal."""

@@ -7,19 +7,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ...trainer import files
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lineage import NAME as LINEAGE
 from ..health.history import History
-from ..jobs import study_control
 from ..jobs.overview import overviews
-from ..stored.find import DAMAGE, STUDY_VERSION, walk
+from ..stored.ancestry import parent_of, was_studied
+from ..stored.find import DAMAGE, walk
+from ..stored.study_folder import StudyFolder, has_finished
+from ..studies.base.figures import study_figure
+from ..studies.base.report import report_of
+from ..studies.control import progress_in_words, study_standing
+from ..studies.kinds import KINDS
 from ..views import charts
 from ..views.series import Series
-from . import figures
-from .findings import finding, study_table
 from .run_verdict import responses, verdict
 
 View = dict[str, Any]
@@ -40,6 +42,13 @@ def _stamps(path: Path) -> list[Any]:
             found = (path / name).lstat()
             stamps.append((name, found.st_ino, found.st_size, found.st_mtime_ns, (path / name).is_symlink()))
     return stamps
+
+
+def _parent_or_none(run: RunFolder) -> RunFolder | None:
+    try:
+        return parent_of(run)
+    except DAMAGE:
+        return None
 
 
 class Library:
@@ -103,8 +112,7 @@ class Library:
         studies = []
         for name in (found := self._found(runs=False)):
             try:
-                path = self._path(found, name)
-                study = self._study_heading(path, files.read_json(path / "study.json", STUDY_VERSION))
+                study = self._study_heading(StudyFolder(self._path(found, name)))
                 studies.append({"name": name, **study, "finding": study["finding"][0]})
             except DAMAGE as error:
                 studies.append({"name": name, "kind": "damaged", "state": "damaged", "finding": str(error)})
@@ -146,22 +154,21 @@ class Library:
         }
 
     def _family(self, path: Path, run: View) -> View:
-        """Its parent and its branches, by their names here. A parent that is not here has no name."""
-        found = self._found(runs=True)
-
-        def named(parent: str, branch: Path) -> str | None:
-            """A parent that has moved along with its branch is found beside it."""
-            places = (Path(parent), branch.with_name(Path(parent).name))
-            return next((name for place in places for name, other in found.items() if other == place), None)
-
-        branches = {name: other for name, other in found.items() if (other / LINEAGE).exists()}
-        own = [
-            one
-            for one in self._overviews(branches)
-            if one.get("parent") and named(one["parent"], Path(one["dir"])) == run["name"]
-        ]
-        parent = named(run["parent"], path) if run.get("parent") else None
-        return {"parent": parent, "branches": [{"name": one["name"], "step": one["parent_step"]} for one in own]}
+        """Its parent, its branches and the study that it is the target of, by their names here, if they are here."""
+        folder = RunFolder(path)
+        names = {RunFolder(other): name for name, other in self._found(runs=True).items()}
+        parent = _parent_or_none(folder) if run.get("parent") else None
+        branches = {
+            name: other.path
+            for other, name in names.items()
+            if (other.path / LINEAGE).exists() and _parent_or_none(other) == folder
+        }
+        studies = self._found(runs=False)
+        return {
+            "parent": names.get(parent) if parent else None,
+            "branches": [{"name": one["name"], "step": one.get("parent_step")} for one in self._overviews(branches)],
+            "study": next((name for name, study in studies.items() if StudyFolder(study).owns(folder)), None),
+        }
 
     def comparison(self, names: list[str], axis: charts.Axis = "step", span: charts.Span = None) -> View:
         if not 0 < len(names) <= MOST_COMPARED:
@@ -177,28 +184,42 @@ class Library:
         runs = self._overviews({name: found[name] for name in series})
         return {"charts": drawn, "configs": configs, "damaged": damaged, "runs": runs}
 
-    def _study_heading(self, path: Path, saved: dict[str, Any]) -> View:
-        """Its state, its answer or else how far it has come, and the command to type next."""
-        study = study_control.standing(path)
-        if study["state"] != "finished":
-            return study | {"finding": study_control.in_words(study), "answered": False}
-        result = saved.get("result") or {}
-        answered = not result.get("message") and result.get("passed", True) and result.get("best_lr", True)
-        return study | {"finding": finding(saved), "command": result.get("command"), "answered": bool(answered)}
+    def _study_heading(self, study: StudyFolder) -> View:
+        """Its state, its report or else how far it has come, and the command to type next."""
+        standing = study_standing(study)
+        saved = study.saved()
+        nothing: View = {"table": None, "facts": {}, "answered": False}
+        if standing["state"] != "finished":
+            return standing | nothing | {"finding": progress_in_words(standing)}
+        if not saved.get("result") or saved["kind"] not in KINDS:  # as a later release's kind is not
+            return standing | nothing | {"finding": ["Finished."], "command": None}
+        report = report_of(saved["kind"], saved["result"])
+        return standing | {
+            "finding": report.finding,
+            "table": report.table,
+            "facts": report.facts,
+            "answered": report.answered and not report.is_bad_news,
+            "command": saved["result"].get("command"),
+        }
 
     def study(self, name: str, narrow: bool = False) -> View:
-        path, runs = self._path(self._found(runs=False), name), self._found(runs=True)
-        saved, figure = files.read_json(path / "study.json", STUDY_VERSION), None
-        trials = {trial: folder for trial, folder in runs.items() if folder.parent == path}
-        result = saved.get("result") if saved.get("status", "finished") == "finished" else None
-        if result:
-            for variant in result.get("variants", ()):  # whose metrics the figure reads
-                self._path({folder.name: folder for folder in trials.values()}, variant["name"])
-            figure = figures.of_study(path, saved["kind"], result, narrow)
-        parent = result and result.get("run")
-        return self._study_heading(path, saved) | {
+        study = StudyFolder(self._path(self._found(runs=False), name))
+        runs = self._found(runs=True)
+        trials = {trial: path for trial, path in runs.items() if path.parent == study.path}
+
+        def trial_called(own_name: str) -> RunFolder:
+            return RunFolder(self._path({path.name: path for path in trials.values()}, own_name))
+
+        saved = study.saved()
+        figure = None
+        if has_finished(saved) and saved["kind"] in KINDS:
+            figure = study_figure(saved["kind"], saved["result"], trial_called, narrow)
+        studied = Path(saved.get("result", {}).get("run") or "").name
+        namesakes = {run: RunFolder(path) for run, path in runs.items() if path.name == studied}
+        targets = study.targets()
+        return self._study_heading(study) | {
             "figure": json.loads(figure.update_layout(template=None).to_json()) if figure else None,
-            "table": study_table(saved["kind"], result) if result else None,
-            "parent": next((run for run, folder in runs.items() if str(folder) == parent), None),
+            "parent": next((run for run, folder in namesakes.items() if was_studied(folder, study)), None),
+            "trained": [run for run, path in runs.items() if RunFolder(path) in targets],
             "runs": self._overviews(trials),
         }

@@ -14,6 +14,7 @@ import plotly
 from ...trainer import files
 from ...trainer.errors import UserError
 from ..stored.find import DAMAGE
+from ..stored.study_folder import StudyFolder
 from ..views.charts import Axis
 from .library import MOST_COMPARED, Library, View
 
@@ -65,7 +66,7 @@ def report(chosen: list[Path], out: str) -> dict[str, Any]:
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{path} exists and is not a report; give --out a name that ends in .html")
     common = Path(os.path.commonpath(chosen))
-    root = common.parent if (common / "study.json").exists() else common
+    root = common.parent if StudyFolder(common).exists else common
     views = _views(Library(root, chosen))
     data = json.dumps(files.finite(views), separators=(",", ":")).replace("<", "\\u003c")
     head, tail = (PAGE / "index.html").read_text("utf-8").split("<!-- views -->")

@@ -8,10 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...trainer import files
 from ...trainer.batch.noise import largest_useful_batch
 from ...trainer.config import Config
-from ..stored.find import DAMAGE, STUDY_VERSION
+from ..stored.ancestry import was_studied
+from ..stored.find import DAMAGE
+from ..stored.study_folder import StudyFolder
 from .history import History
 
 _MUCH = 0.5
@@ -25,18 +26,15 @@ def _not_runs(parent: Path, changed: int) -> list[Path]:
 
 def _measured(history: History, studies: Iterable[Path]) -> dict[str, Any] | None:
     """The answer of the critical-batch study that branched latest from this run: one beside it, or in `studies`."""
-    run, found = history.folder.path, []
-    beside = _not_runs(run.parent, run.parent.stat().st_mtime_ns) if history.events else []
-    for study in {*beside, *studies}:
+    run = history.folder
+    beside = _not_runs(run.path.parent, run.path.parent.stat().st_mtime_ns) if history.events else []
+    results = []
+    for study in map(StudyFolder, {*beside, *studies}):
         with suppress(*DAMAGE):
-            result = files.read_json(listing := study / "study.json", STUDY_VERSION)["result"]
-            named = Path(result["run"]).resolve() == run.resolve() or (
-                study in beside and Path(result["run"]).name == run.name
-            )
-            # An older study is of an earlier run with this name.
-            if named and result["waste"] is not None and listing.stat().st_mtime > history.events[0]["time"]:
-                found.append(result | {"name": study.name})
-    return max(found, key=lambda result: (result["step"], result["name"]), default=None)
+            result = study.saved()["result"]
+            if result["waste"] is not None and was_studied(run, study):
+                results.append(result | {"name": study.path.name})
+    return max(results, key=lambda result: (result["step"], result["name"]), default=None)
 
 
 def batch_note(history: History, config: Config, studies: Iterable[Path] = ()) -> tuple[str | None, str] | None:

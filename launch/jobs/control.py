@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stderr
+from pathlib import Path
 from typing import Any, TextIO
 
 from ...trainer.errors import UserError
@@ -12,45 +13,55 @@ from ...trainer.run.folder import RunFolder
 from ...trainer.run.recorder import Recorder
 from ..terminal.output import printable, say, show
 from ..views.console import Console
-from .overview import ACTIVE, standing_now
-from .record import read_record
-from .schedulers import slurm
+from .record import LOG, read_record
+from .schedulers import scheduler_of
+from .state import ACTIVE, standing_now
 
-_SLURM_SECONDS = 5  # between two questions to its controller
+_TICK_SECONDS = 0.25
 
 
 def require_idle(folder: RunFolder) -> None:
-    found = standing_now(folder)
-    if found["alive"] and found["state"] in ACTIVE:
-        raise UserError(f"another job is {found['state']} in {folder.path}; stop it first")
-    if found["alive"] and found["slurm_id"] and found["state"] == "stopped" and not folder.halt_request.exists():
-        raise UserError(f"Slurm job {found['slurm_id']} is ending or being requeued; see `widthwise runs` shortly")
+    run = standing_now(folder)
+    if not run["alive"]:
+        return
+    if run["state"] in ACTIVE:
+        raise UserError(f"another job is {run['state']} in {folder.path}; stop it first")
+    if run["slurm_id"] and run["state"] == "stopped" and not folder.halt_request.exists():
+        raise UserError(f"Slurm job {run['slurm_id']} is ending or being requeued; see `widthwise runs` shortly")
 
 
 def wait_for_end(folder: RunFolder, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
-    while (found := standing_now(folder))["alive"]:
-        for _ in range(4 * _SLURM_SECONDS if found["slurm_id"] else 1):
+    """Calls `meanwhile` several times a second until the job has ended. Returns the run's standing."""
+    run = standing_now(folder)
+    while run["alive"]:
+        for _ in range(round(scheduler_of(read_record(folder)).poll_seconds / _TICK_SECONDS)):
             meanwhile()
-            time.sleep(0.25)
+            time.sleep(_TICK_SECONDS)
+        run = standing_now(folder)
     meanwhile()
-    return found
+    return run
 
 
 def ask_to_stop(folder: RunFolder) -> None:
     if not folder.halt_request.exists():
         folder.halt_request.touch()
         folder.stop_request.touch()
-    if (record := read_record(folder)) and record.slurm_id and standing_now(folder)["state"] == "queued":
-        slurm.cancel_if_waiting(record)
-        if not (found := standing_now(folder))["alive"] and found["status"] == "running":
-            Recorder(folder).event("stopped", found["step"], "stopped in the queue")
-            folder.update_summary(status="stopped")
+    record = read_record(folder)
+    if not record or standing_now(folder)["state"] != "queued":
+        return
+    scheduler_of(record).cancel(record)
+    run = standing_now(folder)
+    if not run["alive"] and run["status"] == "running":  # it never started, so it cannot say so itself
+        Recorder(folder).event("stopped", run["step"], "stopped in the queue")
+        folder.update_summary(status="stopped")
 
 
 def stop(folder: RunFolder, wait: bool = True) -> dict[str, Any]:
-    if not (found := standing_now(folder))["alive"]:
+    """Have the run's job save and stop. Returns the run's standing."""
+    run = standing_now(folder)
+    if not run["alive"]:
         say(f"Nothing is running in {folder.path}.")
-        return found
+        return run
     ask_to_stop(folder)
     if not wait:
         return standing_now(folder)
@@ -58,28 +69,41 @@ def stop(folder: RunFolder, wait: bool = True) -> dict[str, Any]:
     return wait_for_end(folder)
 
 
+class Tail:
+    """Shows what has been added to a log file since it last looked."""
+
+    def __init__(self, path: Path, out: TextIO | None) -> None:
+        self._path = path
+        self._out = out
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.bytes_shown = 0
+
+    def refresh(self) -> None:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self.bytes_shown)
+            while block := file.read(2**20):
+                self.bytes_shown += len(block)
+                show(printable(self._decoder.decode(block).replace("\r", "\n")), end="", out=self._out)
+
+
 def logs(folder: RunFolder, follow: bool = True, ranks: bool = False, out: TextIO | None = None) -> dict[str, Any]:
-    """A job in a terminal keeps no log of its own, so its events and progress are shown from the run folder."""
-    record, path = read_record(folder), folder.logs / "ranks.log" if ranks else folder.path / slurm.LOG
+    """Show the job's output, or with `ranks` that of its ranks. Returns the run's standing."""
     out = out or sys.stdout
-    decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
-
-    def show_new_text() -> None:
-        nonlocal offset
-        if path.exists():
-            with path.open("rb") as file:
-                file.seek(offset)
-                while block := file.read(2**20):
-                    offset += len(block)
-                    show(printable(decoder.decode(block).replace("\r", "\n")), end="", out=out)
-
-    console = None if ranks or (record and record.logged) else Console(folder, folder.config().train.steps, replay=True)
-    refresh = console.refresh if console else show_new_text
+    record = read_record(folder)
+    view: Tail | Console
+    if ranks:
+        view = Tail(folder.logs / "ranks.log", out)
+    elif record and record.logged:
+        view = Tail(folder.path / LOG, out)
+    else:  # a job in a terminal keeps no log, so its events and progress are shown again from the run folder
+        view = Console(folder, folder.config().train.steps, replay=True)
     with redirect_stderr(out):
-        refresh()
-        found = wait_for_end(folder, refresh) if follow else standing_now(folder)
-        if console:
-            console.close()
-    if ranks and not offset:
+        view.refresh()
+        run = wait_for_end(folder, view.refresh) if follow else standing_now(folder)
+        if isinstance(view, Console):
+            view.close()
+    if ranks and isinstance(view, Tail) and not view.bytes_shown:
         say("The ranks have printed nothing.")
-    return found
+    return run

@@ -5,58 +5,23 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...trainer.errors import RunError, UserError
 from ...trainer.run.folder import RunFolder
-from ..stored.find import full_checkpoints
+from ..stored.checkpoints import newest_step
 from ..terminal.output import say
 from ..views.console import describe
 from . import notify
-from .nodes import group
-from .record import JobRecord, read_record
-from .schedulers import requeue, slurm
-from .supervisor import Job, stop_on_signal
+from .nodes.group import follow
+from .record import LOG, JobRecord
+from .schedulers import SCHEDULERS
+from .schedulers.base import Scheduler
+from .signals import stop_on_signal
+from .supervisor import Job
 
 _HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
-
-
-def _under_slurm(folder: RunFolder, stopping: Callable[[], bool], record: JobRecord) -> dict:
-    from .placement import on_this_machine
-
-    if folder.summary()["status"] in ("finished", "diverged"):  # Slurm requeued it in its last moments
-        return folder.summary()
-    folder.write_config(on_this_machine(folder.config()))
-    cluster = (read_record(folder) or record).slurm_cluster
-    job = Job(
-        folder,
-        stopping,
-        record=replace(
-            record, slurm_id=os.environ["SLURM_JOB_ID"], slurm_name=os.environ["SLURM_JOB_NAME"], slurm_cluster=cluster
-        ),
-    )
-    summary = job.run()
-    signalled = folder.requeue_request.exists()
-    folder.requeue_request.unlink(missing_ok=True)
-    unasked = summary["status"] == "stopped" and summary["step"] != folder.config().train.stop_after
-    if unasked and not folder.halt_request.exists():
-        requeue.requeue(folder, summary["step"], signalled, job.lost_node)
-    return summary
-
-
-def _after_a_crash(folder: RunFolder) -> None:
-    """In the batch script, once every node has ended. Node 0 may have been killed, as for lack of memory."""
-    if requeue.has_ended(folder) or folder.halt_request.exists():
-        return
-    with folder.locked(wait=_HANDOVER_SECONDS):
-        if folder.summary()["status"] not in ("running", "stopped"):
-            return
-        step, cause = max(full_checkpoints(folder), default=0), "the job's first process was killed"
-        if requeue.may_try_again(folder, step):
-            requeue.requeue(folder, step, False, cause)
-        else:
-            _fail(folder, f"{cause}, again and again; see {folder.path / slurm.LOG}")
 
 
 def _fail(folder: RunFolder, message: str) -> None:
@@ -67,47 +32,80 @@ def _fail(folder: RunFolder, message: str) -> None:
         sending.wait()
 
 
-def _lead(folder: RunFolder, stopping: Callable[[], bool], on_slurm: bool) -> dict:
-    record = JobRecord.of_process(os.getpid(), logged=True)
+def _train_and_requeue(folder: RunFolder, scheduler: Scheduler, stopping: Callable[[], bool]) -> dict[str, Any]:
+    if not scheduler.runs_here and folder.summary()["status"] in ("finished", "diverged"):
+        return folder.summary()  # it was requeued in its last moments
+    record = scheduler.begin_job(folder, JobRecord.of_process(os.getpid(), logged=True))
+    job = Job(folder, stopping, record=record)
+    summary = job.run()
+
+    signalled = folder.requeue_request.exists()
+    folder.requeue_request.unlink(missing_ok=True)
+    was_asked_to_stop = summary["step"] == folder.config().train.stop_after or folder.halt_request.exists()
+    if summary["status"] == "stopped" and not was_asked_to_stop:
+        scheduler.requeue(folder, summary["step"], signalled, job.lost_node)
+    return summary
+
+
+def _lead(folder: RunFolder, scheduler: Scheduler, stopping: Callable[[], bool]) -> dict[str, Any]:
+    """Be node 0. Returns the run's summary."""
     with folder.locked(wait=_HANDOVER_SECONDS):
         try:
-            return _under_slurm(folder, stopping, record) if on_slurm else Job(folder, stopping, record=record).run()
+            return _train_and_requeue(folder, scheduler, stopping)
         except (UserError, OSError) as error:
             _fail(folder, str(error))
             raise
         finally:
-            if on_slurm:
-                requeue.note_end(folder)
+            scheduler.note_end(folder)
+
+
+def _after_a_crash(folder: RunFolder, scheduler: Scheduler) -> None:
+    """In the batch script, once every node has ended. Node 0 may have been killed, as for lack of memory."""
+    if scheduler.has_ended(folder) or folder.halt_request.exists():
+        return
+    with folder.locked(wait=_HANDOVER_SECONDS):
+        if folder.summary()["status"] not in ("running", "stopped"):
+            return
+        step = newest_step(folder)
+        cause = "the job's first process was killed"
+        if scheduler.may_requeue_after_fault(folder, step):
+            scheduler.requeue(folder, step, signalled=False, fault=cause)
+        else:
+            _fail(folder, f"{cause}, again and again; see {folder.path / LOG}")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--slurm", dest="engine", action="store_const", const="slurm", default="local")
+    parser.add_argument("--node", type=int, default=0, help="which node this is, if no scheduler says")
+    parser.add_argument("--timeout", type=float, help="seconds to wait for node 0; default: launch.timeout")
+    parser.add_argument("--after", action="store_true", help="clean up after a job that ended with an error")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("run", type=Path)
-    parser.add_argument("--slurm", action="store_true")
-    parser.add_argument("--node", type=int, default=0)
-    parser.add_argument("--timeout", type=float)
-    parser.add_argument("--after", action="store_true")
-    args = parser.parse_args()
-    folder, node = RunFolder(args.run), int(os.environ.get("SLURM_NODEID", 0)) if args.slurm else args.node
+    args = _arguments()
+    folder = RunFolder(args.run)
+    scheduler = SCHEDULERS[args.engine]
+    node = scheduler.node_rank() or args.node
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         with stop_on_signal(folder) as stopping:
             if args.after:
-                _after_a_crash(folder)
+                _after_a_crash(folder, scheduler)
                 return 0
             if node:
-                # Under Slurm, node 0 may end before it ever listens.
-                def give_up() -> bool:
-                    return stopping() or (args.slurm and requeue.has_ended(folder))
-
-                group.follow(folder, node, args.timeout or folder.config().launch.timeout, give_up)
+                timeout = args.timeout or folder.config().launch.timeout
+                # Node 0 may end before it ever listens.
+                follow(folder, node, timeout, lambda: stopping() or scheduler.has_ended(folder))
                 return 0
-            summary = _lead(folder, stopping, args.slurm)
+            summary = _lead(folder, scheduler, stopping)
     except (UserError, RunError, OSError) as error:
         say(f"error: {error}")
         return 1
     say(describe(summary))
-    return int(summary["status"] not in ("finished", "stopped"))
+    return 0 if summary["status"] in ("finished", "stopped") else 1
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from typing import Any
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
 from ..processes import deaf_to
+from ..stored.study_folder import is_trial
 from ..terminal.output import printable, say
 
 VARIABLE = "WIDTHWISE_NOTIFY"
@@ -60,7 +61,7 @@ class Sending:
 
 def send(folder: RunFolder, what: str, details: str) -> Sending:
     """A part of a study is quiet, and the study speaks for it."""
-    if not os.environ.get(VARIABLE, "").strip() or (folder.path.parent / "study.json").exists():
+    if not os.environ.get(VARIABLE, "").strip() or is_trial(folder):
         return Sending()
     texts = [f"Widthwise: {folder.path.name} {what}".replace("\n", " "), f"{details[:2000]}\n{folder.path}"]
     message = json.dumps([_MARKUP.sub("\\g<0>\u200b", printable(text)) for text in texts])

@@ -5,9 +5,10 @@ import platform
 import re
 import socket
 import subprocess
-import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -30,6 +31,20 @@ _SECRET = re.compile(
     r"|\bwandb login\b[^;&|$]*\w{40}"
     r"|\b(?:hf|gh[opsu])_[A-Za-z0-9]{30,}\b|\b(?:github_pat|wandb_v1)_\w{30,}"
 )
+
+
+# The words of the command in hand. A Python program's own sys.argv says nothing of it, and may hold secrets.
+_command: ContextVar[Sequence[str] | None] = ContextVar("command", default=None)
+
+
+@contextmanager
+def on_behalf_of(words: Sequence[str] | None) -> Iterator[None]:
+    """The launches made meanwhile are recorded as those of `widthwise WORDS`."""
+    token = _command.set(words)
+    try:
+        yield
+    finally:
+        _command.reset(token)
 
 
 def _without_secrets(text: str) -> str:
@@ -65,10 +80,12 @@ def _note(folder: RunFolder, kind: str, **facts: Any) -> None:
 
 
 def note_command(folder: RunFolder) -> None:
-    """Where the command is typed."""
+    """Record the command and the commits, on the machine where it is typed."""
     source = Path(__file__).resolve().parents[2]
     commits = {"git": _git(Path.cwd()), "widthwise_git": _git(source) if (source / ".git").exists() else None}
-    _note(folder, "command", command=["widthwise", *map(_without_secrets, sys.argv[1:])], cwd=os.getcwd(), **commits)
+    words = _command.get()
+    command = None if words is None else ["widthwise", *map(_without_secrets, words)]
+    _note(folder, "command", command=command, cwd=os.getcwd(), **commits)
 
 
 def note_machine(folder: RunFolder, config: Config) -> None:

@@ -12,6 +12,7 @@ from ...trainer import files, locks
 from ...trainer.run.folder import RunFolder
 
 VERSION = 1
+LOG = "logs/job.log"  # in the run folder: the output of a job that has no terminal
 BEAT_SECONDS = 10
 _SILENT_SECONDS = 120  # after which a job on another machine counts as gone
 
@@ -46,11 +47,34 @@ def read_record(folder: RunFolder) -> JobRecord | None:
 
 
 def beat(folder: RunFolder) -> None:
+    """Give the sign of life that other machines look for."""
     with suppress(OSError):
         os.utime(folder.path / "job.json")
 
 
+class Heartbeat:
+    """Calls `beat` when that is due. A job pulses it in every wait."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._last_beat = time.monotonic()
+
+    def pulse(self) -> None:
+        if time.monotonic() - self._last_beat > BEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            beat(self._folder)
+
+
+def mark_running(folder: RunFolder) -> None:
+    """Make the summary say that a job has taken the run on."""
+    config = folder.config()
+    folder.logs.mkdir(exist_ok=True)
+    facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
+    folder.update_summary(status="running", message=None, health=None, verdict=None, **facts)
+
+
 def process_lives(folder: RunFolder, record: JobRecord | None) -> bool:
+    """Whether the recorded process still runs this folder's job, on this machine or on another."""
     if record is None:
         return _lock_is_held(folder)
     if record.host != socket.gethostname():

@@ -1,27 +1,27 @@
-"""A job: launches a run's ranks, restarts them if they die or hang, and shows and mirrors what they write."""
+"""A job's first process: it launches the ranks, restarts them if they die or hang, and shows what they write."""
 
 import os
-import signal
 import statistics
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from ...trainer.config import Config
 from ...trainer.cost import hardware
 from ...trainer.data.tokens.cache import users
 from ...trainer.errors import RunError
 from ...trainer.run.failure import Failure
 from ...trainer.run.folder import RunFolder
-from ...trainer.run.lines import step_rows
+from ...trainer.run.lines import Row, step_rows
 from ...trainer.run.recorder import Recorder
 from ..health import verdict
 from ..health.history import note_kill
-from ..stored.find import DAMAGE, corpus_of, full_checkpoints
+from ..stored.checkpoints import newest_step
+from ..stored.find import DAMAGE
+from ..stored.tokens import corpus_of
 from ..terminal.output import say
 from ..views.console import Console
 from ..views.wandb.client import FLUSH_SECONDS
@@ -31,43 +31,20 @@ from . import notify, provenance
 from .introduction import introduction
 from .nodes.group import NodeGroup, NodeLost
 from .ranks import Ranks
-from .record import BEAT_SECONDS, JobRecord, beat, write_record
-from .schedulers import requeue, slurm
+from .record import BEAT_SECONDS, Heartbeat, JobRecord, mark_running, write_record
+from .schedulers import scheduler_of
 from .scoring import Scorer
 from .watchdog import Watchdog
 
 _WANDB_PROCESS = "widthwise.launch.dashboard.wandb_figures"
-
-
-@contextmanager
-def stop_on_signal(folder: RunFolder | None = None) -> Iterator[Callable[[], bool]]:
-    """Yields whether a SIGTERM, a SIGUSR1 or Ctrl-C has come. A second Ctrl-C raises KeyboardInterrupt.
-
-    SIGUSR1 is Slurm's warning of the time limit, and asks for a requeue of `folder`. A SIGHUP, from a terminal that
-    has closed, changes nothing.
-    """
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if folder and number == signal.SIGUSR1:
-            folder.requeue_request.touch()
-        if number != signal.SIGHUP:
-            received.append(number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP) if in_main_thread else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield lambda: bool(received)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+_TICK_SECONDS = 0.2
 
 
 class Job:
-    """The caller holds the folder's lock. `gpus` is a CUDA_VISIBLE_DEVICES for the ranks."""
+    """One life of a run's job. The caller holds the folder's lock.
+
+    `stopping` says whether a signal has asked it to stop. `gpus` is a CUDA_VISIBLE_DEVICES for the ranks.
+    """
 
     def __init__(
         self,
@@ -77,99 +54,118 @@ class Job:
         gpus: str | None = None,
         record: JobRecord | None = None,
     ) -> None:
-        self.folder, self.config = folder, folder.config()
-        self._signalled, self._gpus, self._beaten = stopping, gpus, 0.0
+        self.folder = folder
+        self.config = folder.config()
+        self.lost_node: str | None = None  # if set, the fault for which the job should be requeued
+        self._signalled = stopping
+        self._gpus = gpus
         self._record = record or JobRecord.of_process(os.getpid(), logged=False)
+        self._scheduler = scheduler_of(self._record)
+        self._heartbeat = Heartbeat(folder)
         self._nodes = NodeGroup(folder, self.config.launch)
-        steps = self.config.train.steps
-        ramp_tokens = steps * self.config.batch_tokens if self.config.batch_varies else None
-        self._console = None if quiet else Console(folder, steps, ramp_tokens, stop_after=self.config.train.stop_after)
-        self._watch = verdict.Watch(folder)
+        self._console = None if quiet else _console_for(folder, self.config)
+        self._health = verdict.Watch(folder)
         self._messages: list[notify.Sending] = []
         self._hangs = 0  # since the last new checkpoint
-        self.lost_node: str | None = None  # for which a Slurm job asks to be requeued
 
     def run(self) -> dict[str, Any]:
         """Train until the run ends or stops, and return its summary."""
-        folder, config = self.folder, self.config
-        folder.stop_request.unlink(missing_ok=True)
-        write_record(folder, self._record)
-        note_kill(folder)
-        _mark_running(folder)
-        provenance.note_machine(folder, config)
-        this_launch, self._mirror = folder.metrics.from_now(), Mirror(folder, config.wandb.mode, _WANDB_PROCESS)
+        folder = self.folder
+        self._begin()
+        new_metrics = folder.metrics.from_now()
+        self._mirror = Mirror(folder, self.config.wandb.mode, _WANDB_PROCESS)
         try:
             with ExitStack() as held:
                 self._take_gpus(held)
-                held.callback((scorer := Scorer(folder, config)).end)
+                scorer = Scorer(folder, self.config)
+                held.callback(scorer.end)
                 self._restart_until_done()
                 if folder.summary()["status"] == "finished":
-                    scorer.finish(self._gpus, self._stopping, self._console.refresh if self._console else lambda: None)
-            if speeds := [row["perf/tokens_per_s"] for row in this_launch.new_rows() if "train/loss" in row]:
-                speed, device = statistics.median(speeds), hardware.device_name(config.launch.device)
-                mfu = hardware.mfu(speed, config.model.flops_per_token, device, config.launch.ranks)
-                with suppress(OSError):  # the run's outcome matters more than its speed
-                    folder.update_summary(tokens_per_s=speed, mfu=mfu)
+                    scorer.finish(self._gpus, self._stopping, self._refresh_console)
+            self._record_speed(new_metrics.new_rows())
         except KeyboardInterrupt:
             if folder.summary()["status"] != "finished":
                 self._fail("interrupted before it could save")
             raise
         finally:
-            self._nodes.dismiss(folder.summary().get("message") or "")
-            folder.stop_request.unlink(missing_ok=True)
-            if found := self._watch.look(now=True):
-                with suppress(OSError):
-                    folder.update_summary(health=found["health"], verdict=found)
-            if self._console:
-                self._console.close()
-            if (summary := folder.summary())["status"] in ("finished", "diverged"):
-                loss = f", with a validation loss of {summary['val_loss']:.4f}" if summary.get("val_loss") else ""
-                health = verdict.in_words(found) if found else ""
-                self._tell(f"has {summary['status']}", f"At step {summary['step']:,}{loss}. {health}")
-            if warning := self._mirror.close(self._seconds_for_wandb()):
-                say(f"warning: {warning}")
-            for message in self._messages:
-                message.wait()
+            self._end()
         return folder.summary()
 
-    def _tell(self, what: str, details: str) -> None:
-        self._messages.append(notify.send(self.folder, what, details))
+    def _restart_until_done(self) -> None:
+        launch = self.config.launch
+        if launch.nodes > 1:
+            self._note_waiting(f"all {launch.nodes} nodes to join")
+        obstacle = self._nodes.gather(self._giving_up)
+        self._note_waiting(None)
+        if self._giving_up():
+            self._stop("stopped before it began")
+            return
+        obstacle = obstacle or self._restore_tokens()
+        if self._console and not obstacle:
+            say(introduction(self.config, self.folder))
 
-    def _seconds_for_wandb(self) -> float:
-        config, status = self.config, self.folder.summary()["status"]
-        if status == "finished" and config.wandb.checkpoints != "none":
-            return config.launch.timeout
-        if status == "stopped" and self._record.slurm_id and self.folder.requeue_request.exists():
-            # The requeue must come before the time limit, and the next launch sends what is left.
-            return min(FLUSH_SECONDS, slurm.grace_seconds(config.launch) / 4)
-        return FLUSH_SECONDS
+        restarts = 0
+        last_checkpoint = newest_step(self.folder)
+        while failure := obstacle or self._launch_once():
+            checkpoint = newest_step(self.folder)
+            if checkpoint != last_checkpoint:  # a run that gets on between faults deserves to go on
+                restarts = self._hangs = 0
+                last_checkpoint = checkpoint
+            restarts += 1
+            if self._leave_to_scheduler(failure):
+                self._stop(f"stopped at its last checkpoint: {failure.message}")
+                return
+            if failure.final or restarts > launch.max_restarts or self._stopping():
+                self._fail(failure.message)
+                return
+            message = f"{failure.message}; restart {restarts} of {launch.max_restarts}"
+            Recorder(self.folder).event("restart", checkpoint, message, alert=True)
+            obstacle = self._restore_tokens()
 
-    def _stopping(self) -> bool:
-        """Asked in every wait, so it also gives the sign of life that other machines look for."""
-        if time.monotonic() - self._beaten > BEAT_SECONDS:
-            self._beaten = time.monotonic()
-            beat(self.folder)
-        requests = (self.folder.halt_request, self.folder.requeue_request)
-        return self._signalled() or self._nodes.stopping or any(request.exists() for request in requests)
+    def _launch_once(self) -> Failure | None:
+        """Run the ranks until they end. Returns why, unless they ended the run in an orderly way."""
+        folder, launch = self.folder, self.config.launch
+        folder.clear_drafts()
+        watchdog = Watchdog(folder, launch.timeout, lambda: self._nodes.statuses(ranks), patience=2**self._hangs)
+        ranks = Ranks(folder, launch, self._gpus, self._nodes.next_launch())
+        hang = None
+        try:
+            while not hang and ranks.running(wait=_TICK_SECONDS) and not self._nodes.trouble():
+                if self._stopping():
+                    folder.stop_request.touch()
+                self._show_news()
+                hang = watchdog.hang()
+        finally:
+            ranks.end()
 
-    def _giving_up(self) -> bool:
-        """Before the ranks start. A job that is to be requeued takes a step first, or it might never get on."""
-        return self._stopping() and (self.folder.halt_request.exists() or not self.folder.requeue_request.exists())
+        if folder.summary()["status"] != "running":
+            return None
+        if hang and not isinstance(self._nodes.trouble(), NodeLost):
+            self._hangs += 1
+            self._notify("has stalled", f"{hang[0].upper()}{hang[1:]}. The job restarts them.")
+            return Failure(hang, final=False)
+        if launch.nodes > 1:
+            time.sleep(1)  # for the other nodes' word on why
+        causes = [cause for cause in (self._nodes.trouble(), ranks.failure()) if cause]
+        return max(causes, key=lambda cause: cause.final)
 
-    def _waits_for(self, what: str | None) -> None:
-        if what != self._record.waiting:
-            write_record(self.folder, record := replace(self._record, waiting=what))
-            self._record = record
-            if what:
-                say(f"Waiting for {what}")
+    # Before the ranks start.
+
+    def _begin(self) -> None:
+        self.folder.stop_request.unlink(missing_ok=True)
+        write_record(self.folder, self._record)
+        note_kill(self.folder)
+        mark_running(self.folder)
+        provenance.note_machine(self.folder, self.config)
 
     def _take_gpus(self, held: ExitStack) -> None:
+        """Claim GPUs of this machine, until `held` closes. Only a detached job waits for free ones."""
         launch = self.config.launch
-        if launch.device != "cuda" or self._record.slurm_id:
+        if launch.device != "cuda" or not self._scheduler.runs_here:
             return
 
         def keep_waiting() -> bool:
-            self._waits_for(f"{launch.nproc} free GPU{'' if launch.nproc == 1 else 's'}")
+            self._note_waiting(f"{launch.nproc} free GPU{'' if launch.nproc == 1 else 's'}")
             return not self._giving_up()
 
         names = self._gpus.split(",") if self._gpus else cards.visible()
@@ -181,141 +177,141 @@ class Job:
 
     def _restore_tokens(self) -> Failure | None:
         """Make again any shards that were purged or are corrupt. That may take hours, so the job stays responsive."""
-        folder, outcome = self.folder, list[Failure | None]()
+        outcome: list[Failure | None] = []
 
         def restore() -> None:
             try:
-                if (corpus := corpus_of(folder, self.config, self.config)) != folder.corpus():
-                    folder.write_corpus(corpus)
-                users.note(folder.path, corpus)
+                corpus = corpus_of(self.folder, self.config, self.config)
+                if corpus != self.folder.corpus():
+                    self.folder.write_corpus(corpus)
+                users.note(self.folder.path, corpus)
                 outcome.append(None)
             except DAMAGE as error:
                 outcome.append(Failure(str(error), final=True))
 
-        (thread := threading.Thread(target=restore, daemon=True)).start()
+        thread = threading.Thread(target=restore, daemon=True)
+        thread.start()
         thread.join(BEAT_SECONDS)
         while thread.is_alive() and not self._stopping():
-            thread.join(0.2)
+            thread.join(_TICK_SECONDS)
         return outcome[0] if outcome else Failure("the tokens were not yet prepared again", final=False)
 
-    def _restart_until_done(self) -> None:
-        restarts, newest, nodes = 0, self._newest_checkpoint(), self.config.launch.nodes
-        self._waits_for(f"all {nodes} nodes to join" if nodes > 1 else None)
-        obstacle = self._nodes.gather(self._giving_up)
-        self._waits_for(None)
-        if self._giving_up():
-            self._stop("stopped before it began")
+    def _note_waiting(self, what: str | None) -> None:
+        """Say what the job waits for, here and to `widthwise runs`. None: it waits no longer."""
+        if what == self._record.waiting:
             return
-        if not (obstacle := obstacle or self._restore_tokens()) and self._console:
-            say(introduction(self.config, self.folder))
-        while failure := obstacle or self._launch_once():
-            if newest != (newest := self._newest_checkpoint()):
-                restarts, self._hangs = 0, 0  # a run that gets on between faults deserves to go on
-            restarts += 1
-            if self._left_to_slurm(failure):
-                self._stop(f"stopped at its last checkpoint: {failure.message}")
-                return
-            if failure.final or restarts > self.config.launch.max_restarts or self._stopping():
-                self._fail(failure.message)
-                return
-            message = f"{failure.message}; restart {restarts} of {self.config.launch.max_restarts}"
-            Recorder(self.folder).event("restart", newest, message, alert=True)
-            obstacle = self._restore_tokens()
+        self._record = replace(self._record, waiting=what)
+        write_record(self.folder, self._record)
+        if what:
+            say(f"Waiting for {what}")
 
-    def _left_to_slurm(self, failure: Failure) -> bool:
+    # While they run.
+
+    def _stopping(self) -> bool:
+        """Whether anyone has asked the job to stop. Every wait asks, so this also gives the sign of life."""
+        self._heartbeat.pulse()
+        requests = (self.folder.halt_request, self.folder.requeue_request)
+        return self._signalled() or self._nodes.stopping or any(request.exists() for request in requests)
+
+    def _giving_up(self) -> bool:
+        """Whether to stop before the ranks start. A job to be requeued takes a step, or it might never get on."""
+        return self._stopping() and (self.folder.halt_request.exists() or not self.folder.requeue_request.exists())
+
+    def _refresh_console(self) -> None:
+        if self._console:
+            self._console.refresh()
+
+    def _warn(self, warning: str) -> None:
+        if self._console:
+            self._console.warn(warning)
+        else:
+            say(f"warning: {warning}")
+
+    def _show_news(self) -> None:
+        self._refresh_console()
+        if warning := self._mirror.revive():
+            self._warn(warning)
+        health = self._health.look() if self._console else None
+        if health and self._health.is_news(health):
+            self._warn(verdict.in_words(health))
+            if health["tone"] == "bad" and health["health"] != "stalled":  # a hang is told once it is certain
+                self._notify("needs a look", verdict.in_words(health))
+
+    def _notify(self, what: str, details: str) -> None:
+        self._messages.append(notify.send(self.folder, what, details))
+
+    # When they have ended.
+
+    def _leave_to_scheduler(self, failure: Failure) -> bool:
         """Whether a requeue may mend it: a node is lost, or the job's time is up anyway."""
-        if not self._record.slurm_id:
+        if self._scheduler.grace_seconds(self.config.launch) is None:
             return False
-        if isinstance(failure, NodeLost) and requeue.may_try_again(self.folder, self._newest_checkpoint()):
+        if isinstance(failure, NodeLost) and self._scheduler.may_requeue_after_fault(
+            self.folder, newest_step(self.folder)
+        ):
             self.lost_node = failure.message
             return True
         return not failure.final and self._stopping()
 
     def _stop(self, message: str) -> None:
-        Recorder(self.folder).event("stopped", step := self._newest_checkpoint(), message)
+        step = newest_step(self.folder)
+        Recorder(self.folder).event("stopped", step, message)
         self.folder.update_summary(status="stopped", step=step)
-
-    def _newest_checkpoint(self) -> int:
-        return max(full_checkpoints(self.folder), default=0)
-
-    def _show_news(self) -> None:
-        warnings = [self._mirror.revive()]
-        if self._console:
-            self._console.refresh()
-            if (found := self._watch.look()) and self._watch.is_news(found):
-                warnings.append(verdict.in_words(found))
-                if found["tone"] == "bad" and found["health"] != "stalled":  # a hang is told once it is certain
-                    self._tell("needs a look", verdict.in_words(found))
-        for warning in filter(None, warnings):
-            self._console.warn(warning) if self._console else say(f"warning: {warning}")
-
-    def _launch_once(self) -> Failure | None:
-        folder, hang = self.folder, None
-        folder.clear_drafts()
-        watchdog = Watchdog(folder, self.config.launch.timeout, lambda: self._nodes.statuses(ranks), 2**self._hangs)
-        ranks = Ranks(folder, self.config.launch, self._gpus, self._nodes.next_launch())
-        try:
-            while not hang and ranks.running(wait=0.2) and not self._nodes.trouble():
-                if self._stopping():
-                    folder.stop_request.touch()
-                self._show_news()
-                hang = watchdog.hang()
-        finally:
-            ranks.end()
-        if folder.summary()["status"] != "running":
-            return None
-        if hang and not isinstance(self._nodes.trouble(), NodeLost):
-            self._hangs += 1
-            self._tell("has stalled", f"{hang[0].upper()}{hang[1:]}. The job restarts them.")
-            return Failure(hang, False)
-        time.sleep(1.0 * (self.config.launch.nodes > 1))  # for the other nodes' word on why
-        causes = [cause for cause in (self._nodes.trouble(), ranks.failure()) if cause]
-        return max(causes, key=lambda cause: cause.final)
 
     def _fail(self, cause: str) -> None:
         message = f"{cause} (log: {self.folder.logs / 'ranks.log'})"
-        step = max((row["step"] for row in step_rows(self.folder.metrics.last_rows())[-1:]), default=0)
-        self._tell("has failed", f"At step {step:,}: {message}")
+        rows = step_rows(self.folder.metrics.last_rows())
+        step = rows[-1]["step"] if rows else 0
+        self._notify("has failed", f"At step {step:,}: {message}")
         try:
             self.folder.update_summary(status="failed", step=step, message=message)
             Recorder(self.folder).event("failed", step, message, alert=True)
         except OSError:
             raise RunError(message) from None
 
+    def _record_speed(self, rows: Iterable[Row]) -> None:
+        speeds = [row["perf/tokens_per_s"] for row in rows if "train/loss" in row]
+        if not speeds:
+            return
+        config = self.config
+        speed = statistics.median(speeds)
+        device = hardware.device_name(config.launch.device)
+        mfu = hardware.mfu(speed, config.model.flops_per_token, device, config.launch.ranks)
+        with suppress(OSError):  # the run's outcome matters more than its speed
+            self.folder.update_summary(tokens_per_s=speed, mfu=mfu)
 
-def _mark_running(folder: RunFolder) -> None:
-    config = folder.config()
-    folder.logs.mkdir(exist_ok=True)
-    facts = {"dir": str(folder.path), "steps": config.train.steps, "parameters": config.model.parameters}
-    folder.update_summary(status="running", message=None, health=None, verdict=None, **facts)
+    def _end(self) -> None:
+        """Dismiss the other nodes, record the verdict, and let W&B and the messages catch up."""
+        folder = self.folder
+        self._nodes.dismiss(folder.summary().get("message") or "")
+        folder.stop_request.unlink(missing_ok=True)
+        health = self._health.look(now=True)
+        if health:
+            with suppress(OSError):
+                folder.update_summary(health=health["health"], verdict=health)
+        if self._console:
+            self._console.close()
+
+        summary = folder.summary()
+        if summary["status"] in ("finished", "diverged"):
+            loss = f", with a validation loss of {summary['val_loss']:.4f}" if summary.get("val_loss") else ""
+            in_words = verdict.in_words(health) if health else ""
+            self._notify(f"has {summary['status']}", f"At step {summary['step']:,}{loss}. {in_words}")
+        if warning := self._mirror.close(self._seconds_for_wandb(summary["status"])):
+            say(f"warning: {warning}")
+        for message in self._messages:
+            message.wait()
+
+    def _seconds_for_wandb(self, status: str) -> float:
+        if status == "finished" and self.config.wandb.checkpoints != "none":
+            return self.config.launch.timeout
+        grace = self._scheduler.grace_seconds(self.config.launch)
+        if status == "stopped" and grace and self.folder.requeue_request.exists():
+            # The requeue must come before the time limit, and the next launch sends what is left.
+            return min(FLUSH_SECONDS, grace / 4)
+        return FLUSH_SECONDS
 
 
-def spawn(folder: RunFolder, log: str, *arguments: str) -> int:
-    """Start a job's process in a session of its own, which no terminal can end. Returns its id."""
-    (folder.path / log).parent.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-P", "-m", "widthwise.launch.jobs.entry", str(folder.path), *arguments]
-    with (folder.path / log).open("ab") as out:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True).pid
-
-
-def announce(folder: RunFolder) -> None:
-    """A new command is in charge of the run."""
-    folder.halt_request.unlink(missing_ok=True)
-    folder.requeue_request.unlink(missing_ok=True)
-    folder.logs.mkdir(exist_ok=True)
-    provenance.note_command(folder)
-
-
-def run_job(folder: RunFolder) -> dict[str, Any]:
-    """Here, or else detached or under Slurm, and then the summary is that of a job just begun."""
-    launch, job = folder.config().launch, None
-    announce(folder)
-    if launch.engine == "slurm":
-        job = slurm.submit(folder, slurm.with_memory(folder.config()))
-    elif launch.detach:
-        write_record(folder, JobRecord.of_process(spawn(folder, slurm.LOG), logged=True))
-    else:
-        with stop_on_signal() as stopping:
-            return Job(folder, stopping).run()
-    _mark_running(folder)
-    return folder.summary() | {"slurm_id": job}
+def _console_for(folder: RunFolder, config: Config) -> Console:
+    ramp_tokens = config.train.steps * config.batch_tokens if config.batch_varies else None
+    return Console(folder, config.train.steps, ramp_tokens, stop_after=config.train.stop_after)

@@ -1,8 +1,8 @@
 """`widthwise branch`: a new run that goes on from another's checkpoint, as a resume of it would."""
 
-import itertools
 import math
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from ...model.shape import ROPE_KEYS
 from ...trainer.batch import ramp
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
-from ...trainer.config import Config, flatten
-from ...trainer.data.loading.phases import replanned
+from ...trainer.config import Config
+from ...trainer.data.loading import phases
 from ...trainer.data.tokens.prepare import prepare, require_enough
 from ...trainer.errors import UserError
 from ...trainer.run.corpus import Corpus
@@ -22,39 +22,91 @@ from ...trainer.run.recorder import Recorder
 from ...trainer.run.recovery import Recovery
 from ...trainer.run.standing import standing
 from ..config import unused
+from ..config.changes import differences
+from ..config.request import Values
 from ..jobs import scoring
-from ..jobs.placement import placed
-from ..jobs.schedulers import slurm
-from ..stored.find import corpus_of, find_run, full_checkpoints
+from ..jobs.placement import dry_run, placed
+from ..stored.checkpoints import full_checkpoint
+from ..stored.find import find_run
+from ..stored.run_at_step import RunAtStep, changeable_settings
+from ..stored.tokens import corpus_of
 from ..terminal.output import say
 from . import origin
-from .branch_config import as_it_stood, at_new_length, branched, typed
-from .train import join, launch, named_folder, require_unused
+from .branch_config import at_new_length, branched, typed_values
+from .continuing import corpus_after, reads_as_the_parent
+from .new_folder import named_folder, numbered, require_unused
+from .train import Summary, join, launch
 
 _CURVE_POINTS = 1000
 _CURVE_KEYS = ("step", "tokens", "train/loss", "val/loss", "train/lr")
 _NOT_NOTED = ("run.", "launch.", "parallel.chosen", "train.stop_after", "train.earlier_batches")
 
 
-def _source(parent: RunFolder, step: int | None) -> tuple[int, Path]:
-    found = full_checkpoints(parent)
-    if step not in found and (step in parent.saved_in("milestones") or (not found and parent.saved_in("milestones"))):
-        raise UserError("that checkpoint holds only weights, with no optimizer state; use train model.init_from=")
-    if not found:
-        raise UserError(f"{parent.path} has no checkpoint yet")
-    if step is not None and step not in found:
-        raise UserError(f"there is no checkpoint of step {step}; --step can be {list(found)}")
-    return (step := max(found) if step is None else step), found[step]
+def branch(
+    name: str, overrides: tuple[str, ...] = (), step: int | None = None, cooldown: bool | int = False
+) -> Summary:
+    """`cooldown` is True for the usual length, or else its steps."""
+    run = find_run(name)
+    asked = typed_values(overrides)
+    path = full_checkpoint(run, step, "--step")
+    place = Path(str(asked.get("run.dir") or asked.get("run.root") or run.path)).expanduser().absolute()
+    with origin.held_whole(path, place.parent, "; name another with --step") as checkpoint:
+        parent = RunAtStep.of(run, checkpoint)
+        parent.say_if_changed_later()
+        return _branch_from(parent, asked, cooldown)
 
 
-def _named(config: Config, parent: RunFolder, step: int, asked: dict[str, Any]) -> Config:
-    """Beside its parent, unless it is told otherwise."""
-    run = config.run if "run.root" in asked else replace(config.run, root=str(parent.path.parent))
-    if run.name or run.dir:
-        return replace(config, run=run)
-    stem = f"{parent.path.name}-from-{step}"
-    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-    return replace(config, run=replace(run, name=next(n for n in names if not Path(run.root, n).expanduser().exists())))
+def _branch_from(parent: RunAtStep, asked: Values, cooldown: bool | int) -> Summary:
+    # Its config. At another model.seq_len, `before` and `progress` are the parent's, counted in the new length.
+    if cooldown and parent.config.data.phases and not asked.keys() & {"data.phases", "data.weights", "data.train"}:
+        asked["data.phases"] = _phases_begun(parent)
+    before, progress, changes = at_new_length(parent.config, parent.progress, asked)
+    config = _named(branched(before, progress, changes, cooldown), parent, asked)
+    unused.warn_of_idle(config, asked.keys())
+
+    # All that can be refused.
+    folder = RunFolder(named_folder(config) or Path())
+    if config.launch.dry_run:
+        return dry_run(config, folder.path)
+    if config.launch.node_rank:
+        return join(folder, config.launch)
+    require_unused(folder.path)
+    config = placed(config)
+    _require_same_numbers(config, before)
+    scoring.require_possible(config)
+    if config.train.stop_after and config.train.stop_after <= parent.step:
+        raise UserError(f"train.stop_after={config.train.stop_after}, but the branch begins at step {parent.step}")
+
+    # Its place in the data.
+    trained = progress.tokens // config.model.seq_len
+    corpus = _tokens(config, parent)
+    skipped = parent.recovery.skipped
+    if _keeps_the_order(corpus, config, parent, trained):
+        corpus = replace(corpus, phases=parent.corpus.phases, readings=parent.corpus.readings)
+        corpus = phases.replanned(corpus, config, trained)
+    else:
+        corpus = corpus_after(parent, corpus, config, trained)
+        # What was to be skipped further on in the parent's order means nothing in another.
+        same_length = config.model.seq_len == parent.config.model.seq_len
+        skipped = [pair for pair in skipped if same_length and pair[0] < progress.cursor]
+
+    # The rest of its state.
+    if any(getattr(config.model, key) != getattr(parent.config.model, key) for key in ("seq_len", *ROPE_KEYS)):
+        _forget_losses(parent.checkpoint, progress, config)
+    recovery = parent.recovery.with_typed(asked.keys())
+    recovery = replace(recovery, skipped=skipped, tries=0, last_trouble=0, rewinds=0, back_to=None)
+    _warn_of_a_jump(before, parent.recovery, config, recovery, progress)
+    record_origin = partial(_record_origin, parent=parent, config=config, recovery=recovery)
+    return launch(config, corpus, parent.checkpoint, record_origin)
+
+
+def _named(config: Config, parent: RunAtStep, asked: Values) -> Config:
+    """Beside its parent and named after it, unless the user says otherwise."""
+    run = config.run if "run.root" in asked else replace(config.run, root=str(parent.folder.path.parent))
+    if not (run.name or run.dir):
+        names = numbered(f"{parent.folder.path.name}-from-{parent.step}")
+        run = replace(run, name=next(name for name in names if not Path(run.root, name).expanduser().exists()))
+    return replace(config, run=run)
 
 
 def _require_same_numbers(config: Config, saved: Config) -> None:
@@ -66,120 +118,85 @@ def _require_same_numbers(config: Config, saved: Config) -> None:
         )
 
 
-def _corpus(config: Config, parent: RunFolder, theirs_at: Progress, progress: Progress) -> tuple[Corpus, bool]:
-    """And whether it is read as the parent would have read it. The two places differ at another model.seq_len."""
-    saved, theirs, trained = parent.config(), parent.corpus(), progress.tokens // config.model.seq_len
-    like_parent = replace(config.data, phases=saved.data.phases, mask_documents=saved.data.mask_documents)
-    same_length = config.model.seq_len == saved.model.seq_len
-    is_packed = any(split.packed for split in (*theirs.trains, *theirs.vals))
-    if replace(like_parent, cache=saved.data.cache) == saved.data and (same_length or not is_packed):
-        corpus = corpus_of(parent, saved, replace(saved, data=like_parent))
+def _phases_begun(parent: RunAtStep) -> list[Any] | None:
+    """The entries of data.phases that the parent has reached.
+
+    A cooldown stays on the mixture in force. Later phases would move into it, as shares of a shorter run.
+    """
+    begun = [phase.number for phase in parent.corpus.phases if phase.first <= parent.sequences_trained]
+    return list(parent.config.data.phases or ())[: max(begun, default=0)] or None
+
+
+def _tokens(config: Config, parent: RunAtStep) -> Corpus:
+    """The parent's own shards if the branch reads the same text, and else those of the new text."""
+    theirs = parent.config
+    data = replace(config.data, phases=theirs.data.phases, mask_documents=theirs.data.mask_documents)
+    same_text = replace(data, cache=theirs.data.cache) == theirs.data
+    has_chats = any(split.packed for split in (*parent.corpus.trains, *parent.corpus.vals))
+    needs_repacking = has_chats and config.model.seq_len != theirs.model.seq_len
+    if same_text and not needs_repacking:
+        corpus = corpus_of(parent.folder, theirs, replace(theirs, data=data))
     else:
-        corpus = prepare(config.data, parent.tokenizer(), config.model.seq_len)
+        corpus = prepare(config.data, parent.folder.tokenizer(), config.model.seq_len)
     corpus = replace(corpus, readings=())
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
-    sources = [[(split.identity, split.share) for split in one.trains] for one in (corpus, theirs)]
-    phases = config.data.phases or ()
-    kept = phases == (saved.data.phases or ())[: len(phases)] and all(
-        phase.number <= len(phases) for phase in theirs.phases if phase.first < trained
-    )
-    if sources[0] == sources[1] and kept and config.seed == saved.seed and same_length:
-        return replanned(replace(corpus, phases=theirs.phases, readings=theirs.readings), config, trained), True
-    return origin.continued_corpus(corpus, config, trained, parent, theirs_at), False
+    return corpus
 
 
-def _phases_begun(parent: RunFolder, progress: Progress) -> list[Any] | None:
-    """A cooldown stays on the mixture in force. Later phases would move into it, as shares of a shorter run."""
-    config = parent.config()
-    begun = [phase.number for phase in parent.corpus().phases if phase.first <= progress.tokens // config.model.seq_len]
-    return list(config.data.phases or ())[: max(begun, default=0)] or None
+def _keeps_the_order(corpus: Corpus, config: Config, parent: RunAtStep, trained: int) -> bool:
+    """Whether the branch reads what the parent would have: the same mixture, with every phase that has begun."""
+    own = config.data.phases or ()
+    is_a_prefix = own == (parent.config.data.phases or ())[: len(own)]
+    has_those_begun = all(phase.number <= len(own) for phase in parent.corpus.phases if phase.first < trained)
+    return reads_as_the_parent(parent, corpus, config) and is_a_prefix and has_those_begun
 
 
-def _curve(parent: RunFolder, step: int) -> list[Row]:
-    """Every validation, and an even share of the other rows."""
-    earlier = lineage.curve if (lineage := lineage_of(parent.path)) else []
-    own = standing(step_rows(parent.metrics.new_rows()), parent.events.rows())
-    rows = [row for row in (*earlier, *own) if row["step"] <= step]
-    stride = max(1, math.ceil(len(rows) / _CURVE_POINTS))
-    kept = (row for index, row in enumerate(reversed(rows)) if index % stride == 0 or "val/loss" in row)
-    return [{key: row[key] for key in _CURVE_KEYS if key in row} for row in kept][::-1]
+def _forget_losses(checkpoint: Checkpoint, progress: Progress, config: Config) -> None:
+    """Losses at other positions are no baseline for the spike detector, so the branch's own checkpoint drops them."""
+    state = {key: value for key, value in checkpoint.state().items() if key not in ("hard_data", "noise")}
+    detector = {"near_best": progress.step, "rewarming_until": progress.step + 2 * config.health.patience}
+    checkpoint.restate(state | {"progress": asdict(progress), "detector": detector})
 
 
-def _lineage(parent: RunFolder, config: Config, progress: Progress) -> Lineage:
-    before, after = flatten(asdict(parent.config())), flatten(asdict(config))
-    changes = {
-        key: [before[key], new] for key, new in after.items() if new != before[key] and not key.startswith(_NOT_NOTED)
-    }
-    root = older.root if (older := lineage_of(parent.path)) else str(parent.path)
-    return Lineage(str(parent.path), progress.step, progress.tokens, root, changes, _curve(parent, progress.step))
+def _next_rate(config: Config, recovery: Recovery, progress: Progress) -> float:
+    batch_size = progress.sizes(config).at(progress.step + 1)
+    return ramp.learning_rate(config, recovery, progress.position(config) + 1, batch_size)
 
 
-def _warn_of_a_jump(saved: Config, before: Recovery, config: Config, after: Recovery, progress: Progress) -> None:
-    def rate(one: Config, recovery: Recovery) -> float:
-        return ramp.learning_rate(one, recovery, progress.position(one) + 1, progress.sizes(one).at(progress.step + 1))
-
-    if (new := rate(config, after)) > 2 * (old := rate(saved, before)) and not config.schedule.rewarmup:
+def _warn_of_a_jump(
+    before: Config, inherited: Recovery, config: Config, recovery: Recovery, progress: Progress
+) -> None:
+    old = _next_rate(before, inherited, progress)
+    new = _next_rate(config, recovery, progress)
+    if new > 2 * old and not config.schedule.rewarmup:
         steps = min(100, math.ceil((config.train.steps - progress.position(config)) / 10))
         say(f"warning: the learning rate jumps from {old:.3g} to {new:.3g}. schedule.warmup={steps} smooths that.")
     if config.schedule.rewarmup and config.schedule.rewarmup[1] > config.train.steps:
         say("warning: the warm-up is longer than the branch, which never reaches its schedule's learning rate.")
 
 
-def _start_afresh(source: Checkpoint, progress: Progress, config: Config) -> None:
-    """Losses at other positions are no baseline, so the branch's own copy of the state forgets them."""
-    state = {key: value for key, value in source.state().items() if key not in ("hard_data", "noise")}
-    detector = {"near_best": progress.step, "rewarming_until": progress.step + 2 * config.health.patience}
-    source.restate(state | {"progress": asdict(progress), "detector": detector})
+def _curve_up_to(parent: RunAtStep) -> list[Row]:
+    """The parent's curve, from the very start of its line: every validation, and an even share of the other rows."""
+    lineage = lineage_of(parent.folder.path)
+    earlier = lineage.curve if lineage else []
+    own = standing(step_rows(parent.folder.metrics.new_rows()), parent.folder.events.rows())
+    rows = [row for row in (*earlier, *own) if row["step"] <= parent.step]
+    stride = max(1, math.ceil(len(rows) / _CURVE_POINTS))
+    kept = [row for index, row in enumerate(rows, 1) if (len(rows) - index) % stride == 0 or "val/loss" in row]
+    return [{key: row[key] for key in _CURVE_KEYS if key in row} for row in kept]
 
 
-def branch(
-    name: str, overrides: tuple[str, ...] = (), step: int | None = None, cooldown: bool | int = False
-) -> dict[str, Any]:
-    """`cooldown` is True for the usual length, or else its steps."""
-    parent, asked = find_run(name), typed(overrides)
-    step, path = _source(parent, step)
-    place = asked.get("run.dir") or asked.get("run.root") or parent.path
-    with origin.held(path, Path(str(place)).expanduser().absolute().parent) as source:
-        if problem := source.corruption() if source else "it has just been deleted":
-            raise UserError(f"{path} cannot be used: {problem}; name another with --step")
-        assert source
-        progress = theirs_at = source.progress()
-        saved, inherited = as_it_stood(parent.config(), parent.recovery(), parent.events.rows(), step)
-        if cooldown and saved.data.phases and not asked.keys() & {"data.phases", "data.weights", "data.train"}:
-            asked["data.phases"] = _phases_begun(parent, progress)
-        saved, progress, changes = at_new_length(saved, progress, asked)
-        config = branched(saved, progress, changes, bool(cooldown), None if cooldown is True else cooldown or None)
-        config = _named(config, parent, step, asked)
-        unused.warn_of_idle(config, asked.keys())
-        folder = RunFolder(named_folder(config) or Path())
-        if config.launch.dry_run:
-            return {"script": slurm.script(slurm.with_memory(placed(config)), folder.path)}
-        if config.launch.node_rank:
-            return join(folder, config.launch)
-        require_unused(folder.path)
-        _require_same_numbers(config := placed(config), saved)
-        scoring.require_possible(config)
-        if (config.train.stop_after or step + 1) <= step:
-            raise UserError(f"train.stop_after={config.train.stop_after}, but the branch begins at step {step}")
-        corpus, same_order = _corpus(config, parent, theirs_at, progress)
-        # What lay ahead in the parent's order means nothing in another.
-        skipped = [pair for pair in inherited.skipped if same_order or pair[0] < progress.cursor]
-        if any(getattr(config.model, key) != getattr(parent.config().model, key) for key in ("seq_len", *ROPE_KEYS)):
-            _start_afresh(source, progress, config)
-            skipped = skipped if progress is theirs_at else []
-        recovery = inherited.with_typed(asked.keys())
-        recovery = replace(recovery, skipped=skipped, tries=0, last_trouble=0, rewinds=0, back_to=None)
-        _warn_of_a_jump(saved, inherited, config, recovery, progress)
-        lineage = _lineage(parent, config, progress)
+def _record_origin(folder: RunFolder, parent: RunAtStep, config: Config, recovery: Recovery) -> None:
+    """Write where the branch comes from, and what it changes, into its new folder."""
+    path, step, tokens = str(parent.folder.path), parent.step, parent.progress.tokens
+    changes = {key: pair for key, pair in differences(parent.config, config).items() if not key.startswith(_NOT_NOTED)}
+    older = lineage_of(parent.folder.path)
+    Lineage(path, step, tokens, older.root if older else path, changes, _curve_up_to(parent)).write(folder.path)
+    folder.write_recovery(recovery)
+    folder.update_summary(step=step, tokens=tokens, parent=path, parent_step=step)
 
-        def prepare_folder(folder: RunFolder) -> None:
-            lineage.write(folder.path)
-            folder.write_recovery(recovery)
-            folder.update_summary(step=step, tokens=progress.tokens, parent=lineage.parent, parent_step=step)
-            notes = "".join(
-                f", {key} {old} -> {new}" for key, (old, new) in lineage.changes.items() if key != "data.train"
-            )
-            notes += ", on other data" if "data.train" in lineage.changes else ""
-            Recorder(folder).event("branch", step, f"branched from {parent.path.name}{notes}", parent=lineage.parent)
-
-        return launch(config, corpus, source, prepare_folder)
+    notes = [f"branched from {parent.folder.path.name}"]
+    notes += [f"{key} {old} -> {new}" for key, (old, new) in changes.items() if key != "data.train"]
+    if "data.train" in changes:
+        notes.append("on other data")
+    Recorder(folder).event("branch", step, ", ".join(notes), parent=path, optim=changeable_settings(config, recovery))

@@ -12,10 +12,9 @@ from ...trainer.checkpoint import Checkpoint
 from ...trainer.data.tokens.cache import users
 from ...trainer.data.tokens.cache.folders import default_root
 from ...trainer.data.tokens.cache.shards import Shards
-from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
-from ..jobs.overview import standing_now
-from ..stored.find import DAMAGE, bytes_in, walk
+from ..jobs.state import standing_now
+from ..stored.find import DAMAGE, bytes_in, root_folder, runs_under
 from ..terminal.output import format_bytes, printable, say
 from .origin import HELD
 
@@ -80,14 +79,11 @@ def _caches(caches: set[Path]) -> Iterator[Item]:
 
 
 def clean(root: str, remove: bool, cache: str | None) -> dict[str, Any]:
-    path = Path(root).expanduser().absolute()
-    if root != "runs" and not path.is_dir():
-        raise UserError(f"there is no folder {path}")
-    runs = [RunFolder(found) for found, is_run in walk(path) if is_run]
+    path = root_folder(root)
     needed: set[Path] = set()
     items: list[Item] = []
     caches, unread = {Path(cache).expanduser().absolute() if cache else default_root()}, False
-    for run in runs:
+    for run in runs_under(path):
         try:
             needed |= _needs(run)
             caches |= set() if cache else {Path(run.corpus().train.folder).parent}

@@ -16,7 +16,7 @@ from ...trainer.data.tokens.prepare import prepare
 from ...trainer.run.corpus import Corpus, Split
 from ...trainer.tokenizer import Tokenizer, load_tokenizer
 from ..config import unused
-from ..config.compose import Request
+from ..config.request import Request
 from ..config.resolve import requested
 from ..terminal.output import printable, say
 from ..terminal.table import table

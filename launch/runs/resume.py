@@ -3,13 +3,13 @@
 import re
 import time
 from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from ...trainer.batch.progress import Progress
 from ...trainer.checkpoint import Checkpoint
 from ...trainer.checkpoint.keeping import last_stable_step
-from ...trainer.config import Config, Trait, flatten, keys_with
+from ...trainer.config import Config, Trait, keys_with
 from ...trainer.data.loading import phases
 from ...trainer.data.tokens.cache import users
 from ...trainer.errors import UserError
@@ -18,21 +18,118 @@ from ...trainer.run.lineage import lineage_of
 from ...trainer.run.recorder import Recorder
 from ...trainer.run.recovery import Recovery
 from ..config import unused
-from ..config.compose import Request, override_values
-from ..config.resolve import overridden
+from ..config.changes import differences, overridden
+from ..config.request import Values, override_values
 from ..health import verdict
 from ..health.history import note_kill
 from ..jobs import scoring
 from ..jobs.control import require_idle
-from ..jobs.placement import placed
-from ..jobs.schedulers import slurm
-from ..jobs.supervisor import run_job
-from ..stored.find import corpus_of, find_run, full_checkpoints, standing_steps
+from ..jobs.placement import dry_run, placed
+from ..jobs.start import run_job
+from ..stored.checkpoints import full_checkpoints, standing_steps
+from ..stored.find import find_run
+from ..stored.run_at_step import changeable_settings
+from ..stored.tokens import corpus_of
 from ..terminal.output import say
 from .branch_config import steps_ending_at
-from .train import join
+from .train import Summary, join
 
 _NOT_NOTED = ("train.stop_after", "launch.detach", "parallel.chosen")
+
+
+def resume(
+    name: str, overrides: tuple[str, ...] = (), from_step: int | None = None, skip: str | None = None
+) -> Summary:
+    """Go on from the newest checkpoint or that of `from_step`, with the run's latest settings and these changes."""
+    folder = find_run(name)
+    asked = override_values(overrides)
+    if asked.get("launch.node_rank") or asked.get("launch.dry_run"):  # neither changes the folder
+        config = _changed(folder.config(), asked, progress_at(folder, max(standing_steps(folder), default=0)))
+        return dry_run(config, folder.path) if config.launch.dry_run else join(folder, config.launch)
+    require_idle(folder)
+    with folder.locked():
+        return _resume(folder, asked, from_step, skip)
+
+
+def _resume(folder: RunFolder, asked: Values, from_step: int | None, skip: str | None) -> Summary:
+    saved, summary = folder.config(), folder.summary()
+    if summary.get("averaged"):
+        raise UserError(f"{folder.path} is a mean of weights, with no optimizer state; use train model.init_from=")
+
+    # Decide the config, and the step to go on from. A longer run may have to go back to before its cooldown.
+    asked_progress = progress_at(folder, _step_asked(folder, from_step))
+    config = placed(_changed(saved, asked, asked_progress))
+    config = replace(config, run=replace(config.run, dir=str(folder.path)))
+    scoring.require_possible(config)
+    step = _stable_step(saved, config, asked_progress, list(full_checkpoints(folder)), may_go_back=from_step is None)
+    progress = progress_at(folder, step)
+    if config.train.stop_after and config.train.stop_after <= step:
+        raise UserError(f"train.stop_after={config.train.stop_after}, but the run is already at step {step}")
+    recovery = _recovery(folder, config, step, skip, asked)
+    corpus = corpus_of(folder, saved, config)
+    has_new_length = config.train.steps != saved.train.steps
+    if has_new_length:
+        corpus = phases.replanned(corpus, config, progress.tokens // config.model.seq_len)
+
+    if summary["status"] == "diverged" and not (asked or skip or from_step is not None):
+        raise UserError(f"unchanged, it would fail again: {summary['message']}")
+    was_finished = summary["status"] == "finished"
+    if was_finished and step == progress.last_step(config) and not Checkpoint(folder.checkpoint(step)).corruption():
+        return _already_finished(folder, config)
+
+    # Nothing has been written so far.
+    note_kill(folder)
+    notes = []
+    if from_step is not None:
+        notes.append(f"from step {from_step}")
+    if step != asked_progress.step:
+        notes.append(f"from step {step}, before the cooldown")
+    if skip:
+        notes.append(f"skipping steps {skip}")
+    _record_changes(folder, config, recovery, step, notes)
+    _go_back(folder, step, summary["step"] if was_finished and has_new_length else None)
+    users.note(folder.path, corpus)
+    folder.write_recovery(recovery)
+    folder.write_corpus(corpus)
+    folder.write_config(config)
+    return run_job(folder)
+
+
+def _step_asked(folder: RunFolder, from_step: int | None) -> int:
+    """--from-step 0 means the run's beginning, which in a branch is its parent's step."""
+    steps = list(full_checkpoints(folder))
+    if from_step is None:
+        return max(steps, default=0)
+    if from_step == 0:
+        lineage = lineage_of(folder.path)
+        return lineage.step if lineage else 0
+    if from_step not in steps:
+        raise UserError(f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}")
+    return from_step
+
+
+def _already_finished(folder: RunFolder, config: Config) -> Summary:
+    """All that is left to do is to score it on any tasks that it lacks."""
+    if config.eval.tasks:
+        folder.write_config(replace(folder.config(), eval=config.eval))
+        scoring.score_finished(folder, config)
+    say("This run has finished already; --from-step goes back into it.")
+    health = verdict.of_folder(folder)
+    return folder.summary() | {"health": health["health"], "verdict": health}
+
+
+def _record_changes(folder: RunFolder, config: Config, recovery: Recovery, step: int, notes: list[str]) -> None:
+    """Write the event from which `RunAtStep` knows the settings on each side of this resume."""
+    saved = folder.config()
+    changes = {key: pair for key, pair in differences(saved, config).items() if key not in _NOT_NOTED}
+    # Typing a value that the config has already is a change too, if a rewind had lowered that setting.
+    before, after = changeable_settings(saved, folder.recovery()), changeable_settings(config, recovery)
+    restored = {f"optim.{key}": [before[key], value] for key, value in after.items() if value != before[key]}
+    notes = [*(f"{key} {old} -> {new}" for key, (old, new) in (restored | changes).items()), *notes]
+    if notes:
+        message = ", ".join(notes)
+        Recorder(folder).event("config_change", step, message, changes=changes, skipped=recovery.skipped, optim=after)
+        say(f"Changed: {message}")
 
 
 def progress_at(folder: RunFolder, step: int) -> Progress:
@@ -43,13 +140,14 @@ def progress_at(folder: RunFolder, step: int) -> Progress:
         return Progress(step=step, tokens=step * folder.config().batch_tokens)
 
 
-def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> Config:
+def _changed(saved: Config, asked: Values, progress: Progress) -> Config:
+    """The saved config with the user's changes."""
     once = {"train.stop_after": None, "launch.detach": False}  # these held for one launch only
-    changes: dict[str, Any] = once | override_values(overrides)
+    changes: dict[str, Any] = once | asked
     if saved.train.earlier_batches and isinstance(changes.get("train.steps"), int):
         changes["train.steps"] = steps_ending_at(changes["train.steps"], saved, progress)
     config = overridden(saved, changes, keys_with(Trait.RESUME), "on resume")
-    unused.warn_of_idle(config, Request(overrides).keys())
+    unused.warn_of_idle(config, asked.keys())
     if config.train.steps != saved.train.steps and config.schedule.kind == "cosine":
         raise UserError(
             f"train.steps cannot go from {saved.train.steps} to {config.train.steps}: the shape of a cosine schedule "
@@ -61,7 +159,8 @@ def _changed(saved: Config, overrides: tuple[str, ...], progress: Progress) -> C
 
 def _stable_step(saved: Config, config: Config, progress: Progress, steps: list[int], may_go_back: bool) -> int:
     """The step to go on from with a new length: one that both schedules reach at the peak learning rate."""
-    old, new, step = saved.train.steps, config.train.steps, progress.step
+    old, new = saved.train.steps, config.train.steps
+    step = progress.step
     stable = min(last_stable_step(one, progress.sizes(one)) or 0 for one in (saved, config))
     if new == old or step <= stable:
         return step
@@ -75,6 +174,7 @@ def _stable_step(saved: Config, config: Config, progress: Progress, steps: list[
 
 
 def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, changed: Collection[str]) -> Recovery:
+    """The run's recovery state, with the batches of --skip left out, and with new tries if it had diverged."""
     recovery = folder.recovery().with_typed(changed)
     if skip is not None:
         bounds = re.fullmatch(r"(\d+)[:-](\d+)", skip)
@@ -86,8 +186,10 @@ def _recovery(folder: RunFolder, config: Config, step: int, skip: str | None, ch
 
 def _go_back(folder: RunFolder, step: int, finished_at: int | None) -> None:
     """Later checkpoints are set aside. That of `finished_at` is a finished model, which stays in use."""
-    if finished_at is not None and finished_at > step and (last := folder.checkpoint(finished_at)).exists():
-        (kept := folder.path / "finished" / last.name).parent.mkdir(exist_ok=True)
+    if finished_at is not None and finished_at > step and folder.checkpoint(finished_at).exists():
+        last = folder.checkpoint(finished_at)
+        kept = folder.path / "finished" / last.name
+        kept.parent.mkdir(exist_ok=True)
         if kept.exists():
             kept.rename(last.with_suffix(f".abandoned-{time.time_ns()}"))
         last.rename(kept)
@@ -95,64 +197,3 @@ def _go_back(folder: RunFolder, step: int, finished_at: int | None) -> None:
         for later, path in folder.saved_in(place).items():
             if later > step:
                 set_aside(path, "abandoned")
-
-
-def resume(
-    name: str, overrides: tuple[str, ...] = (), from_step: int | None = None, skip: str | None = None
-) -> dict[str, Any]:
-    folder = find_run(name)
-    asked = override_values(overrides)
-    if asked.get("launch.node_rank") or asked.get("launch.dry_run"):
-        config = _changed(folder.config(), overrides, progress_at(folder, max(standing_steps(folder), default=0)))
-        if config.launch.dry_run:
-            return {"script": slurm.script(slurm.with_memory(placed(config)), folder.path)}
-        return join(folder, config.launch)
-    require_idle(folder)
-    with folder.locked():
-        saved, summary, steps = folder.config(), folder.summary(), list(full_checkpoints(folder))
-        if summary.get("averaged"):
-            raise UserError(f"{folder.path} is a mean of weights, with no optimizer state; use train model.init_from=")
-        if from_step and from_step not in steps:
-            raise UserError(f"there is no checkpoint of step {from_step}; --from-step can be {sorted({0, *steps})}")
-        first = lineage.step if (lineage := lineage_of(folder.path)) else 0
-        progress = progress_at(folder, max(steps, default=0) if from_step is None else from_step or first)
-        config = placed(_changed(saved, overrides, progress))
-        scoring.require_possible(config)
-        step = _stable_step(saved, config, progress, steps, may_go_back=from_step is None)
-        extended, progress = step != progress.step, progress_at(folder, step)
-        if (config.train.stop_after or step + 1) <= step:
-            raise UserError(f"train.stop_after={config.train.stop_after}, but the run is already at step {step}")
-        config = replace(config, run=replace(config.run, dir=str(folder.path)))
-        recovery = _recovery(folder, config, step, skip, asked)
-        corpus = corpus_of(folder, saved, config)
-        if config.train.steps != saved.train.steps:
-            corpus = phases.replanned(corpus, config, progress.tokens // config.model.seq_len)
-        before, after = flatten(asdict(saved)), flatten(asdict(config))
-        changes = {key: [before[key], after[key]] for key in after if after[key] != before[key]}
-        changes = {key: pair for key, pair in changes.items() if key not in _NOT_NOTED}
-        if summary["status"] == "diverged" and not (overrides or skip or from_step is not None):
-            raise UserError(f"unchanged, it would fail again: {summary['message']}")
-        finished = summary["status"] == "finished" and step == progress.last_step(config)
-        if finished and not Checkpoint(folder.checkpoint(step)).corruption():
-            if config.eval.tasks:
-                folder.write_config(replace(saved, eval=config.eval))
-                scoring.score_finished(folder, config)
-            say("This run has finished already; --from-step goes back into it.")
-            found = verdict.of_folder(folder)
-            return folder.summary() | {"health": found["health"], "verdict": found}
-
-        note_kill(folder)
-        notes = [f"{key} {old} -> {new}" for key, (old, new) in changes.items()]
-        notes += [] if from_step is None else [f"from step {from_step}"]
-        notes += [f"from step {step}, before the cooldown"] if extended else []
-        notes += [f"skipping steps {skip}"] if skip else []
-        if notes:
-            Recorder(folder).event("config_change", step, ", ".join(notes), changes=changes, skipped=recovery.skipped)
-            say(f"Changed: {', '.join(notes)}")
-        lengthened = summary["status"] == "finished" and config.train.steps != saved.train.steps
-        _go_back(folder, step, summary["step"] if lengthened else None)
-        users.note(folder.path, corpus)
-        folder.write_recovery(recovery)
-        folder.write_corpus(corpus)
-        folder.write_config(config)
-        return run_job(folder)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...trainer.errors import RunError
 from ...trainer.run.folder import RunFolder
-from ..jobs.overview import standing_now
+from ..jobs.state import standing_now
 from ..stored.find import DAMAGE, walk
 from ..terminal.output import say
 from ..views.wandb import artifacts, client_files

@@ -1,12 +1,31 @@
 """Aligned columns for the terminal."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+
+_LINE_WIDTH = 110
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The first column is flush left and the others flush right."""
     lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    first_width, *other_widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines
+        "  ".join([first.ljust(first_width), *map(str.rjust, others, other_widths)]).rstrip()
+        for first, *others in lines
     )
+
+
+def labelled(values: Mapping[str, str]) -> str:
+    """A line for each label and its value, with the values aligned."""
+    width = max(map(len, values), default=0)
+    return "\n".join(f"{label:{width}}  {value}" for label, value in values.items())
+
+
+def with_reasons(rows: Iterable[Sequence[str]]) -> str:
+    """For rows of a label, a value and a reason. The reason stands under the value, and both are wrapped."""
+    lines = []
+    for label, value, reason in rows:
+        lines += textwrap.wrap(f"{label:<15}{value}", _LINE_WIDTH, subsequent_indent=" " * 15)
+        lines += textwrap.wrap(reason, _LINE_WIDTH, initial_indent=" " * 17, subsequent_indent=" " * 17)
+    return "\n".join(lines)

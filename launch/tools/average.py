@@ -17,10 +17,11 @@ from ...trainer.checkpoint.folder import fingerprint
 from ...trainer.checkpoint.pretrained import whole_sizes
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
-from ...trainer.run.lineage import lineage_of
 from ...trainer.run.recorder import Recorder
 from ..runs import origin
-from ..stored.find import find_run, model_checkpoints
+from ..stored.ancestry import root_of
+from ..stored.checkpoints import model_checkpoints
+from ..stored.find import find_run
 from ..terminal.output import say
 
 _USUAL_COUNT = 3
@@ -51,14 +52,6 @@ def _parts(name: str, steps: list[int] | None, last: int) -> list[_Part]:
     return [_Part(run, found[step]) for step in steps or trained[-last:]]
 
 
-def _root(run: RunFolder) -> str:
-    config, lineage = run.config(), lineage_of(run.path)
-    named = config.train.branch_from or config.model.init_from
-    if named and RunFolder(Path(named).parent.parent).holds_run and Path(named).parent.parent != run.path:
-        return _root(RunFolder(Path(named).parent.parent))
-    return named or (lineage.root if lineage else str(run.path))
-
-
 def _require_one_model(runs: list[RunFolder]) -> None:
     first, shape = runs[0], asdict(runs[0].config().model)
     for run in runs[1:]:
@@ -68,7 +61,7 @@ def _require_one_model(runs: list[RunFolder]) -> None:
             raise UserError(f"{run.path.name} and {first.path.name} are different models: model.{other[0]} differs")
         if run.tokenizer().fingerprint != first.tokenizer().fingerprint:
             raise UserError(f"{run.path.name} and {first.path.name} have different tokenizers")
-    if len({_root(run) for run in runs}) > 1:
+    if len({root_of(run) for run in runs}) > 1:
         say("warning: these runs did not branch from one another, and the mean of unrelated models is usually useless")
 
 
@@ -106,12 +99,7 @@ def average(names: list[str], out: str | None, steps: list[int] | None, last: in
         raise UserError(f"{path} is not empty; give another --out")
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        sources = []
-        for part in parts:
-            source = stack.enter_context(origin.held(part.path, part.run.path.parent))
-            if problem := source.corruption() if source else "it has just been deleted":
-                raise UserError(f"{part.path} cannot be used: {problem}")
-            sources += [source] if source else []
+        sources = [stack.enter_context(origin.held_whole(part.path, part.run.path.parent)) for part in parts]
         progress = max((source.progress() for source in sources), key=lambda one: one.step)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=origin.HELD, dir=path.parent))
         (draft := RunFolder(Path(scratch, "run"))).path.mkdir()

@@ -17,11 +17,13 @@ from ...trainer.errors import UserError
 from ...trainer.parallel.world import World
 from ...trainer.run.folder import RunFolder
 from ...trainer.tokenizer import Tokenizer, load_tokenizer
-from ..config.compose import Request, quoted
+from ..config.changes import overridden
 from ..config.inherit import with_weights
-from ..config.resolve import overridden, requested
-from ..jobs.placement import on_this_machine
-from ..stored.find import find_run, names_a_model, whole_checkpoint
+from ..config.request import Request, quoted
+from ..config.resolve import requested
+from ..jobs.this_machine import on_this_machine
+from ..stored.checkpoints import whole_checkpoint
+from ..stored.find import find_run, names_a_model
 
 ONE_DEVICE = {"launch.device": "auto", "launch.nproc": 1, "launch.nodes": 1, "parallel.shard_size": None}
 ONE_DEVICE |= {"parallel.context": None}

@@ -13,12 +13,13 @@ from ...trainer.cost.optimizer_cost import muon_cost, second_moments, stored_byt
 from ...trainer.cost.strategy import exchanged, memory_savers, padding, recomputed_flops, stages, strategy, traffic
 from ...trainer.cost.tuning import MICRO_BATCH, reopened, thriftiest, with_values
 from ...trainer.errors import UserError
-from ..config.compose import Request
 from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
-from ..config.resolve import fitted_to_machine, requested_with
+from ..config.machine import fitted_to_machine
+from ..config.request import Request
+from ..config.resolve import requested_with
 from ..config.sections import PlanConfig
 from ..config.warnings import hazards
-from ..jobs.schedulers.slurm import gpus_a_node, grace_seconds
+from ..jobs.schedulers.slurm.job_script import gpus_a_node, grace_seconds
 from ..stored.find import find_run
 from ..terminal.table import table
 

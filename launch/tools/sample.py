@@ -10,8 +10,8 @@ from ...trainer.data.tokens.chats import templates
 from ...trainer.data.tokens.chats.marking import ChatTokenizer
 from ...trainer.errors import UserError
 from ...trainer.tokenizer import start_ids
-from ..config.compose import override_values
-from ..config.inherit import learned_template, source_of
+from ..config.inherit import learned_template, open_model_of
+from ..config.request import override_values
 from ..terminal.output import say
 from .export.export import stop_token_ids
 from .loading import ChosenModel, choose_model, load_model
@@ -19,7 +19,7 @@ from .loading import ChosenModel, choose_model, load_model
 
 def _chat(chosen: ChosenModel, config: Config) -> ChatTokenizer:
     template = config.data.chat_template or (chosen.run and learned_template(chosen.run))
-    if not template and not (source_of(config.model) and templates.own(chosen.tokenizer)):
+    if not template and not (open_model_of(config.model) and templates.own(chosen.tokenizer)):
         say("warning: this model was not trained on conversations, so it may not answer as an assistant")
     return ChatTokenizer(chosen.tokenizer, template or None, config.data.start_token)
 
@@ -42,7 +42,7 @@ def sample(
         raise UserError("--chat needs the user's message as --prompt")
     chosen = choose_model(name, step)
     config, tokenizer = chosen.changed(override_values(overrides), Trait.SAMPLE, "sample"), chosen.tokenizer
-    stops = stop_token_ids(json.loads(source_of(config.model) or "{}"), tokenizer)
+    stops = stop_token_ids(json.loads(open_model_of(config.model) or "{}"), tokenizer)
     if chat:
         messages = [{"role": "system", "content": system}] if system is not None else []
         given = (template := _chat(chosen, config)).prompt([*messages, {"role": "user", "content": prompt}])

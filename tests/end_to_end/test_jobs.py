@@ -17,12 +17,13 @@ import psutil
 import pytest
 
 from support import CLI, config_of, events, new_run, ranks_among, tiny, train_here, trains_on, wait_for, widthwise
-from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.jobs import control, gpus, overview, supervisor
 from widthwise._src.launch.jobs.nodes import group
 from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
 from widthwise._src.launch.jobs.record import JobRecord, read_record, write_record
+from widthwise._src.launch.jobs.state import standing_now
 from widthwise._src.trainer.run.folder import RunFolder
 
 
@@ -118,14 +119,14 @@ def test_a_process_that_took_over_the_jobs_id_is_not_the_job(tmp_path, text):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
         record = JobRecord.of_process(stranger.pid, logged=True)
         write_record(folder, record)
-        assert overview.standing_now(folder)["state"] == "running"
+        assert standing_now(folder)["state"] == "running"
         write_record(folder, replace(record, born=record.born - 60))
         assert control.stop(folder)["state"] == "failed" and stranger.poll() is None
         stranger.communicate(b"\n")
     write_record(folder, replace(record, host="elsewhere"))
-    assert overview.standing_now(folder)["state"] == "running"
+    assert standing_now(folder)["state"] == "running"
     os.utime(folder.path / "job.json", (0, 0))
-    assert overview.standing_now(folder)["state"] == "failed"
+    assert standing_now(folder)["state"] == "failed"
 
 
 def test_a_damaged_run_is_listed_and_a_foreground_run_has_logs(tmp_path, text, capsys):
@@ -248,7 +249,7 @@ def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monke
             waiting = supervisor.Job(folder, lambda: False, quiet=True, record=JobRecord.of_process(os.getpid(), True))
             threads.append(threading.Thread(target=waiting.run, daemon=True))
             threads[-1].start()
-            wait_for(lambda folder=folder: overview.standing_now(folder)["state"] == "queued")
+            wait_for(lambda folder=folder: standing_now(folder)["state"] == "queued")
         waits = Library(tmp_path).run("a")["verdict"]
         assert (waits["headline"], waits["details"]) == ("Waiting to start", ["waiting for 2 free GPUs"])
         with gpus.claimed(["3", "2", "1"], 1) as in_the_foreground:

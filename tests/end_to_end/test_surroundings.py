@@ -22,8 +22,7 @@ from torch import Tensor
 from support import CLI, column, events, refusal, tiny, train_here, trains_on, widthwise
 from widthwise._src.launch.jobs import notify, watchdog
 from widthwise._src.launch.jobs.rank_status import RankStatus, culprit
-from widthwise._src.launch.jobs.schedulers import slurm
-from widthwise._src.launch.jobs.schedulers import slurm_commands as commands
+from widthwise._src.launch.jobs.schedulers.slurm import commands, slurm_queue
 from widthwise._src.launch.jobs.watchdog import Watchdog
 from widthwise._src.model.decoder import Decoder
 from widthwise._src.trainer import locks
@@ -201,7 +200,7 @@ def test_a_job_on_another_cluster_is_looked_for_there(monkeypatch):
         return "CLUSTER: far\n7|RUNNING|a|None\n" if "--clusters=far" in words else ""
 
     monkeypatch.setattr(commands, "ask_once", squeue)
-    assert slurm.queue(["7;far", "7"]) == {"7;far": slurm.Queued("RUNNING", "a", "None")}
+    assert slurm_queue.queue(["7;far", "7"]) == {"7;far": slurm_queue.Queued("RUNNING", "a", "None")}
 
 
 def test_logs_holds_no_more_than_a_few_rows(tmp_path, text):

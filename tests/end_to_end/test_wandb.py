@@ -26,7 +26,7 @@ from support import (
     widthwise,
 )
 from wandb_server import KEY, stand_in
-from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.health.band import band_rows
 from widthwise._src.launch.views.wandb import account as wandb_account
 from widthwise._src.launch.views.wandb import mirror as wandb_mirror

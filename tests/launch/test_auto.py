@@ -8,13 +8,14 @@ from pydoc_data.topics import topics
 import pytest
 
 from support import column, widthwise
-from widthwise._src.launch.config.compose import Request, compose
+from widthwise._src.launch.config.compose import compose
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.dashboard.library import Library
-from widthwise._src.launch.jobs.supervisor import Job
-from widthwise._src.launch.studies.ladder.run import epoch_tokens
+from widthwise._src.launch.studies.ladder.ladder import epoch_tokens
 from widthwise._src.launch.tools.budget.brief import brief_of
 from widthwise._src.launch.tools.budget.design import design
 from widthwise._src.launch.tools.forecast.law import Law
+from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.run.corpus import Corpus, Split
 from widthwise._src.trainer.run.folder import RunFolder
 
@@ -158,22 +159,21 @@ def test_gpu_hours_are_not_spent_on_a_cpu(tmp_path, text, monkeypatch):
     assert "launch=slurm" in found["error"] and "2,000 GPU-hours" in said and not list(tmp_path.iterdir())
 
 
-def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp_path, in_process, monkeypatch):
+def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp_path, in_process):
     (text := tmp_path / "prose.txt").write_text("".join(topics.values()))
-    study, begun, train = tmp_path / "<b>", [], Job.run
+    study, begun = tmp_path / "<b>", in_process.submitted
     words = (f"data.train={text}", f"run.root={tmp_path}", f"auto.dir={study}", "auto.flops=1.5e11", "auto.parallel=1")
     words += ("auto.epochs=0.3", "model.seq_len=16", "model.base_width=32", "precision=fp32", "eval.tokens=2048")
     words += ("launch=cpu", "launch.nproc=1", "launch.threads=1", "eval.sample_tokens=0", "wandb.mode=disabled")
     words += ("sweep.lrs=[0.003,0.01]", "sweep.widen=0", "sweep.steps=40", "sweep.batch_size=8", "auto.launch=true")
     words += ("ladder.shapes=[[16,1],[24,1],[40,1]]", "ladder.tokens_per_parameter=[1,2.5]")
 
-    def run(job):
-        begun.append(job.folder.path.name)
+    def interrupted_once(*arguments):
         if len(begun) == 6:
             raise KeyboardInterrupt
-        return train(job)
+        return Trainer(*arguments)
 
-    monkeypatch.setattr(Job, "run", run)
+    in_process.trainer = interrupted_once
     with pytest.raises(AssertionError, match="interrupted"):
         widthwise("auto", *words)
     result = widthwise("resume", study)[0]

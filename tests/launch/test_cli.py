@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 from support import CLI, column, tiny, train_here, widthwise
-from widthwise._src.launch.cli.main import main
-from widthwise._src.launch.config.compose import Request, compose, expand
+from widthwise._src.launch.cli.shell import main
+from widthwise._src.launch.config.compose import compose
+from widthwise._src.launch.config.request import Request, expand
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.sections import Sections
 from widthwise._src.trainer.config import Config, flatten, keys_of

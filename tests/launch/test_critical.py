@@ -4,7 +4,8 @@ import random
 import pytest
 
 from support import column, train_here, wandb_history
-from widthwise._src.launch.studies.critical_batch.run import critical_batch, describe_critical
+from widthwise._src.launch.studies.base.report import as_text
+from widthwise._src.launch.studies.critical_batch.run import critical_batch
 from widthwise._src.launch.studies.critical_batch.tradeoff import fit, steps_to, thrifty_batch, waste
 from widthwise._src.trainer.errors import UserError
 from widthwise._src.trainer.run.folder import RunFolder
@@ -51,7 +52,7 @@ def test_branches_are_runs_that_go_on_from_the_checkpoint_and_leave_the_parent_a
         branches[32]["lr"] == pytest.approx(0.006)
         and branches[2]["steps"] > branches[8]["steps"] > branches[32]["steps"]
     )
-    assert "wastes" in describe_critical(result) and (study.path / "critical-batch.html").exists()
+    assert "wastes" in as_text("critical-batch", result) and (study.path / "critical-batch.html").exists()
     (row,) = wandb_history(study, "study/waste")
     assert row["study/waste"] == pytest.approx(result["waste"])
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from support import TROUBLED, Troubled, column, tiny, train_here
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.dashboard.server import application
-from widthwise._src.launch.studies.ablate.run import ablate
-from widthwise._src.launch.studies.sweep.run import sweep
+from widthwise._src.launch.studies.ablate.run import start as ablate
+from widthwise._src.launch.studies.sweep.run import start as sweep
 from widthwise._src.launch.views import series as indexing
 from widthwise._src.launch.views.series import Series
 from widthwise._src.launch.views.thinning import extremes

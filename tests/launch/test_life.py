@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from support import TROUBLED, Troubled, column, events, identical, stored, tiny, train_here, wandb_history, widthwise
 from widthwise import load_run
 from widthwise._src.launch.dashboard.library import Library
-from widthwise._src.launch.runs import resume, train
 from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.folder import RunFolder
@@ -40,19 +39,9 @@ def read(folder, until=10**9):
 
 
 @pytest.fixture
-def here(monkeypatch):
-    """The commands' jobs are real runs, but in this process. Set `here.kind` to None to leave one queued."""
-
-    def run_job(folder):
-        if run_job.kind:
-            run_job.kind(folder.config(), folder, World()).run()
-        folder.update_summary(dir=str(folder.path))
-        return folder.summary() | {"slurm_id": None}
-
-    run_job.kind = Reading
-    monkeypatch.setattr(train, "run_job", run_job)
-    monkeypatch.setattr(resume, "run_job", run_job)
-    return run_job
+def here(in_process):
+    in_process.trainer = Reading
+    return in_process
 
 
 def made(*words):
@@ -91,7 +80,7 @@ def test_a_branch_and_its_branch_repeat_the_parent(tmp_path, text, loud, here, o
 def test_a_branch_repeats_a_parent_that_was_rewound_and_rewinds_no_further_than_its_origin(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *TROUBLED, "checkpoint.keep=20", kind=Troubled).folder
     assert identical(stored(made("branch", parent.path, "--step", 70)), stored(parent))
-    here.kind = Troubled
+    here.trainer = Troubled
     child = made("branch", parent.path, "--step", 90, "checkpoint.every=null")
     assert [event["step"] for event in events(child, "rewind")] == [90] and child.summary()["val_loss"] < 0.6
     assert max(start for start, _ in child.recovery().skipped) >= parent.recovery().first_sample(90, 8)
@@ -175,7 +164,7 @@ def test_what_cannot_change_is_refused_before_any_folder_is_made(tmp_path, text)
 
 def test_a_queued_run_outlives_its_parent_and_the_page_shows_the_line(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *KEPT).folder
-    here.kind, final = None, stored(parent)
+    here.trainer, final = None, stored(parent)
     plain = (
         "train.steps=2",
         "launch.nproc=1",
@@ -306,7 +295,7 @@ def phased(tmp_path, text):
 
 
 def test_a_cooldown_stays_on_the_mixture_in_force(phased, tmp_path, here):
-    here.kind = Reading
+    here.trainer = Reading
     for step, sources in ((20, 2), (32, 1)):  # the last phase begins after step 32
         widthwise("branch", phased.path, "--step", step, "--cooldown", f"run.dir={tmp_path / str(step)}")
         assert len({name for name, _ in read(RunFolder(tmp_path / str(step)))}) == sources
@@ -322,6 +311,6 @@ def test_the_charts_of_an_extended_run_mark_only_the_mixtures_that_stand(phased,
 def test_a_percentage_as_a_phase_and_a_warm_up_past_the_end_are_named(phased, text, here):
     words = tiny(f"data.train={text}", "data.phases=[[80,[1]]]")
     assert "write 80% as 0.8" in widthwise("train", *words, expect=2)[0]["error"]
-    here.kind = None
+    here.trainer = None
     assert "schedule.warmup=2 smooths" in widthwise("branch", phased.path, "train.steps=60")[1]
     assert "longer than the branch" in widthwise("branch", phased.path, "train.steps=60", "schedule.warmup=100")[1]

@@ -19,15 +19,7 @@ from widthwise._src.trainer.run.folder import RunFolder
 GOING = ("schedule=wsd", "train.steps=1000", "model.depth=1", "checkpoint.every=20")
 
 
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    def run_job(folder):
-        Trainer(folder.config(), folder, World()).run()
-        return folder.summary() | {"dir": str(folder.path)}
-
-    for module in ("train", "resume"):
-        monkeypatch.setattr(f"widthwise._src.launch.runs.{module}.run_job", run_job)
-    monkeypatch.setattr("widthwise._src.launch.cli.commands.describe", str)
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 @pytest.fixture(scope="module")

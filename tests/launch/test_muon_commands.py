@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from support import column, config_of, identical, stored, tiny, train_here, widthwise
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.warnings import hazards
 from widthwise._src.trainer.errors import UserError

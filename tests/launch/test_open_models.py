@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from support import continuing, prepared, refusal, train_from, train_here, widthwise
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.tools.loading import choose_model, load_model
 from widthwise._src.trainer.tokenizer import ByteTokenizer

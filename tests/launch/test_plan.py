@@ -8,9 +8,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import config_of, model_of, tiny, widthwise
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
-from widthwise._src.launch.jobs.placement import on_this_machine
+from widthwise._src.launch.jobs.this_machine import on_this_machine
 from widthwise._src.launch.tools.bench.contenders import Ours
 from widthwise._src.launch.tools.bench.timing import observe
 from widthwise._src.launch.tools.plan import describe_plan, plan

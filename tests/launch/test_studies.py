@@ -8,17 +8,20 @@ import pytest
 import torch
 
 from support import CLI, config_of, model_of, tiny, train_here, wait_for, widthwise
-from widthwise._src.launch.config.compose import Request, compose
+from widthwise._src.launch.config.compose import compose
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.sections import AblateConfig, SweepConfig
-from widthwise._src.launch.studies.ablate.run import ablate, describe_ablation, run_ablation
+from widthwise._src.launch.studies.ablate.run import run_ablation
+from widthwise._src.launch.studies.ablate.run import start as ablate
 from widthwise._src.launch.studies.base.proxy import corrections, derive_proxy
 from widthwise._src.launch.studies.base.rates import Point, fit, grid, search
-from widthwise._src.launch.studies.coord_check.run import coordinate_check, describe_check
+from widthwise._src.launch.studies.base.report import as_text
+from widthwise._src.launch.studies.coord_check.run import start as coordinate_check
 from widthwise._src.launch.studies.sweep import knobs
-from widthwise._src.launch.studies.sweep.run import describe_sweep, sweep
+from widthwise._src.launch.studies.sweep.run import start as sweep
 from widthwise._src.launch.studies.transfer import longer_runs
-from widthwise._src.launch.studies.transfer.run import describe_transfer, transfer
+from widthwise._src.launch.studies.transfer.run import start as transfer
 from widthwise._src.model.parametrization import attention_scale, branch_scale, rule_for
 from widthwise._src.trainer import build
 from widthwise._src.trainer.config import parse
@@ -62,7 +65,7 @@ def test_coordinate_check(tmp_path, text, change, passes):
     small = ("coord_check.widths=[64,128,256,512]", "coord_check.seeds=1", "model.head_dim=16", "model.seq_len=32")
     small += ("wandb.mode=disabled",)
     result = coordinate_check(Request((change, *small, f"data.train={text}", f"coord_check.dir={tmp_path}")))
-    assert result["passed"] is passes, describe_check(result)
+    assert result["passed"] is passes, as_text("coord-check", result)
 
 
 def bowl(bottom, cliff=math.inf):
@@ -138,7 +141,7 @@ def test_transfer_tries_the_sweeps_advice_on_longer_runs(tmp_path, text, in_proc
     assert (
         longer["loss_at_proxy_lr"] == train_here(tmp_path / "one", text, *short[1:], *same).folder.summary()["val_loss"]
     )
-    assert "4x tokens, 2x batch" in describe_transfer(result)
+    assert "4x tokens, 2x batch" in as_text("transfer", result)
 
 
 def test_exponents_are_fitted_only_where_the_targets_tell_them_apart():
@@ -161,8 +164,10 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
     options += ("sweep.lrs=[0.01,0.04]", "sweep.widen=2", f"data.train={text}", f"sweep.dir={tmp_path}")
     options += ("sweep.tokens_exponent=-0.2",)
     result = sweep(Request(tiny(*options)))
-    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.2) and "tokens^-0.2" in describe_sweep(result)
-    assert result["target_hidden_lr"] == result["target_lr"] / 2 and "hidden matrices get" in describe_sweep(result)
+    assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.2) and "tokens^-0.2" in as_text(
+        "sweep", result
+    )
+    assert result["target_hidden_lr"] == result["target_lr"] / 2 and "hidden matrices get" in as_text("sweep", result)
     target = requested(Request((), str(tmp_path), "target"))
     assert (target.optim.lr, target.model.width, target.model.base_depth) == (result["target_lr"], 64, 1)
     assert target.optim.weight_decay == result["knobs"].get("optim.weight_decay", 0.1)
@@ -175,7 +180,7 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
     assert result["knobs"] == {".".join(knobs.KEYS[knob]): value for knob, value in winner.items()}
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/metrics.jsonl")}
     again = sweep(Request(tiny(*options, "sweep.correct=false")))
-    assert again["target_lr"] == result["best_lr"] and "not applied" in describe_sweep(again)
+    assert again["target_lr"] == result["best_lr"] and "not applied" in as_text("sweep", again)
     assert written == {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/metrics.jsonl")}
     with pytest.raises(UserError, match=r"another model\.qk_norm"):
         sweep(Request(tiny(*options, "model.qk_norm=true")))
@@ -210,7 +215,7 @@ def test_a_killed_sweep_goes_on_and_a_failed_trial_cannot_win(tmp_path, text):
 def test_diverged_trials_stop_early_and_name_no_winner(tmp_path, text, in_process):
     options = ("sweep.lrs=[1e12]", "optim.weight_decay=0", "sweep.widen=1", "train.steps=300", "sweep.parallel=1")
     result = sweep(Request(tiny(*options, f"data.train={text}", f"sweep.dir={tmp_path}")))
-    assert result["best_lr"] is None and "no winner" in describe_sweep(result)
+    assert result["best_lr"] is None and "no winner" in as_text("sweep", result)
     trials = [RunFolder(path.parent).summary() for path in tmp_path.glob("*/summary.json")]
     assert [trial["status"] for trial in trials] == ["diverged"] * 2 and all(trial["step"] < 30 for trial in trials)
     assert result["cost_share"] < 0.5 and not (tmp_path / "target.yaml").exists()
@@ -222,10 +227,10 @@ def test_transfer_and_ablate_report_their_runs(tmp_path, text, in_process):
     result = transfer(Request(tiny(*short, *sizes)))
     narrow, wide = result["families"]["muP"].values()
     alone = train_here(tmp_path / "alone", text, *short[1:], f"optim.lr={narrow['best_lr']}")
-    assert wide["loss_at_proxy_lr"] == alone.folder.summary()["val_loss"] and "Standard" in describe_transfer(result)
+    assert wide["loss_at_proxy_lr"] == alone.folder.summary()["val_loss"] and "Standard" in as_text("transfer", result)
 
     result = ablate(Request(tiny(*short[:2], "ablate.parallel=1", f"ablate.dir={tmp_path / 'a'}")))
-    assert len({variant["val_loss"] for variant in result["variants"]}) == 8 and "sgd" in describe_ablation(result)
+    assert len({variant["val_loss"] for variant in result["variants"]}) == 8 and "sgd" in as_text("ablate", result)
     losses = {variant["name"]: variant["val_loss"] for variant in result["variants"]}
     for name, lever in (
         ("full-recipe", "seed=0"),

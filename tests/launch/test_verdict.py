@@ -7,7 +7,7 @@ import random
 import pytest
 
 from support import TROUBLED, Troubled, events, new_run, tiny, train_here, widthwise
-from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.jobs import overview
 from widthwise._src.trainer.parallel.world import World

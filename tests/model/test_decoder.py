@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from support import config_of, model_of
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.tools.bench.contenders import llama
 from widthwise._src.model.attend import attend

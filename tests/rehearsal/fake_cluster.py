@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import _meta_registrations
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from widthwise._src.launch.config.compose import Request
-from widthwise._src.launch.config.resolve import fitted_to_machine, requested
-from widthwise._src.launch.runs.train import create
+from widthwise._src.launch.config.machine import fitted_to_machine
+from widthwise._src.launch.config.request import Request
+from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.runs.new_folder import create
 from widthwise._src.launch.tools.plan import _spread_over
 from widthwise._src.trainer import build
 from widthwise._src.trainer.cost import hardware

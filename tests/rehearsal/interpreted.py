@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.language.extra import libdevice
 
 from fake_cluster import report
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.model.loss import IGNORE, output_loss
 from widthwise._src.model.transpose import transposed

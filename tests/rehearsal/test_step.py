@@ -6,7 +6,7 @@ import pytest
 from filelock import FileLock
 
 import stand_in
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.tools.plan import plan
 

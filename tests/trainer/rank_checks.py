@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 from support import TROUBLED, Troubled, config_of, model_of, new_run, stored, train_here
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.tools.export.export import export
 from widthwise._src.model.loss import IGNORE
 from widthwise._src.trainer import build, evaluate, optim

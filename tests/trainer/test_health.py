@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import column, config_of, events, identical, new_run, stored, train_here
-from widthwise._src.launch.cli.main import main
+from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.tools.curves import Sample
 from widthwise._src.launch.tools.spikes import judge, judge_run
 from widthwise._src.trainer.errors import RunError

@@ -178,7 +178,7 @@ def test_the_options_that_those_messages_name_work(tmp_path):
 
 
 def test_prepare_shows_the_files_the_column_and_a_documents_start(tmp_path, capsys):
-    from widthwise._src.launch.cli.main import main
+    from widthwise._src.launch.cli.shell import main
 
     written(tmp_path, {"a.jsonl": lines([{"body": "\x1b[2J" + STORIES[0]}]), "b.jsonl": lines([{"title": "x" * 99}])})
     assert main(["prepare", f"data.train={tmp_path}"]) == 0

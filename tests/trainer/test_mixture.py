@@ -9,10 +9,10 @@ import pytest
 
 from support import TROUBLED, Troubled, column, config_of, events, identical, new_run, stored, train_here
 from widthwise import load_run
-from widthwise._src.launch.config.compose import Request
+from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
+from widthwise._src.launch.dashboard.listing import runs
 from widthwise._src.launch.jobs.introduction import introduction
-from widthwise._src.launch.jobs.overview import runs
 from widthwise._src.trainer.config.schedule import rate_share
 from widthwise._src.trainer.data.loading.mixture import Order
 from widthwise._src.trainer.data.loading.phases import continued, planned

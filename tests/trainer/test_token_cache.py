@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import CLI, byte_ids, column, config_of, events, new_run, prepared, refusal, tiny, train_here, widthwise
-from widthwise._src.launch.stored.find import corpus_of
+from widthwise._src.launch.stored.tokens import corpus_of
 from widthwise._src.trainer.data.loading.batches import Sequences
 from widthwise._src.trainer.data.sources import inputs
 from widthwise._src.trainer.data.sources.readers import text as text_reader

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from support import byte_ids, column, config_of, new_run, prepared, refusal, train_here
-from widthwise._src.launch.stored.find import corpus_of
+from widthwise._src.launch.stored.tokens import corpus_of
 from widthwise._src.trainer.data.loading.batches import Loader, Sequences
 from widthwise._src.trainer.data.tokens.encode import in_place
 from widthwise._src.trainer.data.tokens.prepare import prepare

@@ -11,8 +11,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import config_of, model_of, new_run, tiny
-from widthwise._src.launch.config.compose import Request
-from widthwise._src.launch.config.resolve import fitted_to_machine, overridden, requested
+from widthwise._src.launch.config.changes import overridden
+from widthwise._src.launch.config.machine import fitted_to_machine
+from widthwise._src.launch.config.request import Request
+from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.warnings import hazards
 from widthwise._src.launch.jobs.introduction import introduction
 from widthwise._src.launch.studies.base.study import open_study
@@ -54,7 +56,9 @@ def test_the_big_run_takes_two_sequences_a_pass_and_plan_shows_the_choice():
     assert (found["accumulation_steps"], found["micro_batch_size"], found["padding"]) == (8, 2, 0)
     shown = describe_plan(found)
     assert "8 x 2 sequences" in shown
-    assert "weights gathered once per step, gradients reduced once per micro-batch, nothing recomputed" in shown
+    assert (
+        "weights gathered once per step, gradients reduced once per micro-batch, no activation checkpointing" in shown
+    )
     assert "all-gather 13.98 GB, reduce-scatter 223.65 GB, all-reduce 3.49 GB" in shown
 
 

@@ -8,6 +8,7 @@ const progressBar = (run) => {
 };
 
 const runLink = (name) => el("a", { href: address.to("run", { name }) }, name);
+const studyLink = (name) => el("a", { href: address.to("study", { name }) }, name);
 
 const COLUMNS = [
   ["name", "Run", "name", (run) => runLink(run.name)],
@@ -108,6 +109,7 @@ function runView(main) {
     const { run } = view;
     fill(title, el("h1", {}, run.name), badge(run.state), run.slurm_id && el("span", { class: "soft" }, `Slurm job ${run.slurm_id}`),
       run.parent && el("span", { class: "soft" }, "branched from ", view.family.parent ? runLink(view.family.parent) : run.parent, ` at step ${show.whole(run.parent_step)}`),
+      view.family.study && el("span", { class: "soft" }, "target of ", studyLink(view.family.study)),
       view.family.branches.map((one) => el("span", { class: "soft" }, "branch ", runLink(one.name), ` at step ${show.whole(one.step)}`)));
     fill(verdict, el("section", { class: `card verdict ${view.verdict.tone}` },
       el("h2", {}, view.verdict.headline), view.verdict.details.map((words) => el("p", {}, words))));
@@ -174,12 +176,14 @@ function studyView(main) {
   const [title, answer, picture, table] = [el("div", { class: "row" }), el("section", { class: "card verdict" }), el("div"), runTable()];
   const [card, numbers] = [el("section", { class: "card" }, picture), el("div")];
   main.append(title, answer, card, numbers, table);
-  return ({ kind, state, answered, finding, command, parent, figure, table: rows, runs }, query) => {
+  return ({ kind, state, answered, finding, command, parent, trained, figure, facts, table: rows, runs }, query) => {
     fill(title, el("h1", {}, query.get("name")), badge(kind), badge(state),
-      parent && el("span", {}, "of ", runLink(parent)));
+      parent && el("span", {}, "of ", runLink(parent)), trained.map((name) => el("span", {}, "target ", runLink(name))));
     answer.className = `card verdict ${answered || state === "running" ? "" : "warn"}`;
     fill(answer, el("h2", {}, finding[0]), finding.slice(1).map((words) => el("p", {}, words)), command && el("pre", {}, command));
-    fill(numbers, rows && el("section", { class: "card" }, settingsTable(rows[0], rows.slice(1))));
+    const labelled = Object.entries(facts);
+    fill(numbers, rows && el("section", { class: "card" }, settingsTable(rows[0], rows.slice(1))),
+      labelled.length > 0 && el("section", { class: "card" }, settingsTable(null, labelled)));
     [card.hidden, table.hidden] = [!figure, !runs.length];
     if (figure) drawStudy(picture, figure);
     table.update(runs, query);

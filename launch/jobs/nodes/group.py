@@ -20,13 +20,15 @@ from .. import gpus
 from ..network import Meeting, free_port, own_address
 from ..rank_status import RankStatus
 from ..ranks import Ranks
+from ..record import LOG
+from ..schedulers import scheduler_for
 from .link import Link
 
 VERSION = 1
 _NOTICE = ".node-0.json"
 _LONGEST_SILENCE = 120.0
 _ANSWER_SECONDS = 10.0
-_SLURM_JOIN_SECONDS = 600.0  # Slurm starts all nodes at once
+_SCHEDULED_JOIN_SECONDS = 600.0  # a scheduler starts all nodes at once
 
 
 def _patience(timeout: float) -> float:
@@ -56,7 +58,8 @@ class NodeGroup:
             server = socket.create_server((self._address, launch.port or 0))
         except (OSError, UserError) as error:
             return Failure(f"node 0 cannot listen (launch.address, launch.port): {error}", final=True)
-        wait = min(launch.timeout, _SLURM_JOIN_SECONDS) if launch.engine == "slurm" else launch.timeout
+        by_hand = scheduler_for(launch).runs_here
+        wait = launch.timeout if by_hand else min(launch.timeout, _SCHEDULED_JOIN_SECONDS)
         callers, deadline = [], time.monotonic() + wait
         with server:
             server.settimeout(0.2)
@@ -67,7 +70,7 @@ class NodeGroup:
                     return None
                 if time.monotonic() > deadline:
                     fix = f"start the same command there with launch.node_rank={missing[0]}, or use launch.nodes=1"
-                    fix = "see logs/job.log" if launch.engine == "slurm" else fix
+                    fix = fix if by_hand else f"see {LOG}"
                     return NodeLost(f"node {missing[0]} did not join within {wait:g} s; {fix}", final=True)
                 with suppress(TimeoutError):
                     callers.append(Link(server.accept()[0], {}, _patience(launch.timeout)))
@@ -98,7 +101,11 @@ class NodeGroup:
     def trouble(self) -> Failure | None:
         for node, link in self._links.items():
             if link.lost:
-                fix = "; resume when it is back, or with fewer launch.nodes" if self._launch.engine == "local" else ""
+                fix = (
+                    "; resume when it is back, or with fewer launch.nodes"
+                    if scheduler_for(self._launch).runs_here
+                    else ""
+                )
                 host = f" ({link.theirs['host']})" if "host" in link.theirs else ""
                 return NodeLost(f"node {node} {link.lost}{host}{fix}", True)
         for node, link in self._links.items():
@@ -147,7 +154,7 @@ def _call_in(folder: RunFolder, node: int, timeout: float, stopping: Callable[[]
 
 def _cards(held: ExitStack, launch: LaunchConfig) -> str | None:
     """Free ones, for CUDA_VISIBLE_DEVICES. This node cannot wait for them, since node 0 holds its own by now."""
-    if launch.device != "cuda" or launch.engine == "slurm":
+    if launch.device != "cuda" or not scheduler_for(launch).runs_here:
         return None
     taken = held.enter_context(gpus.claimed(gpus.visible(), launch.nproc or 1))
     if launch.detach and not taken:

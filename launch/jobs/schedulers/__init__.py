@@ -1,1 +1,20 @@
-"""What starts a job and knows whether it lives: this machine, or Slurm."""
+"""What starts a job and knows whether it lives. base.py is the interface, and this is the table of schedulers."""
+
+from ....trainer.config import LaunchConfig
+from ..record import JobRecord
+from .base import Scheduler
+from .local import Local
+from .slurm.scheduler import Slurm
+
+# By the value of launch.engine.
+SCHEDULERS: dict[str, Scheduler] = {"local": Local(), "slurm": Slurm()}
+
+
+def scheduler_for(launch: LaunchConfig) -> Scheduler:
+    """The one that a config asks for."""
+    return SCHEDULERS[launch.engine]
+
+
+def scheduler_of(record: JobRecord | None) -> Scheduler:
+    """The one that started a job. The run's config may have been changed since."""
+    return SCHEDULERS["slurm" if record and record.slurm_id else "local"]

@@ -1,1 +1,1 @@
-"""x"""
+"""`widthwise ablate`: the full recipe, beside the same run with one lever removed."""

@@ -8,13 +8,15 @@ from ....model.parametrization import usual_rate
 from ....trainer.config import Config, OptimConfig
 from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
-from ...config.compose import Request
+from ...config.request import Request
 from ...config.resolve import requested_with
 from ...config.sections import AblateConfig, Lever
-from ...terminal.table import table
+from ...stored.study_folder import StudyFolder
 from ...tools.spikes import judge_run
-from ..base.process import detachable, request_of
-from ..base.study import open_study
+from ..base.process import detachable
+from ..base.stored_request import ResumedRequest, request_of
+from ..base.study import Trial, open_study
+from ..kinds import Result
 
 
 def _without_muon(config: Config) -> OptimConfig:
@@ -48,7 +50,7 @@ def _variant(config: Config, lever: Lever, sgd_lr_mult: float) -> Config:
     return replace(config, optim=optim)
 
 
-def ablate(request: Request) -> dict[str, Any]:
+def start(request: Request) -> Result:
     if not (request.config_name or request.keys() & {"model", "experiment"}):
         request = request.beneath("model=tiny", "model.depth=4", "model.base_width=64", "train.steps=400")
     # Unguarded, so that each lever's effect shows; the detector reads the curves afterwards.
@@ -56,34 +58,39 @@ def ablate(request: Request) -> dict[str, Any]:
     return run_ablation(*requested_with(request, "ablate", AblateConfig))
 
 
+def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
+    request = ResumedRequest(study, overrides)
+    return run_ablation(request.config, request.section("ablate", AblateConfig))
+
+
 @detachable
-def run_ablation(config: Config, settings: AblateConfig) -> dict[str, Any]:
+def run_ablation(config: Config, settings: AblateConfig) -> Result:
     every = [lever for lever in get_args(Lever) if lever != "adamw" or config.optim.is_muon]
     levers = every if settings.levers is None else settings.levers
     try:
         configs = {"full-recipe": config} | {lever: _variant(config, lever, settings.sgd_lr_mult) for lever in levers}
     except ValueError as error:
         raise UserError(str(error)) from None
-    identity, request = {"sgd": settings.sgd_lr_mult}, request_of(config, settings)
+    identity = {"sgd": settings.sgd_lr_mult}
+    request = request_of(config, settings)
     with open_study("ablate", config, settings.dir, identity, slots=settings.parallel, request=request) as study:
         configs |= {name: earlier for name, earlier in study.earlier().items() if name not in configs}
-        variants = []
-        for name, trial in study.run(configs).items():
-            folder = RunFolder(study.path / name)
-            rows = folder.metrics.rows()
-            kinds = [event["kind"] for event in judge_run(folder)]
-            variants.append(
-                {
-                    "name": name,
-                    "status": trial.status,
-                    "val_loss": trial.loss,
-                    "spikes": kinds.count("spike"),
-                    "diverged": "divergence" in kinds or "diverged" in (trial.status, trial.health),
-                    "health": trial.health,
-                    "peak_lr": max((row["train/lr"] for row in rows if not row["train/skipped"]), default=0.0),
-                }
-            )
+        variants = [_outcome(trial, RunFolder(study.path / name)) for name, trial in study.run(configs).items()]
         return study.conclude({"variants": variants, "message": _why_no_answer(variants[0], config)}, "ablation.html")
+
+
+def _outcome(trial: Trial, folder: RunFolder) -> Result:
+    events = [event["kind"] for event in judge_run(folder)]
+    rates = [row["train/lr"] for row in folder.metrics.rows() if not row["train/skipped"]]
+    return {
+        "name": trial.name,
+        "status": trial.status,
+        "val_loss": trial.loss,
+        "spikes": events.count("spike"),
+        "diverged": "divergence" in events or "diverged" in (trial.status, trial.health),
+        "health": trial.health,
+        "peak_lr": max(rates, default=0.0),
+    }
 
 
 def _why_no_answer(full: dict[str, Any], config: Config) -> str | None:
@@ -94,21 +101,3 @@ def _why_no_answer(full: dict[str, Any], config: Config) -> str | None:
     what = "did not learn" if full["health"] == "not_learning" else "diverged"
     lr = f"optim.lr={config.optim.lr:g}"
     return f"The full recipe {what} at {lr}, so there is nothing to compare with. `widthwise sweep` finds a good one."
-
-
-def describe_ablation(result: dict[str, Any]) -> str:
-    losses = [one["val_loss"] or math.inf for one in result["variants"]]
-    rows = [
-        [
-            one["name"],
-            f"{loss:.4f}" if math.isfinite(loss) else "diverged" if one["status"] == "finished" else one["status"],
-            f"{loss - losses[0]:+.4f}" if math.isfinite(loss - losses[0]) and not result.get("message") else "",
-            str(one["spikes"]),
-            "yes" if one["diverged"] else "no",
-            f"{one['peak_lr']:.3g}",
-        ]
-        for one, loss in zip(result["variants"], losses, strict=True)
-    ]
-    header = ["", "final loss", "against full", "spikes", "diverged", "peak learning rate"]
-    next_step = result.get("message") or "Raise optim.lr to see more levers matter."
-    return f"{table(header, rows)}\n\n{next_step}\nPlot  {result['plot']}"

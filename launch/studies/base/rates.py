@@ -4,14 +4,14 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from ....model.parametrization import usual_rate
 from ....trainer.config import Config
 from ....trainer.health.plateau import far_above_usual
-from .study import Study, Trial
+from .study import Arm, Study, Trial
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Point:
     loss: float  # the mean over seeds; infinite if any seed did not finish
     status: str
     learned: bool = True  # false if its loss is no better than guessing, so that it cannot win
+    losses: tuple[float, ...] = ()  # each seed's
 
 
 @dataclass(frozen=True)
@@ -52,27 +53,37 @@ def fit(points: Sequence[Point]) -> Curve:
     return Curve(points, best.lr, best.loss, bracketed)
 
 
+def _side_to_widen(curve: Curve) -> Literal["higher", "lower"] | None:
+    """Where the best learning rate of a curve that does not bracket it must lie. None if no side is promising."""
+    known = [point for point in curve.points if point.status != "failed"]
+    if not known:
+        return None
+    if curve.best_lr is None:
+        too_low = [point for point in known if math.isfinite(point.loss)]  # they finished, and learned nothing
+        if not too_low:
+            return "lower"  # all diverged
+        return "higher" if len(too_low) == len(known) else None  # or else it lies between two of them, if anywhere
+    if len(known) == 1:
+        return "higher" if known[0] is curve.points[-1] else "lower"
+    return "higher" if curve.best_lr == known[-1].lr else "lower"
+
+
 def search(
     measure: Callable[[list[float]], list[Point]], rates: Sequence[float], most: int, ceiling: float, at_once: int = 1
 ) -> Curve:
     """Try `rates`, and go on outwards at their spacing while the best is at an edge, up to `most` rates."""
-    points = measure([rate for rate in rates if rate < ceiling])
-    factor = (max(rates) / min(rates)) ** (1 / (len(rates) - 1)) if len(set(rates)) > 1 else 2.0
-    while not (curve := fit(points)).bracketed and len(points) < most:
-        known = [point.lr for point in curve.points if point.status != "failed"]
-        if not known:
+    spacing = (max(rates) / min(rates)) ** (1 / (len(rates) - 1)) if len(set(rates)) > 1 else 2.0
+    curve = fit(measure([rate for rate in rates if rate < ceiling]))
+    while not curve.bracketed and len(curve.points) < most:
+        side = _side_to_widen(curve)
+        if side is None:
             break
-        # If all diverged, the answer can only lie lower.
-        up = curve.best_lr == known[-1] and (len(known) > 1 or known[0] == curve.points[-1].lr)
-        if curve.best_lr is None and (too_low := [point for point in curve.points if math.isfinite(point.loss)]):
-            if len(too_low) < len(known):  # the answer lies between two of them, if anywhere
-                break
-            up = True
-        edge, ratio = (curve.points[-1].lr, factor) if up else (curve.points[0].lr, 1 / factor)
-        more = [edge * ratio**n for n in range(1, min(at_once, most - len(points)) + 1)]
-        if not (more := [rate for rate in more if rate < ceiling]):
+        edge, ratio = (curve.points[-1].lr, spacing) if side == "higher" else (curve.points[0].lr, 1 / spacing)
+        count = min(at_once, most - len(curve.points))
+        further = [edge * ratio**n for n in range(1, count + 1) if edge * ratio**n < ceiling]
+        if not further:
             break
-        points += measure(more)
+        curve = fit([*curve.points, *measure(further)])
     return curve
 
 
@@ -122,26 +133,21 @@ def why_no_winner(points: Sequence[Point], config: Config, option: Callable[[lis
     return f"No trial did better than guessing, so try {advice}: {option(rates)}"
 
 
+def _point(config: Config, trials: list[Trial]) -> Point:
+    statuses = {_status(trial, config) for trial in trials}
+    worst = next((status for status in ("diverged", "stuck", "failed") if status in statuses), "finished")
+    losses = tuple(trial.loss for trial in trials)
+    if worst != "finished":
+        return Point(config.optim.lr, math.inf, worst, False, losses)
+    learned = all(trial.health != "not_learning" for trial in trials)
+    return Point(config.optim.lr, statistics.fmean(losses), worst, learned, losses)
+
+
 def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], seeds: int) -> list[Point]:
-    """One point for each (name prefix, config, rate), as the mean over seeds."""
-    groups = [
-        {
-            f"{prefix}lr-{rate:.4g}" + (f"-seed-{seed}" if seed != config.seed else ""): replace(
-                config, seed=seed, optim=replace(config.optim, lr=rate)
-            )
-            for seed in range(config.seed, config.seed + seeds)
-        }
-        for prefix, config, rate in settings
-    ]
-    trials = study.run({name: config for group in groups for name, config in group.items()})
-    points = []
-    for (_, _, rate), group in zip(settings, groups, strict=True):
-        statuses = {_status(trials[name], config) for name, config in group.items()}
-        status = next((s for s in ("diverged", "stuck", "failed") if s in statuses), "finished")
-        loss = statistics.fmean(trials[name].loss for name in group) if status == "finished" else math.inf
-        learned = status == "finished" and all(trials[name].health != "not_learning" for name in group)
-        points.append(Point(rate, loss, status, learned))
-    return points
+    """One point for each (prefix of its trials' names, config, learning rate)."""
+    arms = [(f"{prefix}lr-{rate:.4g}", Arm(at_rate(config, rate), seeds)) for prefix, config, rate in settings]
+    trials = study.run_arms(dict(arms))
+    return [_point(arm.config, trials[name]) for name, arm in arms]
 
 
 def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int) -> Curve:
@@ -149,16 +155,3 @@ def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float]
         return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
 
     return search(measure, rates, most, rate_ceiling(config), at_once=min(2, max(1, study.slots // seeds)))
-
-
-def point_rows(points: Sequence[dict[str, Any]]) -> list[list[str]]:
-    return [
-        [
-            f"{p['lr']:.3g}",
-            f"{math.log2(p['lr']):.1f}",
-            p["status"]
-            if p["status"] != "finished"
-            else f"{p['loss']:.4f}{'' if p.get('learned', True) else ' (not learning)'}",
-        ]
-        for p in points
-    ]

@@ -1,1 +1,1 @@
-"""x"""
+"""`widthwise coord-check`: do activations keep their size as the model widens?"""

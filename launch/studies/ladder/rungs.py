@@ -39,9 +39,12 @@ class Rung(NamedTuple):
 
 class Plan(NamedTuple):
     rungs: list[Rung]
-    stages: list[
-        dict[str, tuple[Config, str | None]]
-    ]  # trials that can run side by side, and the one each goes on from
+    # Each stage's trials can run side by side. By name, each has its config and the trial that it goes on from.
+    stages: list[dict[str, tuple[Config, str | None]]]
+
+    @property
+    def trial_count(self) -> int:
+        return sum(map(len, self.stages))
 
     @property
     def follows_the_schedule(self) -> bool:

@@ -7,12 +7,14 @@ from typing import Any
 from ....model.shape import Shape
 from ....trainer.config import Config
 from ....trainer.errors import UserError
-from ...config.compose import Request
+from ...config.request import Request
 from ...config.resolve import requested_with
 from ...config.sections import TransferConfig
-from ...terminal.table import table
-from ..base.process import detachable, request_of
+from ...stored.study_folder import StudyFolder
+from ..base.process import detachable
+from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import Study, open_study
+from ..kinds import Result
 from . import longer_runs
 
 
@@ -50,19 +52,25 @@ def _family(
     return results
 
 
-def transfer(request: Request) -> dict[str, Any]:
+def start(request: Request) -> Result:
     return run_transfer(*requested_with(request.beneath("experiment=transfer"), "transfer", TransferConfig))
 
 
+def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
+    request = ResumedRequest(study, overrides)
+    return run_transfer(request.config, request.section("transfer", TransferConfig))
+
+
 @detachable
-def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
+def run_transfer(config: Config, settings: TransferConfig) -> Result:
     try:
         families = _families(config.model, settings)
         proxy = replace(config, model=next(iter(families["muP"].values())))
         targets = longer_runs.targets_of(proxy, settings, 0)
     except ValueError as error:
         raise UserError(f"transfer.widths: {error}") from None
-    if len(shapes := {shape for family in families.values() for shape in family.values()}) + len(targets) < 2:
+    shapes = {shape for family in families.values() for shape in family.values()}
+    if len(shapes) + len(targets) < 2:
         raise UserError("one model has nothing to transfer to; give more transfer.widths, or transfer.targets")
     request = request_of(config, settings)
     with open_study("transfer", config, settings.dir, {}, slots=settings.parallel, request=request) as study:
@@ -72,26 +80,3 @@ def run_transfer(config: Config, settings: TransferConfig) -> dict[str, Any]:
         found |= longer_runs.longer_runs(study, proxy, first, settings)
         exponents = longer_runs.fitted_exponents(found.get("Longer runs", {}), first["best_lr"])
         return study.conclude({"families": found, "exponents": exponents}, "transfer.html")
-
-
-def describe_transfer(result: dict[str, Any]) -> str:
-    def known(loss: float | None) -> bool:
-        return loss is not None and math.isfinite(loss)
-
-    rows = [
-        [
-            f"{family}, {label}",
-            f"{one['parameters']:,}",
-            f"{math.log2(one['best_lr']):.2f}" + ("" if one["bracketed"] else " (edge)"),
-            f"{one['drift_octaves']:+.2f}",
-            f"{one['best_loss']:.4f}",
-            f"{one['loss_at_proxy_lr']:.4f}" if known(one["loss_at_proxy_lr"]) else "diverged",
-            f"{one['loss_lost']:.4f}" if known(one["loss_lost"]) else "",
-        ]
-        for family, members in result["families"].items()
-        for label, one in members.items()
-    ]
-    header = ["", "parameters", "best log2 lr", "drift (log2)", "best loss", "at the advised lr", "lost"]
-    words = " ".join(f"{key}={value:g}" for key, value in result.get("exponents", {}).items())
-    fitted = f"\nThe best learning rates of the longer runs follow {words}" if words else ""
-    return f"{table(header, rows)}\n{fitted}\nPlot  {result['plot']}"

@@ -16,7 +16,7 @@ from ....trainer.parallel.world import World
 from ....trainer.run.corpus import Corpus
 from ....trainer.run.folder import RunFolder
 from ....trainer.step import Losses, attention_kernels
-from ...runs.train import create
+from ...runs.new_folder import create
 
 
 class Ours:

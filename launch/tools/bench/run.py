@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 from ....trainer import build
-from ....trainer.config import Config, parse
+from ....trainer.config import Config
 from ....trainer.cost import hardware
 from ....trainer.cost.layout import micro_batch
 from ....trainer.data.loading.batches import Loader
 from ....trainer.data.tokens.prepare import prepare, require_enough
 from ....trainer.errors import UserError
 from ....trainer.parallel.world import World
-from ...config.compose import Request, compose
-from ...config.resolve import requested
+from ...config.compose import ComposedRequest, composed
+from ...config.request import Request
+from ...config.resolve import config_from, warn_of_no_effect
 from ...config.sections import BenchConfig
-from ...jobs.placement import on_this_machine
+from ...jobs.this_machine import on_this_machine
 from ...terminal.output import say
 from . import parts
 from .contenders import Baseline, Ours
@@ -37,9 +38,16 @@ _GPU_CASES = (
 )
 
 
-def _one_device(request: Request) -> Config:
+def _on_one_device(request: Request) -> ComposedRequest:
     # Not tuned, which would fill the card that the baselines need too.
-    config = on_this_machine(requested(request.beneath("launch.nproc=1", "compile=true", "parallel.tune=false")))
+    return composed(request.beneath("launch.nproc=1", "compile=true", "parallel.tune=false"))
+
+
+def _config_of(request: ComposedRequest) -> Config:
+    config = config_from(request)
+    if config.launch.dry_run:
+        raise UserError("bench has no dry run; `widthwise plan` gives a run's memory and time without training")
+    config = on_this_machine(config)
     if config.launch.ranks > 1:
         raise UserError("bench times one device; for several, read perf/tokens_per_s from a short run")
     return replace(config, train=replace(config.train, steps=max(config.train.steps, 1000)))
@@ -127,16 +135,17 @@ def _free_memory() -> None:
 
 def bench(request: Request) -> dict[str, Any]:
     """The first case's figures stand at the top level, and every case's under `cases`."""
-    values = compose(request)
-    settings = parse(BenchConfig, values["bench"], "bench.")
-    on_gpu = _one_device(request).launch.device == "cuda"
+    asked = _on_one_device(request)
+    settings = asked.section("bench", BenchConfig)
+    config = _config_of(asked)
+    warn_of_no_effect(asked, config)
+    on_gpu = config.launch.device == "cuda"
     if request.config_name or request.keys() & {"model", "experiment"}:
-        requests = [request]
+        configs = [config]
     elif on_gpu and not any(key.startswith("model.") for key in request.keys()):  # noqa: SIM118
-        requests = [request.beneath(*case) for case in _GPU_CASES]
+        configs = [_config_of(_on_one_device(request.beneath(*case))) for case in _GPU_CASES]
     else:
-        requests = [request.beneath(*_CPU_CASE)]
-    configs = [_one_device(one) for one in requests]
+        configs = [_config_of(_on_one_device(request.beneath(*_CPU_CASE)))]
     world = World(device=torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
     if threads := configs[0].launch.threads:
         torch.set_num_threads(threads)

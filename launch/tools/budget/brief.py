@@ -5,10 +5,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ....trainer.config import Config, flatten, parse
+from ....trainer.config import Config, flatten
 from ....trainer.errors import UserError
-from ...config.compose import Request, Values, compose, keys_set
+from ...config.compose import ComposedRequest, default_values
 from ...config.inherit import require_from_scratch
+from ...config.request import Values
 from ...config.resolve import config_from
 from ...config.sections import AutoConfig, PlanConfig
 from .budget import Budget, budget_of
@@ -58,7 +59,7 @@ def _model_recipe(model: Values, preset: Values, fixed: set[str], parameters: fl
 def _with_recipe(values: Values, fixed: set[str], parameters: float) -> tuple[Values, str, float]:
     """And the preset's name and its ratio of width to depth."""
     name = min(_PRESETS, key=lambda name: abs(math.log(_PRESETS[name][0] / parameters)))
-    values, preset = copy.deepcopy(values), compose(Request((f"model={name}",)))["model"]
+    values, preset = copy.deepcopy(values), default_values(f"model={name}")["model"]
     values["model"] = _model_recipe(values["model"], preset, fixed, parameters)
     if _PRESETS[name][1] and "data.tokenizer" not in fixed:
         size = values["data"]["vocab_size"] if "data.vocab_size" in fixed else _PRESETS[name][1]
@@ -79,14 +80,13 @@ def _first_size(asked: AutoConfig, given: Config, fixed: set[str], flops: float)
     return max(1000, math.sqrt(flops / 6 / TOKENS_PER_PARAMETER))
 
 
-def brief_of(
-    request: Request, values: Values, on_gpus: bool = False, most_tokens: float = math.inf
-) -> tuple[Brief, Budget]:
-    """`values` are the request's, composed. `most_tokens` is what the corpus allows, once that is known."""
-    asked, plan = parse(AutoConfig, values["auto"], "auto."), parse(PlanConfig, values["plan"], "plan.")
-    fixed = {key for key in keys_set(request, values) if flatten(values).get(key, key) is not None}
+def brief_of(request: ComposedRequest, on_gpus: bool = False, most_tokens: float = math.inf) -> tuple[Brief, Budget]:
+    """`most_tokens` is what the corpus allows, once that is known."""
+    values = request.values()
+    asked, plan = request.section("auto", AutoConfig), request.section("plan", PlanConfig)
+    fixed = {key for key in request.user_keys if flatten(values).get(key, key) is not None}
     fixed |= {"model.width", "model.depth"} if "model" in fixed else set()
-    if "train.steps" in request.keys():  # noqa: SIM118
+    if request.names("train.steps"):
         fixed.discard("train.tokens")  # the command line beats a config file's token count
     if asked.parameters and {"model.width", "model.depth"} <= fixed:
         raise UserError("auto.parameters and the model's width and depth both set its size; give one")

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from ....trainer.config import Config, LaunchConfig
 from ....trainer.cost import hardware, memory
 from ....trainer.errors import UserError
-from ...config.resolve import fitted_to_machine
+from ...config.machine import fitted_to_machine
 from ...config.sections import AutoConfig, PlanConfig
-from ...jobs.schedulers.slurm import gpus_a_node
+from ...jobs.schedulers import scheduler_for
+from ...jobs.schedulers.slurm.job_script import gpus_a_node
 from ...terminal.output import format_duration
 from ..plan import USUAL_MFU, plan_for, planned_card, planned_launch, planned_mfu
 
@@ -58,16 +59,16 @@ def _on_gpus(launch: LaunchConfig, plan: PlanConfig) -> LaunchConfig:
             raise UserError(f"plan.gpus={plan.gpus} is not launch.nodes nodes of {each} GPUs; leave one of them unset")
         return replace(launch, device="cuda", nproc=each, nodes=plan.gpus // each)
     launch = planned_launch(launch, plan)
-    return replace(launch, gpus=launch.gpus or str(launch.nproc)) if launch.engine == "slurm" else launch
+    return replace(launch, gpus=launch.gpus or str(launch.nproc)) if not scheduler_for(launch).runs_here else launch
 
 
 def budget_of(asked: AutoConfig, plan: PlanConfig, config: Config, on_gpus: bool = False) -> Budget:
     if sum(getattr(asked, unit) is not None for unit in UNITS) != 1:
         raise UserError("give one budget: auto.gpu_hours=2000 with plan.gpus=64, auto.flops=1e20 or auto.minutes=30")
     launch = config.launch
-    here = launch.engine == "local" and launch.device != "cpu" and hardware.gpu_count()
+    here = scheduler_for(launch).runs_here and launch.device != "cpu" and hardware.gpu_count()
     if not (on_gpus or asked.gpu_hours or plan.gpus or plan.card or gpus_a_node(launch) or here):
-        ranks = launch.nproc or (2 if launch.engine == "local" else 1)
+        ranks = launch.nproc or (2 if scheduler_for(launch).runs_here else 1)
         cores = min(hardware.cores(), ranks * (launch.threads or hardware.cores()))
         return Budget(asked, replace(launch, nproc=ranks), None, _CORE_FLOPS * cores)
     launch = _on_gpus(launch, plan)

@@ -1,9 +1,9 @@
 """Each choice with its reason, for the terminal and the page."""
 
-import textwrap
 from typing import Any
 
 from ....trainer.config.batch_sizes import suited_batch
+from ...terminal.table import with_reasons
 from ..forecast.law import Law
 from ..plan import plan_for
 from .brief import TOKENS_PER_PARAMETER, Brief
@@ -145,8 +145,4 @@ def sizes(found: Design) -> dict[str, Any]:
 
 
 def describe_choices(listed: list[Choice]) -> str:
-    lines = []
-    for choice in listed:
-        lines += textwrap.wrap(f"{choice['what']:<15}{choice['value']}", 110, subsequent_indent=" " * 15)
-        lines += textwrap.wrap(choice["reason"], 110, initial_indent=" " * 17, subsequent_indent=" " * 17)
-    return "\n".join(lines)
+    return with_reasons((choice["what"], choice["value"], choice["reason"]) for choice in listed)

@@ -10,7 +10,7 @@ from ....trainer.config import Config
 from ....trainer.config.batch_sizes import suited_batch
 from ....trainer.cost.layout import tunable_degrees
 from ....trainer.errors import UserError
-from ...config.resolve import to_config
+from ...config.checking import to_config
 from ..forecast.law import Law
 from .brief import TOKENS_PER_PARAMETER, Brief
 from .budget import Budget

@@ -5,7 +5,9 @@ from typing import Any
 
 from ....trainer.config import flatten
 from ....trainer.errors import UserError
-from ...config.compose import Request, compose
+from ...config.compose import composed
+from ...config.request import Request
+from ...config.resolve import warn_of_no_effect
 from ..plan import describe_plan, plan, plan_for
 from .brief import brief_of
 from .budget import UNITS
@@ -16,12 +18,14 @@ _FOR_AUTO_ONLY = ("dir", "epochs", "launch", "nproc", "parallel")
 
 
 def plan_within(request: Request) -> dict[str, Any]:
-    values = compose(request)
-    if stray := [key for key in _FOR_AUTO_ONLY if f"auto.{key}" in request.keys()]:  # noqa: SIM118
+    request = composed(request)
+    values = request.values()
+    if stray := [key for key in _FOR_AUTO_ONLY if request.names(f"auto.{key}")]:
         raise UserError(f"auto.{stray[0]} is for `widthwise auto`; plan reads no data and trains nothing")
     if not any(flatten(values).get(f"auto.{key}") is not None for key in (*UNITS, "parameters")):
         return plan(request)
-    brief, budget = brief_of(request, values, on_gpus=True)
+    brief, budget = brief_of(request, on_gpus=True)
+    warn_of_no_effect(request, brief.recipe)
     assert budget.gpus
     if budget.asked.minutes:
         raise UserError(

@@ -14,7 +14,7 @@ from ....trainer.config import Trait
 from ....trainer.cost import hardware
 from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
-from ...config.compose import override_values
+from ...config.request import override_values
 from ...terminal.table import table
 from ..export.export import write_export
 from ..loading import ChosenModel, choose_model

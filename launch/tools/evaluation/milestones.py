@@ -13,7 +13,7 @@ from ....trainer.checkpoint import Checkpoint
 from ....trainer.checkpoint.keeping import is_milestone
 from ....trainer.run.folder import RunFolder
 from ....trainer.run.standing import BEGINNINGS, task_scores
-from ...stored.find import model_checkpoints
+from ...stored.checkpoints import model_checkpoints
 from ...terminal.output import say
 
 

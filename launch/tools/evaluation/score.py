@@ -22,9 +22,10 @@ from ....trainer.errors import UserError
 from ....trainer.parallel.world import World
 from ....trainer.run.corpus import Split
 from ...config import unused
-from ...config.compose import Request, compose, override_values
+from ...config.compose import default_values
 from ...config.inherit import learned_template
-from ...stored.find import corpus_of
+from ...config.request import override_values
+from ...stored.tokens import corpus_of
 from ...terminal.output import printable, say
 from ...terminal.table import table
 from ..loading import ChosenModel, choose_model, load_model
@@ -78,7 +79,7 @@ def score_model(chosen: ChosenModel, overrides: tuple[str, ...]) -> dict[str, An
     changes, tokenizer = override_values(overrides), chosen.tokenizer
     defaults = {}
     if other_text := changes.get("data.val") is not None:  # how the run's own files were read says nothing about it
-        defaults = {f"data.{key}": value for key, value in compose(Request())["data"].items() if key in _READING}
+        defaults = {f"data.{key}": value for key, value in default_values()["data"].items() if key in _READING}
         defaults["data.chat_template"] = chosen.run and learned_template(chosen.run)
     config = chosen.changed(defaults | changes, Trait.EVAL, "eval")
     unused.warn_of_idle(config, changes.keys())

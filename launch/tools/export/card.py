@@ -11,6 +11,7 @@ from ....trainer.run.folder import RunFolder
 from ....trainer.run.lineage import lineage_of
 from ....trainer.run.lines import step_rows
 from ....trainer.run.standing import standing, task_scores
+from ...stored.run_at_step import RunAtStep
 from ...terminal.output import printable
 
 
@@ -36,8 +37,9 @@ def _data(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> str:
     return _table(("Source", "Kind", "Tokens read in this run", "Epochs"), *rows)
 
 
-def _settings(folder: RunFolder, config: Config) -> str:
-    shape, optim, schedule = config.model, folder.recovery().applied_to(config.optim), config.schedule
+def _settings(run: RunAtStep) -> str:
+    config = run.config
+    shape, optim, schedule = config.model, run.optim, config.schedule
     scaling = f", {shape.rope_scaling} x {shape.rope_factor:g}" if shape.rope_scaling else ""
     return _table(
         ("Setting", "Value"),
@@ -68,6 +70,7 @@ def _scores(folder: RunFolder, step: int) -> str:
 
 def card(folder: RunFolder, checkpoint: Checkpoint, source: str | None, architecture: str, parameters: int) -> str:
     config, progress, lineage = folder.config(), checkpoint.progress(), lineage_of(folder.path)
+    run = RunAtStep.of(folder, checkpoint, trained_with=True)
     front = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["widthwise"]}
     front |= {"base_model": source} if source and "/" in source else {}
     story = f"A {architecture} of {parameters:,} parameters, trained with Widthwise on {progress.tokens:,} tokens "
@@ -82,6 +85,6 @@ def card(folder: RunFolder, checkpoint: Checkpoint, source: str | None, architec
         story += f" Its weights are the mean of {len(averaged)} checkpoints."
     return (
         f"---\n{yaml.safe_dump(front)}---\n\n# {_as_text(config.run.name or folder.path.name)}\n\n{story}\n\n"
-        f"## Data\n\n{_data(folder, config, checkpoint)}\n\n## Settings\n\n{_settings(folder, config)}\n\n"
+        f"## Data\n\n{_data(folder, config, checkpoint)}\n\n## Settings\n\n{_settings(run)}\n\n"
         f"## Scores\n\n{_scores(folder, progress.step)}\n"
     )

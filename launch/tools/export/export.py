@@ -19,8 +19,9 @@ from ....trainer.data.tokens.chats.marking import ChatTokenizer
 from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
 from ....trainer.tokenizer import FILES, Tokenizer
-from ...config.inherit import learned_template, source_of
-from ...stored.find import find_run, whole_checkpoint
+from ...config.inherit import learned_template, open_model_of
+from ...stored.checkpoints import whole_checkpoint
+from ...stored.find import find_run
 from ..loading import step_of
 from .card import card
 
@@ -107,7 +108,7 @@ def _token_ids(folder: RunFolder, source: dict[str, Any], template: str | None) 
 
 def write_export(folder: RunFolder, checkpoint: Path, out: Path, dtype: str = "fp32") -> dict[str, Any]:
     shape, template = folder.config().model, learned_template(folder)
-    source = json.loads(source_of(shape) or "{}")
+    source = json.loads(open_model_of(shape) or "{}")
     vocab = shape.vocab_size if source else folder.tokenizer().vocab_size
     ids, generation = _token_ids(folder, source, template)
     config = their_config(shape, vocab) | ids

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ....trainer import files
 from ....trainer.errors import UserError
-from ...stored.find import STUDY_VERSION, find_study
+from ...stored.find import find_study
+from ...terminal.table import labelled
 from .forecaster import Forecaster
 from .law import Runs
 from .run_table import read_runs
@@ -64,11 +64,11 @@ def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
         if not (path := Path(name).expanduser()).is_file():
             raise UserError(f"{name} is neither a table nor a ladder's folder")
         return *read_runs(path, encoding), None
-    saved = files.read_json(study / "study.json", STUDY_VERSION)
+    saved = study.saved()
     if saved["kind"] not in ("ladder", "auto"):
-        raise UserError(f"{study} is a {saved['kind']} study; a forecast needs a `widthwise ladder`, or a table")
+        raise UserError(f"{study.path} is a {saved['kind']} study; a forecast needs a `widthwise ladder`, or a table")
     if not (result := saved.get("result")):
-        raise UserError(f"{study} has not finished; `widthwise resume` goes on with it")
+        raise UserError(f"{study.path} has not finished; `widthwise resume` goes on with it")
     return runs_of(result["rungs"]), left_out(result["rungs"]), result.get("target")
 
 
@@ -97,23 +97,29 @@ def forecast(
     return result | {"cautions": [*notes, *result["cautions"]]}
 
 
-def describe_forecast(found: Result) -> str:
-    law, reach, tested = found["law"], found["reach"], found["backtest"]
+def forecast_facts(forecast: Result) -> dict[str, str]:
+    """The run that is forecast, its loss, and the law behind that, by label."""
+    law, reach = forecast["law"], forecast["reach"]
+    parameters, tokens = forecast["parameters"], forecast["tokens"]
     power = f"^{law['exponent']:.3f}"
-    lines = [
-        f"Run       {found['parameters']:.3g} parameters, {found['tokens']:.3g} tokens "
-        f"({found['tokens'] / found['parameters']:.3g} per parameter)",
-        f"Loss      {found['loss']:.3f}, and with 90% confidence {found['low']:.3f} to {found['high']:.3f}",
-        f"Reach     {reach['compute']:.3g}x the compute of the largest run: {reach['parameters']:.3g}x the most "
+    facts = {
+        "Run": f"{parameters:.3g} parameters, {tokens:.3g} tokens ({tokens / parameters:.3g} per parameter)",
+        "Loss": "{loss:.3f}, and with 90% confidence {low:.3f} to {high:.3f}".format(**forecast),
+        "Reach": f"{reach['compute']:.3g}x the compute of the largest run: {reach['parameters']:.3g}x the most "
         f"parameters, {reach['tokens']:.3g}x the most tokens",
-        f"Law       L = {law['floor']:.3f} + {law['of_parameters']:.4g} / N{power} + "
-        f"{law['of_tokens']:.4g} / D{power}, {found['fit_error']:.1%} off its {found['runs']} runs on average",
-    ]
-    if tested:
-        lines.append(f"Backtest  fitted without the largest size, it is {tested['mean_error']:.1%} off that on average")
-    if (best := found["best_for_budget"]) and best["parameters"] != found["parameters"]:
-        lines.append(
-            f"Best size {best['parameters']:.3g} parameters and {best['tokens']:.3g} tokens cost the same, "
+        "Law": f"L = {law['floor']:.3f} + {law['of_parameters']:.4g} / N{power} + {law['of_tokens']:.4g} / D{power}, "
+        f"{forecast['fit_error']:.1%} off its {forecast['runs']} runs on average",
+    }
+    if backtest := forecast["backtest"]:
+        facts["Backtest"] = f"fitted without the largest size, it is {backtest['mean_error']:.1%} off that on average"
+    best = forecast["best_for_budget"]
+    if best and best["parameters"] != parameters:
+        facts["Best size"] = (
+            f"{best['parameters']:.3g} parameters and {best['tokens']:.3g} tokens cost the same, "
             f"and the law gives them {best['loss']:.3f}"
         )
-    return "\n".join([*lines, *(f"warning: {caution}" for caution in found["cautions"])])
+    return facts
+
+
+def describe_forecast(forecast: Result) -> str:
+    return "\n".join([labelled(forecast_facts(forecast)), *(f"warning: {caution}" for caution in forecast["cautions"])])

@@ -23,6 +23,8 @@ from ....trainer.run.lineage import lineage_of
 from ....trainer.run.lines import Lines, Row
 from ...health import verdict
 from ...health.band import band_rows
+from ...stored.ancestry import parent_of
+from ...stored.study_folder import is_trial
 from ...terminal.output import say
 from . import artifacts, client_files
 from .client import CUT_OFF, FLUSH_SECONDS, GAVE_UP, Sender, client, confine_to, start
@@ -135,12 +137,11 @@ class _Copy:
     def _started(self, saved: Row, mode: Any) -> Any:
         """Under `wandb agent`, a new run takes the agent's id and project, and keeps them."""
         folder, described = self._folder, asdict(self._config)
-        is_trial = (folder.path.parent / "study.json").exists()
-        confine_to(folder.path, own_id=self._path.exists() or is_trial)
+        confine_to(folder.path, own_id=self._path.exists() or is_trial(folder))
         if lineage := lineage_of(folder.path):
-            parent = RunFolder(Path(lineage.parent))
-            parent_id = _bookmark(parent)["id"] if (parent.path / "wandb.json").exists() else None
-            described["parent"] = {"name": parent.path.name, "step": lineage.step, "wandb_id": parent_id}
+            parent = parent_of(folder)
+            parent_id = _bookmark(parent)["id"] if parent and (parent.path / "wandb.json").exists() else None
+            described["parent"] = {"name": Path(lineage.parent).name, "step": lineage.step, "wandb_id": parent_id}
         entity, project = saved.get("place") or (self._config.wandb.entity, self._config.wandb.project)
         settings = replace(self._config.wandb, mode=mode, entity=entity, project=project)
         run = start(settings, folder.path, saved["id"], self._config.run.name, described)

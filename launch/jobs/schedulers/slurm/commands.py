@@ -7,7 +7,8 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from ....trainer.errors import UserError
+from .....trainer.errors import UserError
+from ..base import JobRejectedError
 
 _OF_SLURM = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_")
 _WHERE_SLURM_IS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -22,7 +23,7 @@ _PASSING = re.compile(
 PAUSES = (1, 2, 4)  # seconds between tries
 
 
-class RejectedError(UserError):
+class RejectedError(JobRejectedError):
     """One of Slurm's commands is missing, or said no."""
 
 

@@ -1,21 +1,23 @@
 """A Slurm job puts itself back in the queue: at its time limit, when preempted, and when it has lost a node."""
 
+import itertools
 import os
 import time
 
-from ....trainer.errors import UserError
-from ....trainer.run.folder import RunFolder
-from ....trainer.run.recorder import Recorder
-from ...terminal.output import say
-from .. import notify
-from . import slurm
-from .slurm_commands import SilentError
+from .....trainer.errors import UserError
+from .....trainer.run.folder import RunFolder
+from .....trainer.run.recorder import Recorder
+from ....terminal.output import say
+from ... import notify
+from . import slurm_queue
+from .commands import SilentError
 
 _TRYING_SECONDS, _LONGEST_PAUSE = 1800, 30
 _QUIET_TRIES = 4  # after which someone is told, since the time limit may end the job at any moment
 
 
 def _life() -> str:
+    """This job, and how often it has been requeued."""
     return f"{os.environ['SLURM_JOB_ID']} {os.environ.get('SLURM_RESTART_COUNT', 0)}"
 
 
@@ -32,13 +34,13 @@ def has_ended(folder: RunFolder) -> bool:
 
 
 def may_try_again(folder: RunFolder, step: int) -> bool:
-    """After a fault, with `step` as the newest checkpoint's."""
+    """Whether this job has tries left after a fault. They begin anew with each checkpoint; `step` is the newest."""
     events = folder.events.rows()
     faults = [one for one in events if one["kind"] == "requeue" and one.get("job") == os.environ["SLURM_JOB_ID"]]
     return sum(one["step"] == step for one in faults) < folder.config().launch.max_restarts
 
 
-def _give_up(folder: RunFolder, step: int, error: UserError) -> None:
+def _tell_not_requeued(folder: RunFolder, step: int, error: UserError) -> None:
     message = f"saved at step {step:,}, but not requeued ({error}). If it does not come back, resume it."
     Recorder(folder).event("requeue_failed", step, message, alert=True)
     folder.update_summary(message=message)
@@ -46,24 +48,35 @@ def _give_up(folder: RunFolder, step: int, error: UserError) -> None:
     notify.send(folder, "is not requeued", message).wait()
 
 
-def requeue(folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
-    """Unless the job was cancelled, or Slurm has requeued it already."""
-    job, noted, began = os.environ["SLURM_JOB_ID"], False, time.monotonic()
-    for tries in range(1, 10**6):
+def requeue_patiently(folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
+    """Requeue this job, unless it was cancelled or Slurm has requeued it already. A silent controller is outwaited."""
+    job = os.environ["SLURM_JOB_ID"]
+    began = time.monotonic()
+    is_noted = False
+    for tries in itertools.count(1):
         try:
-            if not (why := slurm.why_requeue(job, signalled or bool(fault))):
+            why = slurm_queue.why_requeue(job, signalled or bool(fault))
+            if not why:
                 return
-            if not noted:  # first, since the requeue ends this process
-                message = f"requeued, since {fault}" if fault else f"saved and requeued, {why}"
-                Recorder(folder).event("requeue", step, message, **({"job": job, "alert": True} if fault else {}))
-                say(f"step {step}: {message}")
-                noted = True
-            slurm.requeue(job)
+            if not is_noted:  # first, since the requeue ends this process
+                _note_requeue(folder, step, why, fault)
+                is_noted = True
+            slurm_queue.requeue(job)
             return
         except UserError as error:
             is_last = not isinstance(error, SilentError) or time.monotonic() - began > _TRYING_SECONDS
             if tries == _QUIET_TRIES or (is_last and tries < _QUIET_TRIES):
-                _give_up(folder, step, error)
+                _tell_not_requeued(folder, step, error)
             if is_last or folder.halt_request.exists():
                 return
             time.sleep(min(_LONGEST_PAUSE, 2 ** (tries - 1)))
+
+
+def _note_requeue(folder: RunFolder, step: int, why: str, fault: str | None) -> None:
+    if fault:  # `may_try_again` counts these by their job
+        message = f"requeued, since {fault}"
+        Recorder(folder).event("requeue", step, message, job=os.environ["SLURM_JOB_ID"], alert=True)
+    else:
+        message = f"saved and requeued, {why}"
+        Recorder(folder).event("requeue", step, message)
+    say(f"step {step}: {message}")

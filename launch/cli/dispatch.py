@@ -1,0 +1,72 @@
+"""From parsed arguments to a command's handler, with the checks that every command shares."""
+
+import shlex
+from argparse import Namespace
+from collections.abc import Sequence
+
+from ...trainer.errors import UserError
+from ..config.compose import ComposedRequest, composed
+from ..config.config_file import as_yaml
+from ..config.request import Request
+from ..config.resolve import resolved_values
+from ..jobs.provenance import on_behalf_of
+from ..stored.find import find_study
+from ..terminal.output import say
+from .command import Command, Outcome, Settings
+from .table import COMMANDS
+
+
+def dispatch(args: Namespace, overrides: tuple[str, ...], words: Sequence[str] | None = None) -> Outcome:
+    """`words` is the whole command, as it would be typed after `widthwise`. Each run that it launches records that."""
+    command = COMMANDS[args.command]
+    request = Request(overrides, getattr(args, "config_dir", None), getattr(args, "config_name", None))
+    if getattr(args, "cfg", None):
+        return _shown_config(command, composed(request))
+    _require_readable(command, overrides)
+    _warn_of_foreign_keys(_reader_of_keys(command, args), request)
+    with on_behalf_of(words):
+        return command.handle(args, request)
+
+
+def _shown_config(command: Command, request: ComposedRequest) -> Outcome:
+    """For `train`, the values that the run would use. The other commands put defaults of their own beneath them."""
+    values = request.values()
+    if command.name == "train":
+        try:
+            values = resolved_values(request, values)
+        except UserError as error:
+            say(f"warning: these are the values as given, since a run would stop here: {error}")
+    return Outcome(values, as_yaml(values).rstrip())
+
+
+def _require_readable(command: Command, overrides: tuple[str, ...]) -> None:
+    if overrides and command.settings is Settings.NONE:
+        hint = "; --steps takes commas, as in 20,30" if command.name == "average" and overrides[0].isdecimal() else ""
+        raise UserError(f"{command.name} takes no overrides, but got {overrides[0]}{hint}")
+    for word in overrides:
+        if "=" not in word and command.bare_word_is:
+            raise UserError(
+                f"cannot read {word!r} as KEY=VALUE; did you mean {command.bare_word_is}{shlex.quote(word)}?"
+            )
+
+
+def _reader_of_keys(command: Command, args: Namespace) -> Command:
+    """The command that the overrides will reach. To resume a study is to run its own command again."""
+    study = find_study(args.run) if command.name == "resume" else None
+    return COMMANDS.get(study.saved()["kind"], command) if study else command
+
+
+def _warn_of_foreign_keys(command: Command, request: Request) -> None:
+    """Name each typed key that this command never reads. It is not refused: scripts give one list to many."""
+    owners = {other.sections[0]: other.name for other in COMMANDS.values() if other.sections}
+    sections = set(command.sections)
+    may_have_a_budget = request.config_name or any(key.startswith("auto.") for key in request.keys())  # noqa: SIM118
+    if "auto" in sections and may_have_a_budget:  # `plan` then takes whatever `auto` would
+        sections.update(COMMANDS["auto"].sections)
+    for key in sorted(request.keys()):
+        section = key.partition(".")[0]
+        if section in owners:
+            if section not in sections:
+                say(f"warning: {key} has no effect on `{command.name}`; it is for `{owners[section]}`")
+        elif not key.startswith(command.reads) or key.startswith(command.ignores):
+            say(f"warning: {key} has no effect on `{command.name}`")

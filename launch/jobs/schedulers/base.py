@@ -1,0 +1,87 @@
+"""What a scheduler does for a job. The rest of the code knows a scheduler only through this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from ....trainer.config import Config, LaunchConfig
+from ....trainer.errors import UserError
+from ....trainer.run.folder import RunFolder
+from ..record import JobRecord
+
+Jobs = Mapping[RunFolder, JobRecord | None]
+
+
+class JobState(NamedTuple):
+    alive: bool  # it runs, or will
+    waiting_for: str | None = None
+
+
+class JobRejectedError(UserError):
+    """The scheduler has certainly not taken the job."""
+
+
+class Scheduler(ABC):
+    # If so, a job runs where its command is typed: it shares that machine's GPUs, and the user starts each other node.
+    # If not, the scheduler finds the nodes and the GPUs, and starts every node itself.
+    runs_here: ClassVar[bool]
+    poll_seconds: ClassVar[float]  # between two questions about a job that is waited for
+
+    # Where the command is typed.
+
+    @abstractmethod
+    def place(self, config: Config) -> Config:
+        """The config with all settled that can be known from here, such as the device and the number of ranks."""
+
+    @abstractmethod
+    def launch_of_trial(self, launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:
+        """The launch of one of a study's trials, which takes only `ranks` of what `launch` asks for."""
+
+    @abstractmethod
+    def script(self, config: Config, folder: Path) -> str:
+        """What `submit` would hand over for a run in that folder. A dry run prints it."""
+
+    def attaches(self, launch: LaunchConfig) -> bool:
+        """Whether the command's own process is the job, in which case nothing is submitted."""
+        return False
+
+    @abstractmethod
+    def submit(self, folder: RunFolder) -> JobRecord:
+        """Start or queue the run's job, and record it in the folder, whose lock the caller holds."""
+
+    @abstractmethod
+    def states(self, jobs: Jobs) -> dict[RunFolder, JobState]:
+        """Of many jobs at once, since each question may be slow. A job whose folder cannot be read is left out."""
+
+    @abstractmethod
+    def cancel(self, record: JobRecord) -> None:
+        """Take the job out of the queue, if it is still waiting. One that runs finds the stop request by itself."""
+
+    # Inside a job. The defaults are those of a scheduler that cannot requeue.
+
+    def node_rank(self) -> int | None:
+        """Which node this process is on, if it is the scheduler that decides."""
+        return None
+
+    def begin_job(self, folder: RunFolder, record: JobRecord) -> JobRecord:
+        """On node 0, as the job starts there. Returns `record` with the scheduler's own name for the job."""
+        return record
+
+    def note_end(self, folder: RunFolder) -> None:  # noqa: B027
+        """On node 0, as it ends in an orderly way."""
+
+    def has_ended(self, folder: RunFolder) -> bool:
+        """Whether node 0 has called `note_end` since the job was last started."""
+        return False
+
+    def grace_seconds(self, launch: LaunchConfig) -> float | None:
+        """The time from the warning of the time limit to the limit. None if a job has no limit and is not requeued."""
+        return None
+
+    def may_requeue_after_fault(self, folder: RunFolder, step: int) -> bool:
+        """Whether a job that has lost a node may ask for new ones. `step` is that of its newest checkpoint."""
+        return False
+
+    def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:  # noqa: B027
+        """Put a job that has stopped unasked back in the queue. `signalled`: it was warned of its time limit."""

@@ -1,0 +1,1 @@
+"""Slurm, through its own commands. Start reading at scheduler.py."""

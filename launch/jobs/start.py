@@ -1,0 +1,29 @@
+"""Starting the job of a run whose folder is ready."""
+
+from typing import Any
+
+from ...trainer.run.folder import RunFolder
+from . import provenance
+from .schedulers import scheduler_for
+from .signals import stop_on_signal
+from .supervisor import Job
+
+
+def announce(folder: RunFolder) -> None:
+    """Note that a new command is in charge of the run, and withdraw the requests made of its last job."""
+    folder.halt_request.unlink(missing_ok=True)
+    folder.requeue_request.unlink(missing_ok=True)
+    folder.logs.mkdir(exist_ok=True)
+    provenance.note_command(folder)
+
+
+def run_job(folder: RunFolder) -> dict[str, Any]:
+    """Returns the run's summary: at its end if the job is this process, and else as the job begins."""
+    launch = folder.config().launch
+    scheduler = scheduler_for(launch)
+    announce(folder)
+    if scheduler.attaches(launch):
+        with stop_on_signal() as stopping:
+            return Job(folder, stopping).run()
+    record = scheduler.submit(folder)
+    return folder.summary() | {"slurm_id": record.slurm_id}

@@ -1,0 +1,75 @@
+"""Where a new run's folder goes, and making it."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...trainer.config import Config
+from ...trainer.data.loading import phases
+from ...trainer.data.tokens.cache import users
+from ...trainer.errors import UserError
+from ...trainer.run.corpus import Corpus
+from ...trainer.run.folder import RunFolder
+from ..stored.ancestry import record_ancestry
+
+_OF_A_RUN = ("metrics.jsonl", "events.jsonl", "summary.json", "wandb.json", "checkpoints", "milestones", "origin")
+
+
+def runs_root(config: Config) -> Path:
+    return Path(config.run.root).expanduser().absolute()
+
+
+def named_folder(config: Config) -> Path | None:
+    """The folder that run.dir or run.name gives. None if the run is to be named by the time."""
+    if config.run.dir is not None:
+        return Path(config.run.dir).expanduser().absolute()
+    return None if config.run.name is None else runs_root(config) / config.run.name
+
+
+def time_as_name() -> str:
+    return time.strftime("%Y%m%d-%H%M%S")
+
+
+def numbered(stem: str) -> Iterator[str]:
+    """STEM, STEM-2, STEM-3 and so on."""
+    yield stem
+    yield from (f"{stem}-{number}" for number in itertools.count(2))
+
+
+def fresh_folder(root: str, prefix: str = "") -> Path:
+    """A new folder named by the time. Making it is the claim, so two jobs cannot get the same one."""
+    parent = Path(root).expanduser().absolute()
+    parent.mkdir(parents=True, exist_ok=True)
+    names = numbered(prefix + time_as_name())
+    while True:
+        path = parent / next(names)
+        with suppress(FileExistsError):
+            path.mkdir()
+            return path
+
+
+def require_unused(path: Path | None) -> None:
+    if path is None or not path.exists():
+        return
+    if not path.is_dir():
+        raise UserError(f"run.dir: {path} is a file; name a new folder")
+    if RunFolder(path).holds_run:
+        raise UserError(f"{path} already holds a run; give another run.name or run.dir, or `widthwise resume` that one")
+    if taken := [name for name in _OF_A_RUN if (path / name).exists()]:
+        raise UserError(f"{path} already has {taken[0]}; name another run.dir")
+    # With the lock beside it, data.json is what a launch leaves if it is killed in its first moment.
+    if (path / "data.json").exists() and not (path / ".job.lock").exists():
+        raise UserError(f"{path} already has data.json; name another run.dir")
+
+
+def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
+    """Make `folder` a run. The config goes last, because it is what marks one."""
+    config = replace(config, run=replace(config.run, dir=str(folder.path), name=config.run.name or folder.path.name))
+    record_ancestry(folder, config)
+    users.note(folder.path, corpus)
+    folder.write_corpus(phases.planned(corpus, config))
+    folder.write_config(config)
+    return config

@@ -1,0 +1,99 @@
+"""The branches of a critical batch size study, which race from one checkpoint to one validation loss."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from ....trainer.batch.noise import Estimate, Noise
+from ....trainer.config import Config
+from ....trainer.errors import RunError
+from ....trainer.run.folder import RunFolder
+from ....trainer.run.recovery import Recovery
+from ..base.rates import rate_ceiling
+from ..base.study import Study
+from . import tradeoff
+
+_VALIDATIONS = 24  # of the first branch; the others validate after as many tokens
+_OVERRUN = 1.25  # the first branch goes this far past its target, so that its trend there is known
+_ALLOWANCE = 1.5  # on the most steps that a branch should need
+
+
+class Race:
+    def __init__(self, study: Study, base: Config, steps: int, skipped: list[list[int]], noise: Noise) -> None:
+        self._study, self._base, self._steps, self._skipped = study, base, steps, skipped
+        self._noise_tokens = min(1e15, (noise.best() or Estimate(math.inf, 0, 0)).scale)
+        self.target: float | None = None
+
+    def run(self, rates: dict[int, float]) -> list[dict[str, Any]]:
+        """One branch for each batch size, at its rate. The first of all sets the target."""
+        configs = {f"batch-{size}-lr-{lr:.3g}": self._branch(size, lr) for size, lr in rates.items()}
+        for name in configs:
+            (folder := RunFolder(self._study.path / name)).path.mkdir(exist_ok=True)
+            if not folder.holds_run:
+                folder.write_recovery(Recovery(self._skipped))
+        trials = self._study.run(configs)
+        return [self._read(name, config, trials[name].status) for name, config in configs.items()]
+
+    def earlier(self, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The other branches that have ended in the study's folder."""
+        known = {branch["name"] for branch in found}
+        others = {name: config for name, config in self._study.earlier().items() if name not in known}
+        return [self._read(name, others[name], trial.status) for name, trial in self._study.run(others).items()]
+
+    def _branch(self, size: int, lr: float) -> Config:
+        base, fewer = self._base, self._base.train.batch_size / size
+        steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, fewer))
+        # A squared gradient goes as 1 + noise scale / batch. With the parent's second moments, a large batch would
+        # begin at a low effective rate, and win by what is really a decay.
+        noise = self._noise_tokens / base.batch_tokens
+        train = replace(base.train, branch_v_scale=(1 + noise * fewer) / (1 + noise))
+        return replace(
+            base,
+            optim=replace(base.optim, lr=lr),
+            train=replace(train, batch_size=size, steps=round(steps), until_loss=self.target),
+            eval=replace(base.eval, every=max(1, round(self._steps * _OVERRUN * fewer / _VALIDATIONS))),
+        )
+
+    def _read(self, name: str, config: Config, status: str) -> dict[str, Any]:
+        rows = RunFolder(self._study.path / name).metrics.rows()
+        curve = {row["step"]: row["val/loss"] for row in rows if row.get("val/loss") is not None}
+        steps, losses = sorted(curve), [curve[step] for step in sorted(curve)]
+        if self.target is None:
+            if status != "finished":
+                where = self._study.path / name
+                raise RunError(
+                    f"the branch at the run's own batch {status}; see {where}, or try another critical_batch.step"
+                )
+            slope, intercept = tradeoff.trend(steps, losses)
+            self.target = intercept + slope * math.log(self._steps)
+        needed = tradeoff.steps_to(self.target, steps, losses) if status == "finished" else None
+        return {
+            "name": name,
+            "status": status,
+            "batch_size": config.train.batch_size,
+            "batch_tokens": config.batch_tokens,
+            "lr": config.optim.lr,
+            "steps": needed,
+            "curve": {"steps": steps, "losses": losses},
+        }
+
+
+def race_branches(race: Race, base: Config, sizes: list[int], exponent: float) -> list[dict[str, Any]]:
+    own = base.train.batch_size
+    found = race.run({own: base.optim.lr})
+    if found[0]["steps"] is None:
+        return found
+    ceiling = 0.9 * rate_ceiling(base)
+    found += race.run({size: min(base.optim.lr * (size / own) ** exponent, ceiling) for size in sizes if size != own})
+    # Past the bend the rate cannot go on rising. A branch that lost to a smaller batch runs again at that one's.
+    again = {}
+    for branch in (b for b in found if b["batch_size"] > own):
+        rival = min((b for b in found if b["batch_size"] < branch["batch_size"]), key=_slowness)
+        if _slowness(branch) > _slowness(rival) and f"{rival['lr']:.3g}" != f"{branch['lr']:.3g}":
+            again[branch["batch_size"]] = rival["lr"]
+    found += race.run(again)
+    return sorted(found + race.earlier(found), key=lambda branch: (branch["batch_size"], _slowness(branch)))
+
+
+def _slowness(branch: dict[str, Any]) -> float:
+    return branch["steps"] or math.inf

@@ -1,0 +1,92 @@
+"""The answer of `critical-batch` in words."""
+
+from typing import Any
+
+from ..base.report import Report
+from ..kinds import Result
+from . import tradeoff
+
+_MUCH_SCATTER = 0.2
+
+
+def report(result: Result) -> Report:
+    first, *rest = (f"{sentence.removesuffix('.')}." for sentence in result["finding"].split(". "))
+    began = f"The branches began at step {result['step']:,} of {result['run']}."
+    table = [["batch", "in tokens", "learning rate", "steps", "tokens", ""], *map(_row, result["branches"])]
+    facts = {"Raced to": f"a validation loss of {result['target_loss']:.4f}"}
+    for key, label in (("noise", "Noise scale"), ("adam_noise", "Preconditioned noise scale")):
+        if result[key] and result[key]["scale"]:
+            facts[label] = f"{result[key]['scale']:,.0f} tokens there, which is only a proxy"
+    ends = zip(("critical_batch_low", "critical_batch_high"), result["interval_tokens"], strict=True)
+    numbers = {key: tokens for key, tokens in ends if tokens}
+    return Report([first, began, *rest], table, facts, answered=result["bound"] != "none", numbers=numbers)
+
+
+def _row(branch: Result) -> list[str]:
+    if branch["steps"]:
+        cost = [f"{branch['steps']:,.0f}", f"{branch['steps'] * branch['batch_tokens']:,.0f}"]
+    else:
+        cost = ["not reached" if branch["status"] == "finished" else branch["status"], ""]
+    sizes = [f"{branch['batch_size']:,}", f"{branch['batch_tokens']:,}"]
+    return [*sizes, f"{branch['lr']:.3g}", *cost, "" if branch["fitted"] else "left out"]
+
+
+def finding(result: dict[str, Any]) -> list[str]:
+    """The result in plain words."""
+    bound, (low, high), batch = result["bound"], result["interval_tokens"], result["batch_tokens"]
+    if bound == "none":
+        return [_why_no_fit(result)]
+    if bound is None:
+        lines = [
+            f"The critical batch is {result['critical_batch_tokens']:,.0f} tokens (90%: {low:,.0f} to {high:,.0f})."
+        ]
+    else:
+        more = "larger" if bound == "at least" else "smaller"
+        lines = [
+            f"The critical batch is {bound} {low or high:,.0f} tokens: the branches do not bracket the bend, "
+            f"so add {more} critical_batch.batch_sizes."
+        ]
+    if result["scatter"] > _MUCH_SCATTER:
+        lines.append(
+            f"Treat that as rough: the branches scatter by {result['scatter']:.0%} around the curve, as they do "
+            "when the loss falls too little in them. Raise critical_batch.steps."
+        )
+    wastes = {None: "about", "at least": "at most", "at most": "at least"}[bound]
+    lines.append(
+        f"The present batch of {batch:,} tokens wastes {wastes} {result['waste']:.0%} of its tokens, "
+        "against a very small batch that would take more steps."
+    )
+    thrifty, gpus, limit = result["thrifty_batch_size"], result["gpus"], f"{tradeoff.TOLERATED_WASTE:.0%}"
+    if not thrifty:
+        return [*lines, f"Even one sequence per step {'may waste' if bound == 'at least' else 'wastes'} over {limit}."]
+    each = min(thrifty, result["micro_batch_size"])
+    return [
+        *lines,
+        f"Waste stays under {limit} up to {bound or 'about'} {thrifty:,} sequences per step, which fill "
+        f"{gpus:,} GPU{'' if gpus == 1 else 's'} at a micro-batch of {each:,}"
+        + (f", or {thrifty:,} at one each." if each > 1 else "."),
+    ]
+
+
+def _why_no_fit(result: dict[str, Any]) -> str:
+    branches = result["branches"]
+    sizes = result.get("batch_sizes") or sorted({branch["batch_size"] for branch in branches})
+    if result.get("health") == "not_learning":
+        return "The run itself is not learning, so no batch size is better than another. Its verdict says what to try."
+    if len(sizes) < 3:
+        more = ",".join(map(str, [*sizes, *(sizes[-1] * 2**n for n in range(1, 4 - len(sizes)))]))
+        return (
+            f"A fit needs a third batch size, and there {'are two' if len(sizes) == 2 else 'is one'}. Run this again "
+            f"with 'critical_batch.batch_sizes=[{more}]'; the finished branches are kept."
+        )
+    if sum(branch["fitted"] for branch in branches) >= 3:
+        return "The branches scatter too much to place the bend. Raise critical_batch.steps."
+    why = "Fewer than three branches reached the target, so there is no fit:"
+    if failed := [branch["name"] for branch in branches if branch["status"] == "failed"]:
+        return f"{why} {', '.join(failed)} failed. Each one's summary.json gives the cause."
+    if diverged := [branch["name"] for branch in branches if branch["status"] == "diverged"]:
+        return f"{why} {', '.join(diverged)} diverged. Lower critical_batch.lr_exponent."
+    return (
+        f"{why} the loss hardly falls from this checkpoint. Raise critical_batch.steps, or branch earlier with "
+        "critical_batch.step."
+    )
