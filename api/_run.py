@@ -67,7 +67,8 @@ class Run:
         from ._src.trainer.checkpoint import Checkpoint
         from ._src.trainer.checkpoint.tensors import weights_of
 
-        config, checkpoint = self.config(), Checkpoint(whole_checkpoint(self._folder, step, "step"))
+        config = self.config()
+        checkpoint = Checkpoint(whole_checkpoint(self._folder, step, "step"))
         with torch.device(device):
             model = Decoder(config.model)
         checkpoint.load(weights_of(model))

@@ -200,7 +200,7 @@ launch:                       # see docs/jobs.md
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
   options: []                 # more options for sbatch, such as "--qos=high"
-  dry_run: false              # print the job script, or the cost of a sweep, a ladder or auto, and do nothing
+  dry_run: false              # print the job script, or what a sweep, a ladder, coord-check or auto would do, and do nothing
 
 fp8:                          # with precision=fp8
   scaling: dynamic            # dynamic or delayed

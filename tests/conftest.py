@@ -102,3 +102,20 @@ def in_process(monkeypatch):
 
     monkeypatch.setitem(SCHEDULERS, "local", InProcess())
     return SCHEDULERS["local"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_hydra():
+    from quick_hydra import quick_hydra_config
+    from widthwise._src.launch.config import compose
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compose, "hydra_config", quick_hydra_config)
+        yield
+
+
+@pytest.fixture
+def real_hydra(monkeypatch):
+    from widthwise._src.launch.config import compose, hydra_calls
+
+    monkeypatch.setattr(compose, "hydra_config", hydra_calls.hydra_config)

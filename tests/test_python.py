@@ -52,7 +52,7 @@ def test_a_negative_flag_can_be_given_as_its_opposite(tmp_path, text):
         assert widthwise.stop(folder.path, wait=False)["state"] == "running" and folder.halt_request.exists()
 
 
-def test_a_call_inside_a_hydra_program_works_and_leaves_its_hydra_as_it_was(tmp_path):
+def test_a_call_inside_a_hydra_program_works_and_leaves_its_hydra_as_it_was(tmp_path, real_hydra):
     (tmp_path / "config.yaml").write_text("theirs: 1")
     with hydra.initialize_config_dir(str(tmp_path), job_name="theirs", version_base="1.2"):
         before = GlobalHydra.instance().hydra, hydra.version.getbase(), JobRuntime().get("name")
@@ -75,7 +75,7 @@ def test_a_launch_records_the_call_and_not_the_program_that_made_it(tmp_path, te
         assert json.loads((path / "launches.jsonl").read_text())["command"] == ["widthwise", *command]
 
 
-def test_a_command_composes_its_request_once(tmp_path, text, in_process, monkeypatch):
+def test_a_command_composes_its_request_once(tmp_path, text, in_process, real_hydra, monkeypatch):
     widthwise.plan("auto.flops=1e18")  # our own defaults and presets are composed once in a process
     calls = []
     monkeypatch.setattr(hydra, "compose", lambda *given, plain=hydra.compose: calls.append(given) or plain(*given))
@@ -95,7 +95,7 @@ def test_a_function_returns_what_json_prints(tmp_path, text, capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_commands_can_be_called_from_several_threads():
+def test_commands_can_be_called_from_several_threads(real_hydra):
     with ThreadPoolExecutor(4) as pool:
         configs = list(pool.map(lambda seed: widthwise.train(f"seed={seed}", cfg="job"), range(8)))
     assert [config["seed"] for config in configs] == list(range(8))

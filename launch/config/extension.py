@@ -21,39 +21,47 @@ def _changes_rope(before: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
 
 
 def is_extension(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-    """Of two models' keys. A longer context alone is not one, so that it trains as it did in the first release."""
+    """Whether going from one model's keys to the other's changes RoPE, or goes further with a RoPE that is scaled.
+
+    A longer context alone is no extension, so that it trains as it did in the first release.
+    """
     return _changes_rope(before, after) or bool(before["rope_scaling"] and after["seq_len"] > before["seq_len"])
 
 
 def model_keys(before: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    """All of `KEYS`, given the source's and those that the user set."""
+    """All of `KEYS` for the new run, given the source model's and those that the user set."""
     keys = {key: asked.get(key, before[key]) for key in KEYS}
-    context, seq_len = max(before["seq_len"], before["max_len"] or 0), keys["seq_len"]
-    numbers = (seq_len, keys["rope_factor"] or 1, keys["rope_original_len"] or 1)
+    numbers = (keys["seq_len"], keys["rope_factor"] or 1, keys["rope_original_len"] or 1)
     if not all(isinstance(number, int | float) and number > 0 for number in numbers):
         return keys  # for the config's own check to refuse
-    stretches_further = asked.get("rope_scaling") and seq_len > context
+
+    context = max(before["seq_len"], before["max_len"] or 0)  # that the source model handles
+    stretches_further = bool(asked.get("rope_scaling")) and keys["seq_len"] > context
+    implied: dict[str, Any]
     if not (stretches_further or _changes_rope(before, asked)):
-        return keys | {"max_len": before["max_len"] if seq_len == before["seq_len"] else context} | dict(asked)
-    follows: dict[str, Any] = {"max_len": None}
-    if keys["rope_scaling"] != before["rope_scaling"]:
-        follows |= dict.fromkeys(("rope_factor", "rope_original_len", "rope_turns", "rope_gain"))
+        implied = {"max_len": before["max_len"] if keys["seq_len"] == before["seq_len"] else context}
+        return keys | implied | dict(asked)
+
+    implied = {"max_len": None}
+    has_new_scaling = keys["rope_scaling"] != before["rope_scaling"]
+    if has_new_scaling:
+        implied |= dict.fromkeys(("rope_factor", "rope_original_len", "rope_turns", "rope_gain"))
     if keys["rope_scaling"]:
         original = asked.get("rope_original_len") or before["rope_original_len"] or context
-        is_stretched_anew = keys["rope_scaling"] != before["rope_scaling"] or stretches_further
-        factor = asked.get("rope_factor") or (seq_len / original if is_stretched_anew else before["rope_factor"])
+        usual_factor = keys["seq_len"] / original if has_new_scaling or stretches_further else before["rope_factor"]
+        factor = asked.get("rope_factor") or usual_factor
         if factor <= 1:
             raise UserError(
                 f"model.rope_scaling stretches a context of {original:,}, so it needs a longer model.seq_len, "
                 "or a model.rope_factor over 1"
             )
-        follows |= {"rope_original_len": original, "rope_factor": factor}
-        follows |= {"max_len": round(factor * original) if factor != before["rope_factor"] else context}
-    return keys | follows | dict(asked)
+        max_len = context if factor == before["rope_factor"] else round(factor * original)
+        implied |= {"rope_original_len": original, "rope_factor": factor, "max_len": max_len}
+    return keys | implied | dict(asked)
 
 
 def batch_size(tokens: int, seq_len: int) -> int:
-    """The one that keeps a batch's tokens."""
+    """The number of sequences of `seq_len` that make a batch of that many tokens."""
     size = max(1, round(tokens / seq_len))
     if size * seq_len != tokens:
         say(f"warning: a batch of {tokens:,} tokens is not whole sequences of {seq_len:,}; it gets {size * seq_len:,}")
@@ -62,8 +70,10 @@ def batch_size(tokens: int, seq_len: int) -> int:
 
 def with_batch(saved: Config, progress: Progress, size: int, seq_len: int) -> Config:
     """The same schedule over the same tokens, counted in steps of the new batch."""
-    sizes, scale = progress.sizes(saved), saved.batch_tokens / (size * seq_len)
-    earlier, rewarmup = sizes.then(progress.step + 1, size).stages, saved.schedule.rewarmup
+    sizes = progress.sizes(saved)
+    scale = saved.batch_tokens / (size * seq_len)  # new steps for each old one
+    earlier = sizes.then(progress.step + 1, size).stages
+    rewarmup = saved.schedule.rewarmup
     steps = math.ceil(saved.train.steps * scale)
     return replace(
         saved,
@@ -80,11 +90,18 @@ def with_batch(saved: Config, progress: Progress, size: int, seq_len: int) -> Co
 
 
 def at_length(saved: Config, progress: Progress, seq_len: int, size: int | None) -> tuple[Config, Progress]:
-    """The parent as it would stand if its tokens had come in sequences of `seq_len`, which is how a run counts."""
-    step, trained = progress.step, progress.tokens // seq_len
+    """The parent as it would stand if its tokens had come in sequences of `seq_len`, which is how a run counts.
+
+    `size` is the batch size from here on. By default it keeps a batch's tokens.
+    """
+    step = progress.step
     size = size or batch_size(progress.sizes(saved).at(step + 1) * saved.model.seq_len, seq_len)
-    config, (each, more) = with_batch(saved, progress, size, seq_len), divmod(trained, max(1, step))
-    stages = {1: each, step + 1 - more: each + 1, step + 1: size}  # the past steps' sizes add up to `trained`
-    earlier = None if set(stages.values()) == {size} or (each, more) == (size, 0) else tuple(stages.items())
-    config = replace(config, train=replace(config.train, earlier_batches=earlier))
-    return config, replace(progress, cursor=trained, first_sample=0, grown=[])
+    config = with_batch(saved, progress, size, seq_len)
+
+    # Give the past steps batch sizes that add up to the sequences trained on: the last few take one more.
+    trained = progress.tokens // seq_len
+    past_size, remainder = divmod(trained, max(1, step))
+    stages = {1: past_size, step + 1 - remainder: past_size + 1, step + 1: size}  # by first step
+    is_constant = set(stages.values()) == {size} or (past_size, remainder) == (size, 0)
+    train = replace(config.train, earlier_batches=None if is_constant else tuple(stages.items()))
+    return replace(config, train=train), replace(progress, cursor=trained, first_sample=0, grown=[])

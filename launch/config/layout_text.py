@@ -6,12 +6,14 @@ from ...trainer.cost.strategy import stages, strategy
 
 
 def describe_passes(config: Config) -> str:
-    """How a rank takes its share of a batch, and for a ramp of each stage's."""
+    """How a rank takes its share of a batch, and with a ramp its share of each later batch size."""
     first, *later = stages(config)
-    grown = ", ".join(f"{stage.passes} x {stage.rows} at a batch of {stage.batch_size}" for stage in later)
-    return f"{first.passes} x {first.rows} sequences (gradient accumulation steps x micro-batch)" + (
-        f", then {grown}" if later else ""
-    )
+    words = f"{first.passes} x {first.rows} sequences (gradient accumulation steps x micro-batch)"
+    if later:
+        words += ", then " + ", ".join(
+            f"{stage.passes} x {stage.rows} at a batch of {stage.batch_size}" for stage in later
+        )
+    return words
 
 
 def _describe_gathering(config: Config) -> list[str]:
@@ -49,4 +51,6 @@ def describe_optimizer(config: Config) -> str:
     words = f"{optim.algorithm} at a peak learning rate of {optim.lr:.3g}"
     if config.hidden_lr != optim.lr:
         words += f", of which muP makes {config.hidden_lr:.3g} for the hidden matrices"
-    return words + (f", and adamw at {optim.lr * optim.adamw_lr_mult:.3g} for the head" if optim.is_muon else "")
+    if optim.is_muon:
+        words += f", and adamw at {optim.lr * optim.adamw_lr_mult:.3g} for the head"
+    return words

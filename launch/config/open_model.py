@@ -18,19 +18,25 @@ _OF_TOKENIZER = ("split_special_tokens", "padding_side", "clean_up_tokenization_
 
 
 def _object(path: Path) -> dict[str, Any]:
+    """The JSON object in an optional file. Other JSON raises an AttributeError."""
     return dict(json.loads(path.read_bytes()).items()) if path.exists() else {}
 
 
 def described(folder: Path, name: str) -> str:
     """The value of model.source: what an export needs of that model, beside its shape and its tokenizer."""
-    config, settings = _object(folder / "config.json"), _object(folder / tokenizer.FILES[1])
-    about: dict[str, Any] = {"name": name, "ids": {key: config.get(key) for key in _TOKEN_IDS}}
-    about |= {"generation": _object(folder / _GENERATION)}
-    return json.dumps(about | {"tokenizer": {key: settings[key] for key in _OF_TOKENIZER if key in settings}})
+    config = _object(folder / "config.json")
+    tokenizer_config = _object(folder / tokenizer.FILES[1])
+    about = {
+        "name": name,
+        "ids": {key: config.get(key) for key in _TOKEN_IDS},
+        "generation": _object(folder / _GENERATION),
+        "tokenizer": {key: tokenizer_config[key] for key in _OF_TOKENIZER if key in tokenizer_config},
+    }
+    return json.dumps(about)
 
 
 def keys(name: str, seq_len: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that it fixes, and those that it suggests. `seq_len` is the user's, if they have set one."""
+    """The keys that the model of that name fixes, and those that it suggests. `seq_len` is the user's, if set."""
     local = Path(name).expanduser().absolute()
     folder = local if local.exists() else hub.fetched(KEY, name, (*FILES, *tokenizer.FILES), CHOICES)
     try:

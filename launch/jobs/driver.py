@@ -9,7 +9,7 @@ _HIDDEN = ("", "-1", "NoDevFiles")  # CUDA_VISIBLE_DEVICES, as users and Slurm s
 
 
 def _first_card() -> str | None:
-    """As the driver describes it, whatever PyTorch thinks."""
+    """The first GPU's name and driver, as nvidia-smi gives them, whatever PyTorch thinks."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         done = subprocess.run(query, capture_output=True, text=True, timeout=30)
@@ -22,6 +22,7 @@ def _first_card() -> str | None:
 
 
 def _torch_reason() -> str:
+    """Why PyTorch has no GPU."""
     import torch
 
     try:
@@ -32,15 +33,17 @@ def _torch_reason() -> str:
 
 
 def require_no_unusable_gpu() -> None:
-    """For a machine on which PyTorch counts no GPU."""
+    """Refuse a machine that has a GPU, although PyTorch counts none."""
     import torch
 
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDDEN:
         return
-    card, reason = _first_card(), _torch_reason()
+    card = _first_card()
+    reason = _torch_reason()
     if card or "too old" in reason:
+        which = f" ({card})" if card else ""
         raise UserError(
-            f"this machine has a GPU{f' ({card})' if card else ''}, but torch {torch.__version__} cannot use it: "
+            f"this machine has a GPU{which}, but torch {torch.__version__} cannot use it: "
             f"{reason}. Install a CUDA build of torch that the driver supports, or update the driver. "
             "To go on without the GPU, use launch.device=cpu."
         )

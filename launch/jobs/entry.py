@@ -14,7 +14,7 @@ from ..stored.checkpoints import newest_step
 from ..terminal.output import say
 from ..views.console import describe
 from . import notify
-from .nodes.group import follow
+from .nodes.follower import follow
 from .record import LOG, JobRecord
 from .schedulers import SCHEDULERS
 from .schedulers.base import Scheduler

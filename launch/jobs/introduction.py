@@ -1,6 +1,8 @@
 """What a launch says about itself before the first step."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,70 +24,110 @@ from ..health.band import band_of
 _MANY_EPOCHS = 4
 
 
-def _plan(config: Config, folder: RunFolder) -> tuple[np.ndarray, np.ndarray]:
-    """Each source's sequences read at the run's start and at its end, if no batches are skipped from now on."""
-    corpus, begun = folder.corpus(), Progress()
-    if (origin := Checkpoint(folder.origin)).exists and lineage_of(folder.path):
-        begun = origin.progress()
-    elif origin.exists and config.train.branch_from:
-        begun = Progress(first_sample=origin.progress().cursor)
-    place = (begun.first_sample, folder.recovery().skipped)
-    order, trained = Order(corpus, config.model.seq_len, config.seed, *place), begun.tokens // config.model.seq_len
-    first, last = (cursor_after(count, *place) for count in (trained, config.train.steps * config.train.batch_size))
-    return order.read_before(first), order.read_before(last)
+class _SourceUse(NamedTuple):
+    """How much a run reads of one source, in sequences, if no batches are skipped from now on."""
 
-
-def _phases(config: Config, corpus: Corpus) -> list[str]:
-    lines = []
-    for phase in corpus.phases if len(corpus.phases) > 1 else ():
-        shares = (f"{split.name} {100 * share:.3g}%" for split, share in zip(corpus.trains, phase.shares, strict=True))
-        lines.append(f"Phase  from {phase.first * config.model.seq_len:,} tokens: {', '.join(shares)}")
-    return lines
-
-
-def _source(config: Config, split: Split, before: int, after: int, share: float | None) -> tuple[str, list[str]]:
-    """`share` is of all that the run reads, in a mixture."""
-    seq_len, manifest, mixed = config.model.seq_len, Shards(Path(split.folder)).manifest, share is not None
-    tail = split.tokens - 1 - split.sequences(seq_len) * seq_len
-    epochs = after / split.sequences(seq_len)
-    line = f"{split.name}, {100 * share:.3g}% of the mixture: " if share is not None else ""
-    line += packing.in_words(manifest) if split.packed else f"{split.tokens:,} tokens ({tail} left over at the end)"
-    line += f", the {split.tokens / (split.stop - split.start):.0%} that was not read before" if split.earlier else ""
-    line += f", {epochs:.2f} epochs"
-    line += f", {before / split.sequences(seq_len):.2f} of them before the branch" if before else ""
-    line += f"; the run reads {(after - before) * seq_len:,} tokens" if mixed else ""
-    line += f", {manifest['empty_documents']:,} empty documents left out" if manifest.get("empty_documents") else ""
-    name, warnings = split.name or "the text", []
-    if epochs > _MANY_EPOCHS:
-        fix = "Lower its weight, or add text." if mixed else "Add text, or shorten the run."
-        warnings.append(f"{name} will be repeated {epochs:.1f} times, and the model may learn it by heart. {fix}")
-    warnings += warnings_of(name, manifest)
-    return f"Data   {line}", warnings
+    split: Split
+    read_before: int  # by its parent, if it is a branch
+    read_at_end: int
 
 
 def introduction(config: Config, folder: RunFolder) -> str:
-    launch, corpus, (starts, ends) = config.launch, folder.corpus(), _plan(config, folder)
-    shares = (ends - starts) / max(1, (ends - starts).sum()) if corpus.more_train else [None]
-    sources = [_source(config, *source) for source in zip(corpus.trains, starts, ends, shares, strict=True)]
-    warnings = [warning for _, some in sources for warning in some] + hazards(config, hardware.has_bf16(launch.device))
+    """The run, its model, its data and how it takes a step, and then any warnings."""
+    launch = config.launch
+    corpus = folder.corpus()
+    uses = _source_uses(config, folder)
+    lines = [
+        f"Run    {folder.path}",
+        f"Model  {_model_in_words(config, folder)}",
+        f"Optim  {describe_optimizer(config)}",
+        *(f"Data   {_use_in_words(use, uses, config.model.seq_len)}" for use in uses),
+        *_phase_lines(config, corpus),
+        f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each taking {describe_passes(config)}",
+        f"Step   {describe_strategy(config)}",
+    ]
+    warnings = [warning for use in uses for warning in _warnings_about(use, config, is_mixed=len(uses) > 1)]
+    warnings += hazards(config, hardware.has_bf16(launch.device))
     if launch.device == "cuda" and not memory.fits(config, hardware.installed_card().memory_gib * 2**30):
         needed = memory.rank_memory(config).peak / 1e9
         warnings.append(
             f"this needs about {needed:.1f} GB on each GPU, and may not fit. `widthwise plan` says what does."
         )
-    begun = f", from {config.model.init_from} at optim.lr={config.optim.lr:.3g}" if config.model.init_from else ""
-    begun = f", from {lineage.parent} at step {lineage.step:,}" if (lineage := lineage_of(folder.path)) else begun
-    lines = [
-        f"Run    {folder.path}",
-        f"Model  {config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}{begun}",
-        f"Optim  {describe_optimizer(config)}",
-        *(line for line, _ in sources),
-        *_phases(config, corpus),
-        f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each taking {describe_passes(config)}",
-        f"Step   {describe_strategy(config)}",
-    ]
     if band := band_of(folder, config):
         lines.append(f"Loss   forecast to end at {band[-1].loss:.3f}, within {band[-1].low:.3f} to {band[-1].high:.3f}")
-    elif config.forecast.curve and not lineage:
+    elif config.forecast.curve and not lineage_of(folder.path):
         warnings.append("the forecast was made for another model, data, length or schedule, so the run ignores it.")
     return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
+
+
+def _model_in_words(config: Config, folder: RunFolder) -> str:
+    words = f"{config.model.parameters:,} parameters, {config.model.parametrization}, {config.precision}"
+    if lineage := lineage_of(folder.path):
+        return f"{words}, from {lineage.parent} at step {lineage.step:,}"
+    if config.model.init_from:
+        return f"{words}, from {config.model.init_from} at optim.lr={config.optim.lr:.3g}"
+    return words
+
+
+def _progress_at_start(config: Config, folder: RunFolder) -> Progress:
+    origin = Checkpoint(folder.origin)
+    if origin.exists and lineage_of(folder.path):
+        return origin.progress()
+    if origin.exists and config.train.branch_from:  # it counts steps from 0, but reads on in the data
+        return Progress(first_sample=origin.progress().cursor)
+    return Progress()
+
+
+def _source_uses(config: Config, folder: RunFolder) -> list[_SourceUse]:
+    corpus = folder.corpus()
+    start = _progress_at_start(config, folder)
+    skipped = folder.recovery().skipped
+    order = Order(corpus, config.model.seq_len, config.seed, start.first_sample, skipped)
+
+    def read_after(trained: int) -> np.ndarray:
+        return order.read_before(cursor_after(trained, start.first_sample, skipped))
+
+    before = read_after(start.tokens // config.model.seq_len)
+    at_end = read_after(config.train.steps * config.train.batch_size)
+    return list(map(_SourceUse, corpus.trains, before.tolist(), at_end.tolist()))
+
+
+def _use_in_words(use: _SourceUse, all_uses: list[_SourceUse], seq_len: int) -> str:
+    split = use.split
+    manifest = Shards(Path(split.folder)).manifest
+    sequences = split.sequences(seq_len)
+    if split.packed:
+        parts = [packing.in_words(manifest)]
+    else:
+        parts = [f"{split.tokens:,} tokens ({split.tokens - 1 - sequences * seq_len} left over at the end)"]
+    if split.earlier:
+        parts.append(f"the {split.tokens / (split.stop - split.start):.0%} that was not read before")
+    parts.append(f"{use.read_at_end / sequences:.2f} epochs")
+    if use.read_before:
+        parts.append(f"{use.read_before / sequences:.2f} of them before the branch")
+    words = ", ".join(parts)
+
+    if len(all_uses) > 1:
+        read = use.read_at_end - use.read_before
+        share = read / max(1, sum(other.read_at_end - other.read_before for other in all_uses))
+        words = f"{split.name}, {100 * share:.3g}% of the mixture: {words}; the run reads {read * seq_len:,} tokens"
+    if manifest.get("empty_documents"):
+        words += f", {manifest['empty_documents']:,} empty documents left out"
+    return words
+
+
+def _warnings_about(use: _SourceUse, config: Config, is_mixed: bool) -> Iterator[str]:
+    name = use.split.name or "the text"
+    epochs = use.read_at_end / use.split.sequences(config.model.seq_len)
+    if epochs > _MANY_EPOCHS:
+        fix = "Lower its weight, or add text." if is_mixed else "Add text, or shorten the run."
+        yield f"{name} will be repeated {epochs:.1f} times, and the model may learn it by heart. {fix}"
+    yield from warnings_of(name, Shards(Path(use.split.folder)).manifest)
+
+
+def _phase_lines(config: Config, corpus: Corpus) -> Iterator[str]:
+    if len(corpus.phases) < 2:
+        return
+    for phase in corpus.phases:
+        shares = (f"{split.name} {100 * share:.3g}%" for split, share in zip(corpus.trains, phase.shares, strict=True))
+        yield f"Phase  from {phase.first * config.model.seq_len:,} tokens: {', '.join(shares)}"

@@ -18,24 +18,37 @@ class Meeting(NamedTuple):
 
 
 def _interfaces() -> dict[str, str]:
-    """By address."""
+    """The name of each interface that is up, by its address."""
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    found = psutil.net_if_addrs().items()
-    return {one.address: name for name, some in found for one in some if one.family == socket.AF_INET and name in up}
+    return {
+        address.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET and name in up
+    }
+
+
+def _resolved(host: str) -> str | None:
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        return None
 
 
 def own_address(asked: str | None) -> str:
-    """The one at which other nodes reach this one. `asked` is an address, a host name or an interface."""
-    interfaces, resolved = _interfaces(), []
-    if named := [address for address, name in interfaces.items() if name == asked]:
-        return named[0]
-    with suppress(OSError, UnicodeError):
-        resolved = [socket.gethostbyname(asked or socket.gethostname())]
-    if asked is None:  # many machines give their own name a loopback address
-        return min([*(a for a in resolved if a in interfaces), *interfaces], key=lambda a: a.startswith("127."))
-    if not resolved or resolved[0] not in interfaces:
+    """The address at which other nodes reach this one. `asked` is an address, a host name or an interface."""
+    interfaces = _interfaces()
+    for address, name in interfaces.items():
+        if name == asked:
+            return address
+    resolved = _resolved(asked or socket.gethostname())
+    if asked is None:
+        # That of its host name, unless that is a loopback address, as on many machines, and there is another.
+        candidates = sorted(interfaces, key=lambda address: address != resolved)
+        return min(candidates, key=lambda address: address.startswith("127."))
+    if resolved is None or resolved not in interfaces:
         raise UserError(f"launch.address={asked} is not node 0, which has {', '.join(map(str, interfaces.items()))}")
-    return resolved[0]
+    return resolved
 
 
 def interface_towards(address: str) -> str | None:

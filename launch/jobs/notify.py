@@ -16,7 +16,7 @@ from typing import Any
 
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
-from ..processes import deaf_to
+from ..processes import deaf_to, python_module
 from ..stored.study_folder import is_trial
 from ..terminal.output import printable, say
 
@@ -42,32 +42,37 @@ def _targets() -> Any:
 
 
 def require_usable() -> None:
+    """Refuse an address that Apprise does not know, before there is anything to tell."""
     if os.environ.get(VARIABLE, "").strip():
         _targets()
 
 
 class Sending:
+    """A message that is on its way. With no process, there was nothing to send."""
+
     def __init__(self, process: "subprocess.Popen[bytes] | None" = None) -> None:
-        self._process, self._began = process, time.monotonic()
+        self._process = process
+        self._deadline = time.monotonic() + _WAIT_SECONDS
 
     def wait(self) -> None:
-        """Before the job ends, since Slurm then kills what it has left behind."""
-        if self._process:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0, self._began + _WAIT_SECONDS - time.monotonic()))
-            if self._process.returncode != 0:
-                say(f"warning: a message to {VARIABLE} was not delivered")
+        """Call this before the job ends, since Slurm then kills what it has left behind."""
+        if not self._process:
+            return
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, self._deadline - time.monotonic()))
+        if self._process.returncode != 0:
+            say(f"warning: a message to {VARIABLE} was not delivered")
 
 
 def send(folder: RunFolder, what: str, details: str) -> Sending:
-    """A part of a study is quiet, and the study speaks for it."""
+    """Begin to send that the run or study in `folder` has done `what`. A trial is quiet: its study speaks for it."""
     if not os.environ.get(VARIABLE, "").strip() or is_trial(folder):
         return Sending()
     texts = [f"Widthwise: {folder.path.name} {what}".replace("\n", " "), f"{details[:2000]}\n{folder.path}"]
     message = json.dumps([_MARKUP.sub("\\g<0>\u200b", printable(text)) for text in texts])
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     try:
-        command = [*deaf_to("USR1", "TERM", "HUP"), sys.executable, "-P", "-m", __name__, message]
+        command = [*deaf_to("USR1", "TERM", "HUP"), *python_module(__name__, message)]
         return Sending(subprocess.Popen(command, start_new_session=True, **quiet))
     except OSError:
         return Sending()

@@ -64,6 +64,8 @@ def require_no_secret(config: Config) -> None:
 
 
 def _git(folder: Path) -> dict[str, Any] | None:
+    """The commit of the repository that holds `folder`, and whether its files have been changed since."""
+
     def ask(*words: str) -> str:
         # A repository's own config could name a monitor program to run.
         command = ["git", "-c", "core.fsmonitor=false", "--no-optional-locks", *words]
@@ -75,7 +77,8 @@ def _git(folder: Path) -> dict[str, Any] | None:
 
 
 def _note(folder: RunFolder, kind: str, **facts: Any) -> None:
-    (lines := Lines(folder.path / "launches.jsonl")).mend()
+    lines = Lines(folder.path / "launches.jsonl")
+    lines.mend()
     lines.append({"kind": kind, "time": round(time.time(), 3), "host": socket.gethostname(), **facts})
 
 
@@ -89,7 +92,7 @@ def note_command(folder: RunFolder) -> None:
 
 
 def note_machine(folder: RunFolder, config: Config) -> None:
-    """Where the job runs, each time that it starts."""
+    """Record the hardware and the packages where the job runs, each time that it starts."""
     launch = config.launch
     machine = {"device": hardware.device_name(launch.device), "nodes": launch.nodes, "ranks": launch.ranks}
     machine |= {"cores": hardware.cores(), "memory_bytes": psutil.virtual_memory().total, "system": platform.platform()}

@@ -20,13 +20,14 @@ from ...trainer.cost import hardware
 from ...trainer.run.failure import Failure, failure_in
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.phase import REPORTS_VARIABLE, read_report
-from ..processes import deaf_to
+from ..processes import deaf_to, python_module
 from .network import Meeting, interface_towards
 from .rank_status import RankStatus, place_in
 
 # Given so that the user's own default Accelerate config is not read.
 _ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
 _ANSWER_SECONDS = 1.0
+# The beginnings of the variables that would make our ranks take themselves for those of an enclosing job.
 _OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
 
 
@@ -38,7 +39,7 @@ def rank_command(launch: LaunchConfig, program: list[str], meeting: Meeting | No
     # --multi_gpu is Accelerate's only way to start several ranks; ACCELERATE_USE_CPU makes them gloo's.
     options = f"--multi_gpu --num_processes {launch.ranks} --num_machines {launch.nodes} --machine_rank {node}"
     options += f" --main_process_ip {address} --main_process_port {port}"
-    agent = [sys.executable, "-P", "-m", "widthwise.launch.jobs.agent", "--config_file", str(_ACCELERATE_CONFIG)]
+    agent = python_module("widthwise.launch.jobs.agent", "--config_file", str(_ACCELERATE_CONFIG))
     return [*deaf_to("USR1", "HUP"), *agent, *options.split(), *program]
 
 
@@ -63,13 +64,15 @@ class Ranks:
         self.log = folder.logs / (f"ranks-{meeting.node}.log" if meeting and meeting.node else "ranks.log")
         self.failures: list[Failure] = []
         self._family: set[psutil.Process] = set()
-        self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0
+        self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0  # descendants; one rank is the process itself
         program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
         self._reports = Path(tempfile.mkdtemp(prefix="widthwise-ranks-"))
-        own = {REPORTS_VARIABLE: str(self._reports)} | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
+        environment = rank_environment(launch, meeting) | {REPORTS_VARIABLE: str(self._reports)}
+        if gpus is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus
         self._process = subprocess.Popen(
             rank_command(launch, program, meeting),
-            env=rank_environment(launch, meeting) | own,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -86,6 +89,7 @@ class Ranks:
                 log.write(line)
 
     def running(self, wait: float) -> bool:
+        """Whether they still run after `wait` seconds."""
         # Noted now, because a killed launcher orphans them.
         if sum(process.is_running() for process in self._family) < self._expected:
             self._note_family()
@@ -139,5 +143,6 @@ class Ranks:
 
     def failure(self) -> Failure:
         """Why the ranks ended early. One rank's failure makes the others fail too, so the first counts."""
-        default = Failure(f"a rank died (exit code {self._process.returncode})", final=False)
-        return next((f for f in self.failures if f.final), self.failures[0] if self.failures else default)
+        final = [failure for failure in self.failures if failure.final]
+        unexplained = Failure(f"a rank died (exit code {self._process.returncode})", final=False)
+        return [*final, *self.failures, unexplained][0]

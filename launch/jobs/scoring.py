@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ from ...trainer.config import Config
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.standing import task_scores
-from ..processes import deaf_to
+from ..processes import deaf_to, python_module
 from ..terminal.output import say
 
 _MODULE = "widthwise._src.launch.tools.evaluation.milestones"
@@ -26,12 +25,15 @@ def require_possible(config: Config) -> None:
 
 
 class Scorer:
+    """A job's handle on that process. While the ranks train, it keeps to the CPU."""
+
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        self._folder, self._on_gpus = folder, config.launch.device == "cuda"
+        self._folder = folder
+        self._on_gpus = config.launch.device == "cuda"
         self._process = self._started({"CUDA_VISIBLE_DEVICES": ""}) if config.eval.tasks else None
 
     def _started(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
-        command = [*deaf_to("USR1", "TERM"), sys.executable, "-P", "-m", _MODULE, str(self._folder.path)]
+        command = [*deaf_to("USR1", "TERM"), *python_module(_MODULE, str(self._folder.path))]
         with (self._folder.logs / "tasks.log").open("ab") as log:
             return subprocess.Popen(
                 command,
@@ -64,14 +66,14 @@ class Scorer:
             self._folder.update_summary(tasks=scores, tasks_step=rows[-1]["step"])
 
     def end(self) -> None:
-        """The next launch scores what this one did not."""
+        """End the process. The next launch scores what this one did not."""
         if self._process:
             self._process.kill()
             self._process.wait()
 
 
 def score_finished(folder: RunFolder, config: Config) -> None:
-    """What a finished run's job left unscored."""
+    """Score the milestones that a finished run's job left unscored."""
     folder.logs.mkdir(exist_ok=True)
     scorer = Scorer(folder, config)
     try:

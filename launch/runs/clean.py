@@ -27,7 +27,7 @@ def _item(kind: str, name: str, path: Path) -> Item:
 
 
 def _needs(run: RunFolder) -> set[Path]:
-    """Its token shards, and the checkpoint that it began from, unless it has its own copy."""
+    """The run's token shards, and the checkpoint that it began from, unless it has its own copy."""
     config, corpus = run.config(), run.corpus()
     paths = [split.folder for split in (*corpus.trains, *corpus.vals)]
     if not run.origin.exists():
@@ -35,33 +35,35 @@ def _needs(run: RunFolder) -> set[Path]:
     return {Path(path).resolve() for path in paths}
 
 
-def _checkpoints(run: RunFolder, name: str) -> Iterator[Item]:
+def _unneeded_checkpoints(run: RunFolder, name: str) -> Iterator[Item]:
     for path in sorted((*run.path.glob("checkpoints/step-*.*"), *run.path.glob("milestones/step-*.*"))):
-        if found := re.fullmatch(r"step-(\d+)\.(abandoned|damaged)(-\d+)?", path.name):
-            kind = "abandoned checkpoint" if found[2] == "abandoned" else "corrupt checkpoint"
-            yield _item(kind, f"{name}, step {int(found[1]):,}", path)
+        if set_aside := re.fullmatch(r"step-(\d+)\.(abandoned|damaged)(-\d+)?", path.name):
+            kind = "abandoned checkpoint" if set_aside[2] == "abandoned" else "corrupt checkpoint"
+            yield _item(kind, f"{name}, step {int(set_aside[1]):,}", path)
     if standing_now(run)["alive"]:  # its job may be writing or retiring one now
         return
     for path in (*run.path.glob("checkpoints/.step-*"), *run.path.glob("milestones/.step-*")):
         yield _item("unfinished checkpoint", name, path)
     saved = run.saved_in("checkpoints")
     corrupt = [step for step, path in saved.items() if Checkpoint(path).corruption()]
-    if any(step and step not in corrupt for step in saved):  # or else a repair by hand is the run's only hope
+    has_a_whole_one = any(step > 0 and step not in corrupt for step in saved)
+    if has_a_whole_one:  # or else a repair by hand is the run's only hope
         yield from (_item("corrupt checkpoint", f"{name}, step {step:,}", saved[step]) for step in corrupt)
 
 
-def _tokens_named(folder: Path) -> str:
+def _tokens_in_words(folder: Path) -> str:
     try:
         manifest = Shards(folder).manifest
     except DAMAGE:
         return "unfinished tokenizing"
     first, *others = [source["name"] for source in manifest.get("sources", ())] or ["no file"]
     made = time.strftime("%Y-%m-%d", time.localtime(folder.stat().st_mtime))
-    return f"{first}{f' and {len(others):,} more files' if others else ''}, {manifest['tokens']:,} tokens, made {made}"
+    names = f"{first} and {len(others):,} more files" if others else first
+    return f"{names}, {manifest['tokens']:,} tokens, made {made}"
 
 
 def _is_used_elsewhere(folder: Path) -> bool:
-    """By a run in any folder. One that is there but cannot be read is taken to need it."""
+    """Whether a run in any folder needs these shards. One that cannot be read is taken to need them."""
     for run in map(RunFolder, users.of(folder)):
         try:
             if run.holds_run and folder.resolve() in _needs(run):
@@ -71,32 +73,48 @@ def _is_used_elsewhere(folder: Path) -> bool:
     return False
 
 
-def _caches(caches: set[Path]) -> Iterator[Item]:
+def _unused_tokens(caches: set[Path]) -> Iterator[Item]:
     for folder in sorted(path for cache in caches for path in cache.glob("*/")):
-        ours = re.fullmatch(r"[0-9a-f]{24}", folder.name) and folder.with_suffix(".lock").exists()
-        if ours and not locks.is_held(folder.with_suffix(".lock")) and not _is_used_elsewhere(folder):
-            yield _item("unused tokens", _tokens_named(folder), folder)
+        lock = folder.with_suffix(".lock")
+        is_ours = re.fullmatch(r"[0-9a-f]{24}", folder.name) and lock.exists()
+        if is_ours and not locks.is_held(lock) and not _is_used_elsewhere(folder):
+            yield _item("unused tokens", _tokens_in_words(folder), folder)
+
+
+def _leftovers(root: Path) -> Iterator[Item]:
+    for path in root.glob(f"{HELD}*"):
+        if time.time() - path.stat().st_mtime > 7 * _DAY:
+            yield _item("leftover", "of a command that was killed", path)
 
 
 def clean(root: str, remove: bool, cache: str | None) -> dict[str, Any]:
+    """List what the runs under `root` do not need, and with `remove` delete it.
+
+    Tokens are looked for in `cache`, or else in the usual cache and in those that the runs use.
+    """
     path = root_folder(root)
+    caches = {Path(cache).expanduser().absolute() if cache else default_root()}
     needed: set[Path] = set()
     items: list[Item] = []
-    caches, unread = {Path(cache).expanduser().absolute() if cache else default_root()}, False
+    all_were_read = True
     for run in runs_under(path):
         try:
             needed |= _needs(run)
-            caches |= set() if cache else {Path(run.corpus().train.folder).parent}
-            items += _checkpoints(run, run.path.name if run.path == path else str(run.path.relative_to(path)))
+            if not cache:
+                caches.add(Path(run.corpus().train.folder).parent)
+            name = run.path.name if run.path == path else str(run.path.relative_to(path))
+            items += _unneeded_checkpoints(run, name)
         except DAMAGE as error:
-            unread = True
+            all_were_read = False
             say(f"warning: {run.path} cannot be read, so no tokens are offered, in case it needs them: {error}")
-    stale = (one for one in path.glob(f"{HELD}*") if time.time() - one.stat().st_mtime > 7 * _DAY)
-    items += (_item("leftover", "of a command that was killed", one) for one in stale)
-    items += () if unread else _caches(caches)
+    items += _leftovers(path)
+    if all_were_read:
+        items += _unused_tokens(caches)
+
     items = [item for item in items if Path(item["path"]).resolve() not in needed]
-    for item in items if remove else ():
-        shutil.rmtree(item["path"])
+    if remove:
+        for item in items:
+            shutil.rmtree(item["path"])
     return {"root": str(path), "items": items, "bytes": sum(item["bytes"] for item in items), "removed": remove}
 
 
@@ -105,7 +123,8 @@ def describe_clean(result: dict[str, Any]) -> str:
         return "There is nothing to remove."
     lines = [f"{format_bytes(item['bytes']):>9}  {item['kind']}: {item['name']}" for item in result["items"]]
     caches = sorted({str(Path(item["path"]).parent) for item in result["items"] if item["kind"] == "unused tokens"})
-    lines += [f"Those tokens are in {' and '.join(caches)}, which your other folders may share."] if caches else []
+    if caches:
+        lines.append(f"Those tokens are in {' and '.join(caches)}, which your other folders may share.")
     total = format_bytes(result["bytes"])
     last = f"Removed {total}." if result["removed"] else f"Nothing was removed. Add --remove to free {total}."
     return printable("\n".join([*lines, last]))

@@ -22,12 +22,14 @@ from ..terminal.output import printable, say
 from ..terminal.table import table
 
 _COUNTS = ("documents", "empty_documents", "tokens", "unknown_tokens", "lost_characters", "replaced_characters")
-_FILES_NAMED, _START = 100, 200  # the second is in characters
+_FILES_NAMED = 100
+_START = 200  # characters of a source that are shown
 
 
 def prepare_ahead(request: Request) -> dict[str, Any]:
     config = requested(request)
-    result = report(config, corpus := prepare(config.data, seq_len=config.model.seq_len))
+    corpus = prepare(config.data, seq_len=config.model.seq_len)
+    result = report(config, corpus)
     unused.warn_without_chats((*corpus.trains, *corpus.vals), request.keys())
     for source in (*result["sources"], *result["val_sources"]):
         for warning in source["warnings"]:
@@ -36,17 +38,21 @@ def prepare_ahead(request: Request) -> dict[str, Any]:
 
 
 def _start_of(shards: Shards, tokenizer: Tokenizer) -> str:
-    """Decoded from the tokens, so that it shows what the model will see."""
+    """The beginning of the first document, decoded from its tokens, so that it shows what the model will see."""
     ids = shards.read(0, _START).tolist()
-    ids = ids[1:] if ids[0] == tokenizer.end else ids  # some writers put the end token first
-    return tokenizer.decode(ids[: ids.index(tokenizer.end)] if tokenizer.end in ids else ids)[:_START]
+    if ids[0] == tokenizer.end:  # some writers put the end token first
+        ids = ids[1:]
+    if tokenizer.end in ids:
+        ids = ids[: ids.index(tokenizer.end)]
+    return tokenizer.decode(ids)[:_START]
 
 
 def _first_conversation(shards: Shards, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Of the last sequence, which has short ones: all that the model sees, and the part that is scored."""
+    """A sample conversation, whole and as it is scored. It is from the last sequence, which has the short ones."""
     chats = shards.manifest["chats"]
-    ids = shards.read(start := (chats["sequences"] - 1) * chats["seq_len"], start + chats["seq_len"] + 1)
-    ids = ids[: np.flatnonzero(ids & FIRST)[1]]
+    start = (chats["sequences"] - 1) * chats["seq_len"]
+    ids = shards.read(start, start + chats["seq_len"] + 1)
+    ids = ids[: np.flatnonzero(ids & FIRST)[1]]  # up to where the next one begins
     whole, scored = (
         tokenizer.standard().inner.decode((part & ID).tolist(), skip_special_tokens=False)[: 3 * _START]
         for part in (ids, ids[ids & SCORED > 0])
@@ -55,7 +61,8 @@ def _first_conversation(shards: Shards, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
-    manifest = (shards := Shards(Path(split.folder))).manifest
+    shards = Shards(Path(split.folder))
+    manifest = shards.manifest
     counts = {key: manifest.get(key, 0) for key in _COUNTS}
     return {
         "name": split.name,
@@ -82,7 +89,8 @@ def report(config: Config, corpus: Corpus) -> dict[str, Any]:
     """
     tokenizer = load_tokenizer(corpus.tokenizer or config.data.tokenizer)
     sources = [_source(split, tokenizer) for split in corpus.trains]
-    digests, counts = [one["digest"] for one in sources], {key: [one[key] for one in sources] for key in _COUNTS}
+    digests = [source["digest"] for source in sources]
+    counts = {key: [source[key] for source in sources] for key in _COUNTS}
     return {
         **{key: None if None in each else sum(each) for key, each in counts.items()},
         "digest": digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest(),
@@ -94,7 +102,7 @@ def report(config: Config, corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _taken(source: dict[str, Any], role: str) -> str:
+def _how_it_is_read(source: dict[str, Any], role: str) -> str:
     count = source["file_count"]
     how = [f"column {column}" for column in source["columns"]] + [f"in place: {one}" for one in source["in_place"]]
     files = some_of(source["files"][:3]) + (f" and {count - 3:,} more" if count > 3 else "")
@@ -105,12 +113,15 @@ def _taken(source: dict[str, Any], role: str) -> str:
 
 
 def describe_corpus(result: dict[str, Any]) -> str:
-    keys, sources = ("documents", "empty_documents", "tokens", "unknown_tokens"), result["sources"]
+    keys = ("documents", "empty_documents", "tokens", "unknown_tokens")
+    sources = result["sources"]
     rows = [
         [one["name"], *("?" if one[key] is None else f"{one[key]:,}" for key in keys), f"{one['share']:.1%}"]
         for one in sources
     ]
-    taken = [_taken(one, "") for one in sources] + [_taken(one, ", to validate") for one in result["val_sources"]]
+    taken = [_how_it_is_read(one, "") for one in sources] + [
+        _how_it_is_read(one, ", to validate") for one in result["val_sources"]
+    ]
     return printable(
         f"{''.join(taken)}\n{table(['Source', 'documents', 'empty', 'tokens', 'unknown', 'share'], rows)}\n\n"
         f"{result['train_tokens']:,} tokens to train on and {result['val_tokens']:,} to validate\n"

@@ -23,7 +23,7 @@ from ..config.inherit import with_weights
 from ..config.request import Request, expand
 from ..config.resolve import config_from, requested, warn_of_no_effect
 from ..jobs import scoring
-from ..jobs.nodes.group import follow
+from ..jobs.nodes.follower import follow
 from ..jobs.placement import dry_run, placed
 from ..jobs.schedulers import scheduler_for
 from ..jobs.schedulers.base import JobRejectedError

@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import CLI, TROUBLED, Troubled, new_run, tiny, train_here, wait_for, widthwise
 from widthwise._src.launch.config.request import Request
-from widthwise._src.launch.studies.coord_check.figure import coordinate_check
+from widthwise._src.launch.studies.coord_check.run import start as coordinate_check
 from widthwise._src.launch.studies.sweep.run import start as sweep
 from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.parallel.world import World

@@ -20,7 +20,7 @@ from support import CLI, config_of, events, new_run, ranks_among, tiny, train_he
 from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.jobs import control, gpus, overview, supervisor
-from widthwise._src.launch.jobs.nodes import group
+from widthwise._src.launch.jobs.nodes import follower, group
 from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
 from widthwise._src.launch.jobs.record import JobRecord, read_record, write_record
 from widthwise._src.launch.jobs.state import standing_now
@@ -205,7 +205,7 @@ def test_users_share_the_locks(monkeypatch):
                 os._exit(99)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    monkeypatch.setattr(gpus, "_survey", lambda names: {name: name for name in names})
+    monkeypatch.setattr(gpus, "_idle", lambda names: {name: name for name in names})
     with tempfile.TemporaryDirectory() as sticky:
         os.chmod(sticky, 0o1777)
         monkeypatch.setattr(gpus, "LOCKS", Path(sticky))
@@ -217,21 +217,21 @@ def test_users_share_the_locks(monkeypatch):
 def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,3")
     given = []
-    monkeypatch.setattr(group, "Ranks", lambda _, __, cards, ___: given.append(cards))
+    monkeypatch.setattr(follower, "Ranks", lambda _, __, cards, ___: given.append(cards))
     folder = new_run(tmp_path / "run", text)
     config = folder.config()
     for count in (1, 2):
         launch = replace(config.launch, device="cuda", nproc=count, detach=True, nodes=2, address="127.0.0.1")
         folder.write_config(replace(config, launch=launch))
-        crew = group.NodeGroup(folder, launch)
+        nodes = group.NodeGroup(folder, launch)
         with gpus.claimed(["0"], 1), ThreadPoolExecutor() as pool:
-            follower = pool.submit(group.follow, folder, 1, 60, lambda: False)
-            assert crew.gather(lambda: False) is None and crew.next_launch()
+            following = pool.submit(follower.follow, folder, 1, 60, lambda: False)
+            assert nodes.gather(lambda: False) is None and nodes.next_launch()
             try:
-                found = wait_for(crew.trouble if count == 2 else lambda: given)
+                found = wait_for(nodes.trouble if count == 2 else lambda: given)
             finally:
-                crew.dismiss("")
-            follower.result()
+                nodes.dismiss("")
+            following.result()
     assert given == ["1"] and found.final and "node 1: it lacks 2 free GPUs" in found.message
 
 

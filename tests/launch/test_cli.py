@@ -8,14 +8,18 @@ from pathlib import Path
 import pytest
 import yaml
 
+from quick_hydra import quick_hydra_config
 from support import CLI, column, tiny, train_here, widthwise
 from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.config.compose import compose
+from widthwise._src.launch.config.hydra_calls import hydra_config
 from widthwise._src.launch.config.request import Request, expand
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.sections import Sections
 from widthwise._src.trainer.config import Config, flatten, keys_of
 from widthwise._src.trainer.run.folder import RunFolder
+
+pytestmark = pytest.mark.usefixtures("real_hydra")
 
 
 def contents(path):
@@ -173,3 +177,28 @@ def test_a_launcher_of_cpu_ranks_imports_no_torch(tmp_path, text):
 
 def test_the_defaults_and_the_declarations_list_the_same_keys():
     assert set(flatten(compose(Request()))) == {*keys_of(Config), *keys_of(Sections)}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (
+            "model.depth=3",
+            "model=1b",
+            "optim=muon",
+            "optim.lr=1e-2",
+            "schedule=wsd",
+            "launch=slurm",
+            "launch.time=1:00",
+        ),
+        (
+            "data.train=[a b.txt,c]",
+            "data.phases=[[0.5,{a:1}]]",
+            "data.weights={a:1,b:2}",
+            "eval.every=null",
+            "seed=007",
+        ),
+    ],
+)
+def test_the_other_tests_shortcut_gives_what_hydra_gives(words):
+    assert quick_hydra_config(Request(words)) == hydra_config(Request(words))

@@ -12,11 +12,15 @@ _LONGEST_LINE = 2**16
 
 
 class Link:
+    """`ours` is sent again and again, and `theirs` is the last that came. `patience` is the longest silence."""
+
     def __init__(self, connection: socket.socket, ours: dict[str, Any], patience: float) -> None:
         self.ours = ours
         self.theirs: dict[str, Any] = {}
-        self.lost: str | None = None  # how
-        self._connection, self._patience, self._closing = connection, patience, False
+        self.lost: str | None = None  # once the other end is lost, how, as in "is gone"
+        self._connection = connection
+        self._patience = patience
+        self._closing = False
         connection.settimeout(patience)
         self._sender = threading.Thread(target=self._send, daemon=True)
         self._sender.start()
@@ -36,7 +40,10 @@ class Link:
         how = "is gone"
         try:
             with self._connection.makefile("rb") as lines:
-                while isinstance(state := json.loads(lines.readline(_LONGEST_LINE)), dict):
+                while True:
+                    state = json.loads(lines.readline(_LONGEST_LINE))  # a ValueError at the end of the stream
+                    if not isinstance(state, dict):
+                        break
                     self.theirs = state
         except TimeoutError:
             how = f"has been silent for {self._patience:g} s"
@@ -45,6 +52,6 @@ class Link:
         self.lost = how
 
     def close(self) -> None:
-        """After saying our last state."""
+        """Send our last state, and hang up."""
         self._closing = True
         self._sender.join(2)

@@ -25,8 +25,11 @@ def figure(result: Result, trial: TrialFinder, columns: int) -> go.Figure | None
 def _smoothed(values: Sequence[float | None]) -> list[float | None]:
     """The mean over a fortieth of the run, which lets eight noisy curves be told apart."""
     reach = len(values) // 80
-    windows = ([v for v in values[max(0, i - reach) : i + reach + 1] if v] for i in range(len(values)))
-    return [statistics.fmean(window) if window else None for window in windows]
+    means = []
+    for index in range(len(values)):
+        window = [value for value in values[max(0, index - reach) : index + reach + 1] if value]
+        means.append(statistics.fmean(window) if window else None)
+    return means
 
 
 def ablation(curves: Mapping[str, Mapping[str, Sequence[float | None]]], columns: int = 2) -> go.Figure:

@@ -32,25 +32,35 @@ class Curve:
 
 
 def fit(points: Sequence[Point]) -> Curve:
-    """A parabola in log rate through the best point and two neighbours a side, the nearer weighing more."""
+    """The curve through the points, with its best learning rate from a parabola near the lowest of them."""
     points = sorted(points, key=lambda point: point.lr)
     known = [point for point in points if point.status != "failed"]  # a crash says nothing about a rate
     if not any(math.isfinite(point.loss) and point.learned for point in known):
         return Curve(points, None, None, False)
     index = min(range(len(known)), key=lambda i: known[i].loss)
-    best, bracketed = known[index], 0 < index < len(known) - 1
+    best = known[index]
     near = [point for point in known[max(0, index - 2) : index + 3] if math.isfinite(point.loss)]
-    if near[0] is not best and near[-1] is not best:
-        x, y = np.log2([point.lr / best.lr for point in near]), np.array([point.loss for point in near])
-        left, right = x[x < 0].max(), x[x > 0].min()
-        # A wing that has left the bowl, as it does near divergence, must not drag the fit.
-        bowl = max(1e-9, y[x == left][0] - best.loss, y[x == right][0] - best.loss)
-        weights = np.exp(-((2 * x / (right - left)) ** 2) / 4) / np.maximum(1, (y - best.loss) / (4 * bowl)) ** 2
-        a, b, c = np.polyfit(x, y, 2, w=weights)
-        if a > 0:
-            bottom = float(np.clip(-b / (2 * a), left, right))
-            return Curve(points, best.lr * 2**bottom, float(np.polyval([a, b, c], bottom)), bracketed)
-    return Curve(points, best.lr, best.loss, bracketed)
+    best_lr, best_loss = _bottom(best, near)
+    return Curve(points, best_lr, best_loss, bracketed=0 < index < len(known) - 1)
+
+
+def _bottom(best: Point, near: list[Point]) -> tuple[float, float]:
+    """The rate and the loss at the bottom of a parabola in log rate, or else those of the best point itself."""
+    if best is near[0] or best is near[-1]:
+        return best.lr, best.loss
+    octaves = np.log2([point.lr / best.lr for point in near])
+    losses = np.array([point.loss for point in near])
+    left, right = octaves[octaves < 0].max(), octaves[octaves > 0].min()
+
+    # Nearer points weigh more. A wing that has left the bowl, as it does near divergence, must not drag the fit.
+    nearness = np.exp(-((2 * octaves / (right - left)) ** 2) / 4)
+    depth = max(1e-9, losses[octaves == left][0] - best.loss, losses[octaves == right][0] - best.loss)
+    weights = nearness / np.maximum(1, (losses - best.loss) / (4 * depth)) ** 2
+    a, b, c = np.polyfit(octaves, losses, 2, w=weights)
+    if a <= 0:
+        return best.lr, best.loss
+    bottom = float(np.clip(-b / (2 * a), left, right))
+    return best.lr * 2**bottom, float(np.polyval([a, b, c], bottom))
 
 
 def _side_to_widen(curve: Curve) -> Literal["higher", "lower"] | None:
@@ -92,13 +102,13 @@ def grid(centre: float, count: int, factor: float = 2.0) -> list[float]:
 
 
 def rate_ceiling(config: Config) -> float:
-    """The optimizer refuses a rate at which one step's decay would remove the whole weight."""
+    """The learning rate that the optimizer refuses: that at which one step's decay would remove the whole weight."""
     decay = config.largest_decay
     return 1 / decay if decay else math.inf
 
 
 def at_rate(config: Config, lr: float = 1e-9) -> Config:
-    """By default, at a placeholder rate that is valid with any weight decay."""
+    """The config at that learning rate. The default is a placeholder that is valid with any weight decay."""
     return replace(config, optim=replace(config.optim, lr=lr))
 
 
@@ -114,7 +124,7 @@ def _status(trial: Trial, config: Config) -> str:
 
 
 def why_no_winner(points: Sequence[Point], config: Config, option: Callable[[list[float]], str]) -> str:
-    """With the next step. `option` gives the words that ask for those learning rates."""
+    """Why no learning rate won, and what to try. `option` gives the override that asks for some learning rates."""
     high = [point.lr for point in points if point.status in ("diverged", "stuck")]
     low = [point.lr for point in points if point.status == "finished"]
     usual = usual_rate(config.model, config.optim.is_muon) / 2
@@ -151,6 +161,8 @@ def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], 
 
 
 def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int) -> Curve:
+    """`search` over trials of the study, whose names begin with `prefix`."""
+
     def measure(wanted: list[float]) -> list[Point]:
         return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
 

@@ -19,29 +19,36 @@ _ALLOWANCE = 1.5  # on the most steps that a branch should need
 
 
 class Race:
+    """`base` is the branch at the run's own batch size. The loss that it has after `steps` is the target of all."""
+
     def __init__(self, study: Study, base: Config, steps: int, skipped: list[list[int]], noise: Noise) -> None:
-        self._study, self._base, self._steps, self._skipped = study, base, steps, skipped
+        self._study = study
+        self._base = base
+        self._steps = steps
+        self._skipped = skipped  # the ranges of samples that the parent was still to skip
         self._noise_tokens = min(1e15, (noise.best() or Estimate(math.inf, 0, 0)).scale)
         self.target: float | None = None
 
     def run(self, rates: dict[int, float]) -> list[dict[str, Any]]:
-        """One branch for each batch size, at its rate. The first of all sets the target."""
+        """Train a branch for each batch size in `rates`, at its learning rate. The first of all sets the target."""
         configs = {f"batch-{size}-lr-{lr:.3g}": self._branch(size, lr) for size, lr in rates.items()}
         for name in configs:
-            (folder := RunFolder(self._study.path / name)).path.mkdir(exist_ok=True)
+            folder = RunFolder(self._study.path / name)
+            folder.path.mkdir(exist_ok=True)
             if not folder.holds_run:
                 folder.write_recovery(Recovery(self._skipped))
         trials = self._study.run(configs)
         return [self._read(name, config, trials[name].status) for name, config in configs.items()]
 
-    def earlier(self, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def earlier(self, branches: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The other branches that have ended in the study's folder."""
-        known = {branch["name"] for branch in found}
+        known = {branch["name"] for branch in branches}
         others = {name: config for name, config in self._study.earlier().items() if name not in known}
         return [self._read(name, others[name], trial.status) for name, trial in self._study.run(others).items()]
 
     def _branch(self, size: int, lr: float) -> Config:
-        base, fewer = self._base, self._base.train.batch_size / size
+        base = self._base
+        fewer = base.train.batch_size / size  # times fewer tokens in a step
         steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, fewer))
         # A squared gradient goes as 1 + noise scale / batch. With the parent's second moments, a large batch would
         # begin at a low effective rate, and win by what is really a decay.
@@ -57,7 +64,8 @@ class Race:
     def _read(self, name: str, config: Config, status: str) -> dict[str, Any]:
         rows = RunFolder(self._study.path / name).metrics.rows()
         curve = {row["step"]: row["val/loss"] for row in rows if row.get("val/loss") is not None}
-        steps, losses = sorted(curve), [curve[step] for step in sorted(curve)]
+        steps = sorted(curve)
+        losses = [curve[step] for step in steps]
         if self.target is None:
             if status != "finished":
                 where = self._study.path / name
@@ -79,20 +87,25 @@ class Race:
 
 
 def race_branches(race: Race, base: Config, sizes: list[int], exponent: float) -> list[dict[str, Any]]:
+    """Every branch, by batch size and then the fastest first. A learning rate scales as its batch to `exponent`."""
     own = base.train.batch_size
-    found = race.run({own: base.optim.lr})
-    if found[0]["steps"] is None:
-        return found
+    branches = race.run({own: base.optim.lr})
+    if branches[0]["steps"] is None:
+        return branches
     ceiling = 0.9 * rate_ceiling(base)
-    found += race.run({size: min(base.optim.lr * (size / own) ** exponent, ceiling) for size in sizes if size != own})
+    branches += race.run(
+        {size: min(base.optim.lr * (size / own) ** exponent, ceiling) for size in sizes if size != own}
+    )
     # Past the bend the rate cannot go on rising. A branch that lost to a smaller batch runs again at that one's.
     again = {}
-    for branch in (b for b in found if b["batch_size"] > own):
-        rival = min((b for b in found if b["batch_size"] < branch["batch_size"]), key=_slowness)
+    for branch in branches:
+        if branch["batch_size"] <= own:
+            continue
+        rival = min((other for other in branches if other["batch_size"] < branch["batch_size"]), key=_slowness)
         if _slowness(branch) > _slowness(rival) and f"{rival['lr']:.3g}" != f"{branch['lr']:.3g}":
             again[branch["batch_size"]] = rival["lr"]
-    found += race.run(again)
-    return sorted(found + race.earlier(found), key=lambda branch: (branch["batch_size"], _slowness(branch)))
+    branches += race.run(again)
+    return sorted(branches + race.earlier(branches), key=lambda branch: (branch["batch_size"], _slowness(branch)))
 
 
 def _slowness(branch: dict[str, Any]) -> float:

@@ -31,41 +31,48 @@ def _row(branch: Result) -> list[str]:
     return [*sizes, f"{branch['lr']:.3g}", *cost, "" if branch["fitted"] else "left out"]
 
 
-def finding(result: dict[str, Any]) -> list[str]:
-    """The result in plain words."""
-    bound, (low, high), batch = result["bound"], result["interval_tokens"], result["batch_tokens"]
+def finding(result: Result) -> list[str]:
+    """The result in plain sentences."""
+    bound = result["bound"]  # None if the bend is bracketed
     if bound == "none":
         return [_why_no_fit(result)]
-    if bound is None:
-        lines = [
-            f"The critical batch is {result['critical_batch_tokens']:,.0f} tokens (90%: {low:,.0f} to {high:,.0f})."
-        ]
-    else:
-        more = "larger" if bound == "at least" else "smaller"
-        lines = [
-            f"The critical batch is {bound} {low or high:,.0f} tokens: the branches do not bracket the bend, "
-            f"so add {more} critical_batch.batch_sizes."
-        ]
+    lines = [_estimate(result)]
     if result["scatter"] > _MUCH_SCATTER:
         lines.append(
             f"Treat that as rough: the branches scatter by {result['scatter']:.0%} around the curve, as they do "
             "when the loss falls too little in them. Raise critical_batch.steps."
         )
-    wastes = {None: "about", "at least": "at most", "at most": "at least"}[bound]
+    how_much = {None: "about", "at least": "at most", "at most": "at least"}[bound]
     lines.append(
-        f"The present batch of {batch:,} tokens wastes {wastes} {result['waste']:.0%} of its tokens, "
-        "against a very small batch that would take more steps."
+        f"The present batch of {result['batch_tokens']:,} tokens wastes {how_much} {result['waste']:.0%} of its "
+        "tokens, against a very small batch that would take more steps."
     )
-    thrifty, gpus, limit = result["thrifty_batch_size"], result["gpus"], f"{tradeoff.TOLERATED_WASTE:.0%}"
-    if not thrifty:
-        return [*lines, f"Even one sequence per step {'may waste' if bound == 'at least' else 'wastes'} over {limit}."]
-    each = min(thrifty, result["micro_batch_size"])
-    return [
-        *lines,
-        f"Waste stays under {limit} up to {bound or 'about'} {thrifty:,} sequences per step, which fill "
-        f"{gpus:,} GPU{'' if gpus == 1 else 's'} at a micro-batch of {each:,}"
-        + (f", or {thrifty:,} at one each." if each > 1 else "."),
-    ]
+    return [*lines, _advice(result)]
+
+
+def _estimate(result: Result) -> str:
+    low, high = result["interval_tokens"]
+    if result["bound"] is None:
+        return f"The critical batch is {result['critical_batch_tokens']:,.0f} tokens (90%: {low:,.0f} to {high:,.0f})."
+    more = "larger" if result["bound"] == "at least" else "smaller"
+    return (
+        f"The critical batch is {result['bound']} {low or high:,.0f} tokens: the branches do not bracket the bend, "
+        f"so add {more} critical_batch.batch_sizes."
+    )
+
+
+def _advice(result: Result) -> str:
+    """The largest batch that wastes little, and the GPUs that it fills."""
+    size, gpus = result["thrifty_batch_size"], result["gpus"]
+    limit = f"{tradeoff.TOLERATED_WASTE:.0%}"
+    if not size:
+        return f"Even one sequence per step {'may waste' if result['bound'] == 'at least' else 'wastes'} over {limit}."
+    micro_batch = min(size, result["micro_batch_size"])
+    words = (
+        f"Waste stays under {limit} up to {result['bound'] or 'about'} {size:,} sequences per step, which fill "
+        f"{gpus:,} GPU{'' if gpus == 1 else 's'} at a micro-batch of {micro_batch:,}"
+    )
+    return f"{words}, or {size:,} at one each." if micro_batch > 1 else f"{words}."
 
 
 def _why_no_fit(result: dict[str, Any]) -> str:

@@ -38,10 +38,10 @@ def steps_to(target: float, steps: Sequence[int], losses: Sequence[float]) -> fl
     if not under or len(steps) < 2:
         return None
     slope, intercept = trend(steps, losses)
-    at = (target - intercept) / slope if slope < 0 else math.inf
-    if at > math.log(steps[-1]):  # the trend lags behind a curve that has just come down
+    log_step = (target - intercept) / slope if slope < 0 else math.inf
+    if log_step > math.log(steps[-1]):  # the trend lags behind a curve that has just come down
         return steps[-1] if losses[-1] <= target else None
-    return math.exp(max(at, math.log(under[0] / 2)))
+    return math.exp(max(log_step, math.log(under[0] / 2)))
 
 
 def fit(batches: Sequence[float], steps: Sequence[float]) -> Fit | None:
@@ -52,13 +52,15 @@ def fit(batches: Sequence[float], steps: Sequence[float]) -> Fit | None:
     tried = np.geomspace(smallest / 100, largest * 100, 4001)
     offsets = np.log(steps) - np.log1p(tried[:, None] / np.array(batches))  # each an estimate of log S_min
     misfit = offsets.var(axis=1) * len(batches)
-    best, freedom = int(misfit.argmin()), len(batches) - 2
+    best = int(misfit.argmin())
+    freedom = len(batches) - 2
     scatter = max(misfit[best] / freedom, _LEAST_SCATTER**2)
     near = tried[misfit <= misfit[best] + _STUDENT[min(freedom, len(_STUDENT)) - 1] ** 2 * scatter]
     critical, low, high = float(tried[best]), float(near[0]), float(near[-1])
     fewest = math.exp(offsets[best].mean())
     curve = (fewest, fewest * critical, math.sqrt(scatter))
-    open_below, open_above = critical < smallest or low == tried[0], critical > largest or high == tried[-1]
+    open_below = critical < smallest or low == tried[0]
+    open_above = critical > largest or high == tried[-1]
     if open_below and open_above:
         return Fit(None, None, None, "none", *curve)
     if open_above:

@@ -27,7 +27,8 @@ _SIZES_USED = 3  # the largest
 
 def _shape(study: Study, plan: Plan, rung: Rung) -> Numbers:
     """The log of its loss over its final loss at each share of the run. It is NaN before its first validation."""
-    points, before = [], 0
+    points = []
+    before = 0  # the tokens of the earlier parts
     for part in plan.parts(rung.trial):
         folder = RunFolder(study.path / part)
         rows = validations(folder.metrics, folder.events.rows())
@@ -38,25 +39,29 @@ def _shape(study: Study, plan: Plan, rung: Rung) -> Numbers:
 
 
 def _shapes_at(study: Study, plan: Plan, learned: set[str], tokens_per_parameter: float) -> list[Numbers]:
-    """One for each size, from the smallest: that of so long a run, or else of the nearest length that it has."""
-    found = []
+    """Each size's shape, from the smallest: that of so long a run, or else of the nearest length that it has."""
+    by_size = []
     rungs = sorted((rung for rung in plan.rungs if rung.trial in learned), key=lambda rung: rung.tokens)
     for size in sorted({rung.config.model.parameters for rung in rungs}):
         own = [rung for rung in rungs if rung.config.model.parameters == size]
-        lengths, shapes = np.log([rung.tokens / size for rung in own]), [_shape(study, plan, rung) for rung in own]
-        found.append(np.array([np.interp(math.log(tokens_per_parameter), lengths, at) for at in np.transpose(shapes)]))
-    return found
+        lengths = np.log([rung.tokens / size for rung in own])
+        by_share = np.transpose([_shape(study, plan, rung) for rung in own])  # [shares, lengths]
+        by_size.append(np.array([np.interp(math.log(tokens_per_parameter), lengths, row) for row in by_share]))
+    return by_size
 
 
 def held_to_forecast(
     target: Config, study: Study, plan: Plan, rungs: list[dict[str, Any]], forecaster: Forecaster
 ) -> Config:
-    """`rungs` are the ladder's results."""
+    """The target with forecast.curve filled in. `rungs` are the ladder's results."""
     learned = {rung["trial"] for rung in rungs if rung["loss"]}
-    tokens, size = target.train.steps * target.batch_tokens, target.model.parameters
+    tokens = target.train.steps * target.batch_tokens
+    size = target.model.parameters
     final, _, highest = forecaster.interval(size, tokens)
     shapes = np.array(_shapes_at(study, plan, learned, tokens / size)[-_SIZES_USED:])
     shape = shapes.mean(axis=0)
+
+    # The band's half width, in log loss: the forecast's own, and the doubt about the shape.
     doubt = np.maximum(np.ptp(shapes, axis=0), _LEAST_DOUBT * np.abs(shape))
     late = forecaster.doubt_if_tiny(size, tokens)  # such a ladder errs most where the target goes beyond its losses
     widths = np.hypot(math.log(highest / final) - late, doubt) + late * _SHARES**2

@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     def parts(self, trial: str) -> list[str]:
         """The trials that together make one whole run, from its start to the end of this one."""
         parent = next(stage[trial][1] for stage in self.stages if trial in stage)
-        return [*(self.parts(parent) if parent else ()), trial]
+        return [*self.parts(parent), trial] if parent else [trial]
 
     @property
     def flops(self) -> float:
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 
 
 def _shape_of(target: Shape, parameters: float, least: float) -> Shape:
-    """The one nearest to that size and to the target's ratio of width to depth, of those with over `least`."""
+    """The shape nearest to that size and to the target's ratio of width to depth, of those with over `least`."""
 
     def misfit(shape: Shape) -> tuple[bool, float]:
         stretch = shape.width / shape.depth / (target.width / target.depth)
@@ -74,18 +74,21 @@ def _shape_of(target: Shape, parameters: float, least: float) -> Shape:
 
 
 def _shapes(target: Shape) -> list[tuple[int, int]]:
+    """The usual widths and depths, evenly spaced in the log of their parameters."""
     least = replace(target, width=target.width_step, depth=min(_LEAST_DEPTH, target.depth)).parameters
     smallest = max(least, _LARGEST * target.parameters / 2 ** (_SIZES - 1))
-    span, found, last = max(_LEAST_SPAN, _LARGEST * target.parameters / smallest), [], 0
+    span = max(_LEAST_SPAN, _LARGEST * target.parameters / smallest)
+    shapes = []
+    previous = 0
     for number in range(_SIZES):
-        shape = _shape_of(target, smallest * span ** (number / (_SIZES - 1)), SAME_SIZE * last)
-        found.append((shape.width, shape.depth))
-        last = shape.parameters
-    return found
+        shape = _shape_of(target, smallest * span ** (number / (_SIZES - 1)), SAME_SIZE * previous)
+        shapes.append((shape.width, shape.depth))
+        previous = shape.parameters
+    return shapes
 
 
 def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> list[Config]:
-    """One for each length. They share a batch size and a learning rate, which suit the middle one."""
+    """A run of that size for each ratio of tokens to parameters. Their batch and learning rate suit the middle one."""
     try:
         narrow = replace(target, model=replace(target.model, width=width, depth=depth))
     except ValueError as error:
@@ -118,32 +121,37 @@ def plan_ladder(target: Config, settings: LadderConfig) -> Plan:
 
 
 def _part_of(run: Config, schedule: ScheduleConfig, steps: int, stage: int) -> Config:
-    """Later parts are validated less often, since the loss changes more slowly there."""
+    """A stretch of that run. Later ones are validated less often, since the loss changes more slowly there."""
     every = (run.eval.every or 1) * 2**stage
     return replace(run, schedule=schedule, train=replace(run.train, steps=steps), eval=replace(run.eval, every=every))
 
 
 def _add_cooldowns(plan: Plan, runs: list[Config], names: list[str]) -> None:
-    """One run at a constant learning rate, in stretches, with a cooldown branched off the end of each."""
+    """Plan the lengths of one size as one run at a constant learning rate, with a cooldown branched off for each."""
     own = runs[0].schedule
-    shape = own if own.kind == "wsd" else replace(own, kind="wsd", floor=0.0, decay_fraction=_COOLDOWN)
-    cooling, done, parent, history = replace(shape, warmup=0, decay_fraction=1.0), 0, None, ""
+    wsd = own if own.kind == "wsd" else replace(own, kind="wsd", floor=0.0, decay_fraction=_COOLDOWN)
+    cooling = replace(wsd, warmup=0, decay_fraction=1.0)
+    steps_done = 0  # at the constant rate
+    parent = None  # the trial that has reached that step
+    history = ""  # so that a trial's name says all that came before it
     for stage, (run, name) in enumerate(zip(runs, names, strict=True)):
-        stable = max(1, round(run.train.steps * (1 - shape.decay_fraction)))
-        stable = min(run.train.steps - 1, max(stable, round(own.warmup or 0)))
-        if stable > done:
-            history += f"-{stable}"  # so that a trial's name says all that came before it
+        # The constant run goes on to where this length's cooldown begins.
+        stable = max(1, round(run.train.steps * (1 - wsd.decay_fraction)), round(own.warmup or 0))
+        stable = min(run.train.steps - 1, stable)
+        if stable > steps_done:
+            history += f"-{stable}"
+            trial = f"{name.rpartition('-')[0]}-stable{history}"
             constant = replace(cooling, floor=1.0, warmup=0 if parent else min(stable, own.warmup or 0))
-            stretch = _part_of(run, constant, stable - done, stage)
-            plan.stages[stage][trial := f"{name.rpartition('-')[0]}-stable{history}"] = (stretch, parent)
-            done, parent = stable, trial
-        cooldown = _part_of(run, cooling, run.train.steps - done, stage)
-        plan.stages[stage + 1][trial := f"{parent}-cooled-{run.train.steps}"] = (cooldown, parent)
+            plan.stages[stage][trial] = (_part_of(run, constant, stable - steps_done, stage), parent)
+            steps_done, parent = stable, trial
+
+        trial = f"{parent}-cooled-{run.train.steps}"
+        plan.stages[stage + 1][trial] = (_part_of(run, cooling, run.train.steps - steps_done, stage), parent)
         plan.rungs.append(Rung(run, trial))
 
 
 def branching_from(config: Config, parent: Path | None) -> Config:
-    """From the last checkpoint of that trial."""
+    """The config, going on from the last checkpoint of the trial in the folder `parent`, if there is one."""
     if parent is None:
         return config
     folder = RunFolder(parent)

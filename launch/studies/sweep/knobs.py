@@ -1,7 +1,6 @@
 """The search over other knobs together with the rate, by Optuna's TPE."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,8 @@ from ..base.rates import Curve, at_rate, measure_points, rate_ceiling
 from ..base.study import Study
 
 _ROUND = 4  # trials asked for at once; fixed, so that a restart asks for the same ones on any machine
+_REACH = 4  # each value is searched from its start over this to its start times this
+_LONGEST_WARMUP = 0.5  # of the run
 KEYS = {
     "init_std": ("model", "init_std"),
     "embedding_lr": ("optim", "embedding_lr_mult"),
@@ -38,43 +39,52 @@ def _starting_value(config: Config, knob: str) -> float:
         return base_std(config.model)
     section, key = KEYS[knob]
     value = getattr(getattr(config, section), key)
-    return (value / config.train.steps if knob == "warmup" else value) or 0.02
+    if knob == "warmup":
+        value /= config.train.steps
+    return value or 0.02  # a search on a log scale cannot start at 0
 
 
 def prefix_of(knobs: Mapping[str, float]) -> str:
-    return f"knobs-{hashlib.sha256(repr(sorted(knobs.items())).encode()).hexdigest()[:6]}-" if knobs else ""
+    """The beginning of the names of the trials with those knobs."""
+    digest = hashlib.sha256(repr(sorted(knobs.items())).encode()).hexdigest()
+    return f"knobs-{digest[:6]}-" if knobs else ""
+
+
+def _ranges_around(start: Mapping[str, float]) -> dict[str, Any]:
+    ranges = {}
+    for name, value in start.items():
+        highest = min(_REACH * value, _LONGEST_WARMUP) if name == "warmup" else _REACH * value
+        ranges[name] = optuna.distributions.FloatDistribution(value / _REACH, highest, log=True)
+    return ranges
+
+
+def _setting(proxy: Config, knobs: Mapping[str, float], lr: float) -> tuple[str, Config, float]:
+    """As `measure_points` takes it."""
+    config = with_knobs(at_rate(proxy), knobs)  # at a tiny rate, because a high decay may not be valid at its own
+    return prefix_of(knobs), config, min(lr, 0.99 * rate_ceiling(config))
 
 
 def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) -> list[dict[str, Any]]:
-    """Every setting tried, best first. The first one asked about is the config's own, from `plain`."""
+    """Every setting tried, best first. `plain` is the curve of the config as it is, from which the search starts."""
     assert plain.best_lr is not None
     start = {"lr": plain.best_lr} | {knob: _starting_value(proxy, knob) for knob in sweep.knobs}
-    space = {
-        name: optuna.distributions.FloatDistribution(
-            value / 4, min(4 * value, 0.5 if name == "warmup" else math.inf), log=True
-        )
-        for name, value in start.items()
-    }
+    ranges = _ranges_around(start)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=proxy.seed % 2**32, n_startup_trials=2 * _ROUND, constant_liar=True)
     search = optuna.create_study(sampler=sampler)
+
     own = min(plain.points, key=lambda point: point.loss)
     tried: list[dict[str, Any]] = [{"knobs": {}, "lr": own.lr, "loss": own.loss, "status": own.status}]
-    if all(space[name].low <= value <= space[name].high for name, value in start.items()):
-        search.add_trial(optuna.create_trial(params=start, distributions=space, value=own.loss))
-    for first in range(0, sweep.knob_trials, _ROUND):
-        asked = [search.ask(space) for _ in range(min(_ROUND, sweep.knob_trials - first))]
+    if all(ranges[name].low <= value <= ranges[name].high for name, value in start.items()):
+        search.add_trial(optuna.create_trial(params=start, distributions=ranges, value=own.loss))
+
+    for done in range(0, sweep.knob_trials, _ROUND):
+        trials = [search.ask(ranges) for _ in range(min(_ROUND, sweep.knob_trials - done))]
         chosen: list[dict[str, float]] = [
-            {knob: float(f"{trial.params[knob]:.3g}") for knob in sweep.knobs} for trial in asked
+            {knob: float(f"{trial.params[knob]:.3g}") for knob in sweep.knobs} for trial in trials
         ]
-        # Built at a tiny rate, because a high decay may not be valid at the config's own.
-        base = at_rate(proxy)
-        configs = [with_knobs(base, knobs) for knobs in chosen]
-        settings = [
-            (prefix_of(knobs), config, min(trial.params["lr"], 0.99 * rate_ceiling(config)))
-            for trial, knobs, config in zip(asked, chosen, configs, strict=True)
-        ]
-        for trial, knobs, point in zip(asked, chosen, measure_points(study, settings, sweep.seeds), strict=True):
+        settings = [_setting(proxy, knobs, trial.params["lr"]) for trial, knobs in zip(trials, chosen, strict=True)]
+        for trial, knobs, point in zip(trials, chosen, measure_points(study, settings, sweep.seeds), strict=True):
             if point.status == "failed":
                 search.tell(trial, state=optuna.trial.TrialState.FAIL)
             else:

@@ -1,8 +1,6 @@
 """`widthwise transfer`: loss against rate at several sizes and lengths, to see whether the best rate stays put."""
 
-import math
 from dataclasses import replace
-from typing import Any
 
 from ....model.shape import Shape
 from ....trainer.config import Config
@@ -16,6 +14,7 @@ from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import Study, open_study
 from ..kinds import Result
 from . import longer_runs
+from .curves import against, on_grid_of, searched_curve
 
 
 def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Shape]]:
@@ -34,21 +33,22 @@ def _families(shape: Shape, settings: TransferConfig) -> dict[str, dict[str, Sha
     return families
 
 
-def _family(
-    study: Study, config: Config, shapes: dict[str, Shape], settings: TransferConfig
-) -> dict[str, dict[str, Any]]:
-    results: dict[str, dict[str, Any]] = {}
-    centre, proxy_lr = config.optim.lr, None
+def _family(study: Study, config: Config, shapes: dict[str, Shape], settings: TransferConfig) -> dict[str, Result]:
+    """Each shape's curve, against the best learning rate of the first, which is the family's proxy."""
+    results = {}
+    centre = config.optim.lr  # each search starts at the last shape's best
+    proxy_lr = None
     for label, shape in shapes.items():
         kind = "completep" if shape.base_depth else shape.parametrization
-        prefix, sized = f"{kind}-w{shape.width}-d{shape.depth}-", replace(config, model=shape)
-        if proxy_lr:
-            # The grid passes through the proxy's rate, so the loss there is measured and not interpolated.
-            centre = proxy_lr * 2 ** round(math.log2(centre / proxy_lr))
-        curve = longer_runs.best_of(study, prefix, sized, centre, settings, label)
+        prefix = f"{kind}-w{shape.width}-d{shape.depth}-"
+        sized = replace(config, model=shape)
+        if proxy_lr:  # the grid passes through the proxy's rate, so the loss there is measured and not interpolated
+            centre = on_grid_of(proxy_lr, centre)
+        curve = searched_curve(study, prefix, sized, centre, settings, label)
         assert curve.best_lr is not None
-        centre, proxy_lr = curve.best_lr, proxy_lr or curve.best_lr
-        results[label] = longer_runs.against(study, prefix, sized, curve, proxy_lr, settings.seeds)
+        centre = curve.best_lr
+        proxy_lr = proxy_lr or curve.best_lr
+        results[label] = against(study, prefix, sized, curve, proxy_lr, settings.seeds)
     return results
 
 
@@ -75,8 +75,8 @@ def run_transfer(config: Config, settings: TransferConfig) -> Result:
     request = request_of(config, settings)
     with open_study("transfer", config, settings.dir, {}, slots=settings.parallel, request=request) as study:
         study.expect((len(shapes) + len(targets) * len(settings.decay_exponents)) * settings.points * settings.seeds)
-        found = {name: _family(study, config, shapes, settings) for name, shapes in families.items()}
-        first = next(iter(found["muP"].values()))
-        found |= longer_runs.longer_runs(study, proxy, first, settings)
-        exponents = longer_runs.fitted_exponents(found.get("Longer runs", {}), first["best_lr"])
-        return study.conclude({"families": found, "exponents": exponents}, "transfer.html")
+        curves = {name: _family(study, config, shapes, settings) for name, shapes in families.items()}
+        proxy_lr = next(iter(curves["muP"].values()))["best_lr"]
+        curves |= longer_runs.longer_runs(study, proxy, proxy_lr, settings)
+        exponents = longer_runs.fitted_exponents(curves.get("Longer runs", {}), proxy_lr)
+        return study.conclude({"families": curves, "exponents": exponents}, "transfer.html")
