@@ -69,7 +69,7 @@ def template_text(given: str | None) -> str | None:
 
 def own(tokenizer: Tokenizer) -> str | None:
     """A tokenizer may have several, by name."""
-    found = getattr(tokenizer, "_settings", {}).get("chat_template")
+    found = getattr(tokenizer, "settings", {}).get("chat_template")
     if isinstance(found, list):
         found = next((one["template"] for one in found if one["name"] == "default"), None)
     return found
