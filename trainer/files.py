@@ -15,7 +15,9 @@ def finite(value: Any) -> Any:
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def sync(path: Path) -> None:
@@ -28,6 +30,7 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a draft and rename it, so that a reader sees the old file or the new one, and never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(text, encoding="utf-8")
@@ -41,11 +44,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, version: int, content: dict[str, Any]) -> None:
+    """Write the content whole, with its format's version as the first key."""
     write_text(path, json.dumps(finite({"version": version, **content}), indent=2) + "\n")
 
 
 def versioned(content: Any, version: int, path: Path) -> dict[str, Any]:
-    """The content without its version, which must be one that this release reads."""
+    """The content without its version, which must be at most `version`. `path` is named in errors."""
     if not isinstance(content, dict) or not isinstance(content.get("version"), int):
         raise ValueError(f"{path} has no format version")
     if content["version"] > version:
@@ -54,4 +58,5 @@ def versioned(content: Any, version: int, path: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
+    """What `write_json` wrote. A file whose format is newer than `version` is refused."""
     return versioned(json.loads(path.read_bytes()), version, path)

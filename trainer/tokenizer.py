@@ -1,4 +1,7 @@
-"""Text to token ids and back: raw bytes, or any tokenizer of the `tokenizers` library."""
+"""Text to token ids and back: raw bytes, or any tokenizer of the `tokenizers` library.
+
+No text ever becomes a control token: a literal <|endoftext|> in a document is tokenized as ordinary characters.
+"""
 
 import hashlib
 import json
@@ -14,20 +17,20 @@ import tokenizers
 from . import tokenizer_files
 from .errors import UserError
 from .hub import cached_folder, fetched
-from .tokenizer_files import blaming as _blaming
+from .tokenizer_files import CHAT_TEMPLATE, CONFIG_JSON, TOKEN_LISTS, TOKENIZER_JSON, explaining_errors
 
 END = "<|endoftext|>"
-_USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+FILES = (TOKENIZER_JSON, CONFIG_JSON, CHAT_TEMPLATE)
+_USUAL_END_TOKENS = (END, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _KEPT_SETTINGS = ("bos_token", "pad_token", "unk_token", "chat_template")
-FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_MOST_IDS = 2**24
-_PROBE = "\0unknown"
+_LARGEST_VOCABULARY = 2**24
 
 
 class ByteTokenizer:
-    """Ids 0 to 255 are the bytes of UTF-8. Id 256 ends a document, and no text can spell it."""
+    """Ids 0 to 255 are the bytes of UTF-8. Id 256 ends a document. Its methods are those of `LibraryTokenizer`."""
 
-    name = fingerprint = "bytes"
+    name = "bytes"
+    fingerprint = "bytes"
     vocab_size = 257
     end = 256
     unknown = None
@@ -39,8 +42,8 @@ class ByteTokenizer:
         return [self.encode(text) for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Text for people to read: the end of a document shows as a blank line."""
-        return b"".join(b"\n\n" if i == self.end else bytes([i]) for i in ids).decode(errors="replace")
+        pieces = (b"\n\n" if token == self.end else bytes([token]) for token in ids)
+        return b"".join(pieces).decode(errors="replace")
 
     def bytes_in(self, ids: np.ndarray) -> int:
         return int((ids != self.end).sum())
@@ -51,13 +54,17 @@ class ByteTokenizer:
     def standard(self) -> "LibraryTokenizer":
         """The same ids, as a byte-level BPE with no merges."""
         # That alphabet keeps the printable bytes as themselves, and gives the others letters from 256 on.
-        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        borrowed = (letter for letter in letters if ord(letter) > 255)
-        vocab = {chr(byte) if chr(byte) in letters else next(borrowed): byte for byte in range(256)}
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+        vocab = {}
+        for byte in range(256):
+            letter = chr(byte) if chr(byte) in alphabet else next(stand_ins)
+            vocab[letter] = byte
         return LibraryTokenizer(self.name, byte_level(tokenizers.models.BPE(vocab, []), words=False))
 
 
 def byte_level(model: tokenizers.models.Model, words: bool = True) -> tokenizers.Tokenizer:
+    """A tokenizer that gives `model` the bytes of UTF-8. With `words`, it first splits text as GPT-2 does."""
     inner = tokenizers.Tokenizer(model)
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=words)
     inner.decoder = tokenizers.decoders.ByteLevel()
@@ -65,181 +72,251 @@ def byte_level(model: tokenizers.models.Model, words: bool = True) -> tokenizers
 
 
 def _spelling(token: Any) -> Any:
+    """A tokenizer_config.json gives a token as its text, or as an object that holds that."""
     return token["content"] if isinstance(token, dict) else token
 
 
-def _drops_text(inner: tokenizers.Tokenizer, model: dict[str, Any]) -> bool:
-    """A BPE with no unknown token skips what it has no token for, without a word."""
-    if model["type"] != "BPE" or model.get("unk_token") or (model.get("byte_fallback") and "<0xD0>" in model["vocab"]):
+def _usual_end_token(inner: tokenizers.Tokenizer, special: set[str]) -> str:
+    """The usual end token that the tokenizer has, or else END. Special ones come first: RoBERTa has END as a word."""
+    known = [token for token in _USUAL_END_TOKENS if inner.token_to_id(token) is not None]
+    candidates = [token for token in known if token in special] or known or [END]
+    return candidates[0]
+
+
+def _may_drop_text(inner: tokenizers.Tokenizer, model: dict[str, Any]) -> bool:
+    """Whether it is a BPE that silently skips characters: it has no unknown token, and cannot spell every byte."""
+    if model["type"] != "BPE" or model.get("unk_token"):
+        return False
+    if model.get("byte_fallback") and "<0xD0>" in model["vocab"]:
         return False
     has_all_bytes = all(letter in model["vocab"] for letter in tokenizers.pre_tokenizers.ByteLevel.alphabet())
     return not (has_all_bytes and "ByteLevel" in str(inner.pre_tokenizer))
 
 
 class LibraryTokenizer:
-    """`settings` is a tokenizer_config.json. A tokenizer with no end token is given one."""
+    """A `tokenizers.Tokenizer`, set up for training. `settings` is what its tokenizer_config.json holds."""
 
     def __init__(self, name: str, inner: tokenizers.Tokenizer, settings: dict[str, Any] | None = None) -> None:
-        self.name, self.inner, settings = name, inner, settings or {}
+        settings = settings or {}
+        self.name = name
+        self.inner = inner
+
+        # A text gets all of its ids and no others, and the same ones every time.
         inner.no_truncation()
         inner.no_padding()
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
+
+        # Choose the end token. A tokenizer that has none is given one.
         special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
-        by_rank = sorted(_USUAL_ENDS, key=lambda token: token not in special)  # RoBERTa has END as a mere word
-        usual = (token for token in by_rank if inner.token_to_id(token) is not None)
-        end = _spelling(settings.get("eos_token")) or next(usual, END)
-        if end not in special:
-            inner.add_special_tokens([end])
-        inner.encode_special_tokens = True
+        end_token = _spelling(settings.get("eos_token")) or _usual_end_token(inner, special)
+        if end_token not in special:
+            inner.add_special_tokens([end_token])
+        inner.encode_special_tokens = True  # as ordinary text
+
         self._adds_start = bool(settings.get("add_bos_token"))
         self.settings = {key: _spelling(settings[key]) for key in _KEPT_SETTINGS if settings.get(key)}
-        self.settings |= {"eos_token": end, "tokenizer_class": "PreTrainedTokenizerFast"}
-        self.end: int = inner.get_vocab()[end]
-        self.vocab_size: int = max(inner.get_vocab().values()) + 1
-        if self.vocab_size > _MOST_IDS:
+        self.settings |= {"eos_token": end_token, "tokenizer_class": "PreTrainedTokenizerFast"}
+
+        vocab = inner.get_vocab()
+        self.end: int = vocab[end_token]
+        self.vocab_size: int = max(vocab.values()) + 1
+        if self.vocab_size > _LARGEST_VOCABULARY:
             raise ValueError(f"its ids go up to {self.vocab_size - 1:,}")
+
+        # What becomes of text that it has no token for.
         model = json.loads(inner.to_str())["model"]
         self.unknown = inner.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        self._drops_text = _drops_text(inner, model)
-        self._is_lost: dict[str, bool] = {}
-        added = inner.get_added_tokens_decoder()
-        self._controls = {i: token.content for i, token in added.items() if token.special and i != self.unknown}
-        self._is_control = np.isin(np.arange(self.vocab_size), list(self._controls))
+        self._may_drop_text = _may_drop_text(inner, model)
+        self._is_dropped: dict[str, bool] = {}  # by character, for those seen so far
+
+        self._control_spellings = {
+            token_id: token.content
+            for token_id, token in inner.get_added_tokens_decoder().items()
+            if token.special and token_id != self.unknown
+        }
+        self._is_control = np.isin(np.arange(self.vocab_size), list(self._control_spellings))  # [vocab_size]
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of all that decides the ids. It is part of the token cache's keys."""
         return hashlib.sha256(f"{self.inner.to_str()}{self.settings}".encode()).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
-        """On this thread, so that it does not wait behind a batch."""
-        with _blaming(f"{self.name} cannot tokenize the text"):
-            return self._ids([self.inner.encode(text, add_special_tokens=False)])[0]
+        """The ids of one text. It is tokenized on this thread, so that it does not wait behind a batch."""
+        with explaining_errors(f"{self.name} cannot tokenize the text"):
+            return self._id_arrays([self.inner.encode(text, add_special_tokens=False)])[0]
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """On all cores."""
-        with _blaming(f"{self.name} cannot tokenize the text"):
-            return self._ids(self.inner.encode_batch_fast(texts, add_special_tokens=False))
+        """The ids of each text. They are tokenized on all cores."""
+        with explaining_errors(f"{self.name} cannot tokenize the text"):
+            return self._id_arrays(self.inner.encode_batch_fast(texts, add_special_tokens=False))
 
-    @cached_property
-    def _with_unknown(self) -> tokenizers.Tokenizer:
-        """A copy that gives the id `vocab_size` for what this one drops."""
-        described = json.loads(self.inner.to_str())
-        described["model"]["vocab"][_PROBE], described["model"]["unk_token"] = self.vocab_size, _PROBE
-        return tokenizers.Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
+    def _id_arrays(self, encodings: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
+        arrays = [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+        if arrays and self._is_control[np.concatenate(arrays)].any():
+            return [self._without_controls(ids) for ids in arrays]
+        return arrays
 
-    def lost_in(self, text: str) -> int:
-        """How many of its characters leave no trace in its ids."""
-        if not self._drops_text:
-            return 0
-        counts = Counter(text)
-        for new in counts.keys() - self._is_lost.keys():
-            self._is_lost[new] = self.vocab_size in self._with_unknown.encode(new, add_special_tokens=False).ids
-        return sum(count for character, count in counts.items() if self._is_lost[character])
+    def _without_controls(self, ids: np.ndarray) -> np.ndarray:
+        return np.array([text_id for token_id in ids.tolist() for text_id in self.as_text(token_id)], np.uint32)
 
-    def control(self, spelling: str) -> int:
-        if spelling not in (ids := {text: number for number, text in self._controls.items()}):
-            raise UserError(f"data.start_token: {self.name} has no special token {spelling!r}")
-        return ids[spelling]
+    def as_text(self, token_id: int) -> list[int]:
+        """The ids for a token that came from text: its own, or if it is a control token, those of its letters.
 
-    def added_start(self) -> str | None:
-        """The token that its post-processor puts before a text."""
-        encoded = self.inner.encode("a")
-        return self._controls.get(encoded.ids[0]) if encoded.special_tokens_mask[:1] == [1] else None
-
-    def own_start(self) -> str | None:
-        """The token that transformers puts before a text."""
-        return self.added_start() or (self.settings.get("bos_token") if self._adds_start else None)
-
-    def has_ids_of(self, other: "LibraryTokenizer") -> bool:
-        """Tokens that were added to either do not count."""
-        return bool(self.inner.get_vocab(False) == other.inner.get_vocab(False))
-
-    def _ids(self, encoded: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
-        each = [np.array(one.ids, dtype=np.uint32) for one in encoded]
-        if each and self._is_control[np.concatenate(each)].any():
-            return [np.array([part for i in ids.tolist() for part in self.as_text(i)], np.uint32) for ids in each]
-        return each
-
-    def as_text(self, token: int) -> list[int]:
-        """Some vocabularies hold a control token as an ordinary piece too. From text, it is spelled out."""
-        letters = [self.inner.token_to_id(letter) for letter in self._controls.get(token, "")]
-        if None not in letters:
-            return letters or [token]  # type: ignore[return-value]
+        Some vocabularies hold a control token as an ordinary piece too, and so can make it from text.
+        """
+        spelling = self._control_spellings.get(token_id)
+        if not spelling:
+            return [token_id]
+        letter_ids = [self.inner.token_to_id(letter) for letter in spelling]
+        if None not in letter_ids:
+            return letter_ids  # type: ignore[return-value]
         if self.unknown is None:
-            raise UserError(f"the text holds {self._controls[token]}, which {self.name} cannot spell as text")
+            raise UserError(f"the text holds {spelling}, which {self.name} cannot spell as text")
         return [self.unknown]
 
     def decode(self, ids: Iterable[int]) -> str:
-        text = self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
+        """Text for people to read: the end of a document shows as a blank line."""
+        text = self.inner.decode([int(token_id) for token_id in ids], skip_special_tokens=False)
         return text.replace(self.settings["eos_token"], "\n\n")
 
     def bytes_in(self, ids: np.ndarray) -> int:
-        """Of the text that the ids stand for."""
+        """The length in UTF-8 of the text that the ids stand for, for bits per byte."""
         text_ids = ids[~self._is_control[ids]].tolist()
         if isinstance(self.inner.decoder, tokenizers.decoders.ByteLevel):  # exact, even inside a character
-            return sum(len(self.inner.id_to_token(i) or "") for i in text_ids)
+            return sum(len(self.inner.id_to_token(token_id) or "") for token_id in text_ids)
         return len(self.inner.decode(text_ids, skip_special_tokens=False).encode())
 
+    def lost_in(self, text: str) -> int:
+        """How many of the text's characters leave no trace in its ids."""
+        if not self._may_drop_text:
+            return 0
+        counts = Counter(text)
+        for character in counts.keys() - self._is_dropped.keys():
+            ids = self._with_unknown_token.encode(character, add_special_tokens=False).ids
+            self._is_dropped[character] = self.vocab_size in ids
+        return sum(count for character, count in counts.items() if self._is_dropped[character])
+
+    @cached_property
+    def _with_unknown_token(self) -> tokenizers.Tokenizer:
+        """A copy that gives the id `vocab_size` for what this one drops."""
+        spelling = "\0unknown"
+        definition = json.loads(self.inner.to_str())
+        definition["model"]["vocab"][spelling] = self.vocab_size
+        definition["model"]["unk_token"] = spelling
+        definition["added_tokens"] = []
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+    def control(self, spelling: str) -> int:
+        """The id of the special token that data.start_token spells."""
+        id_by_spelling = {text: token_id for token_id, text in self._control_spellings.items()}
+        if spelling not in id_by_spelling:
+            raise UserError(f"data.start_token: {self.name} has no special token {spelling!r}")
+        return id_by_spelling[spelling]
+
+    def added_start(self) -> str | None:
+        """The token that the tokenizer's post-processor puts before a text, if any."""
+        encoded = self.inner.encode("a")
+        if encoded.special_tokens_mask[:1] != [1]:
+            return None
+        return self._control_spellings.get(encoded.ids[0])
+
+    def own_start(self) -> str | None:
+        """The token that transformers puts before a text, if any."""
+        by_settings = self.settings.get("bos_token") if self._adds_start else None
+        return self.added_start() or by_settings
+
+    def has_ids_of(self, other: "LibraryTokenizer") -> bool:
+        """Whether both have the same vocabulary, apart from tokens that were added to either."""
+        return bool(self.inner.get_vocab(with_added_tokens=False) == other.inner.get_vocab(with_added_tokens=False))
+
     def standard(self) -> "LibraryTokenizer":
+        """This tokenizer as a `LibraryTokenizer`, which it is already."""
         return self
 
     def save(self, folder: Path, as_trained: bool = False) -> None:
-        """For `load_tokenizer` and for transformers. `as_trained`: it adds no start token, and obeys none in text."""
-        inner, settings = self.inner, dict(self.settings)
+        """Write the files that `load_tokenizer` and transformers read.
+
+        With `as_trained`, transformers tokenizes as training did: no start token, and no control token from text.
+        """
+        inner = self.inner
+        settings = dict(self.settings)
         if as_trained:
-            inner = tokenizers.Tokenizer.from_str(json.dumps(json.loads(inner.to_str()) | {"post_processor": None}))
-            settings = {key: value for key, value in settings.items() if key != "chat_template"}
-            settings |= {"split_special_tokens": True, "pad_token": settings.get("pad_token", settings["eos_token"])}
+            definition = json.loads(inner.to_str())
+            definition["post_processor"] = None
+            inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            settings.pop("chat_template", None)
+            settings["split_special_tokens"] = True
+            settings.setdefault("pad_token", settings["eos_token"])
         folder.mkdir(parents=True, exist_ok=True)
-        inner.save(str(folder / FILES[0]))
-        (folder / FILES[1]).write_text(json.dumps(settings, indent=2))
+        inner.save(str(folder / TOKENIZER_JSON))
+        (folder / CONFIG_JSON).write_text(json.dumps(settings, indent=2))
 
 
 Tokenizer = ByteTokenizer | LibraryTokenizer
 
 
 def start_ids(tokenizer: Tokenizer, start_token: str | None) -> list[int]:
-    """What begins each document. If that is the end token, the one of the document before serves."""
-    start = tokenizer.end if start_token is None else tokenizer.standard().control(start_token)
+    """The ids that begin each document. If `start_token` is the end token, that of the document before serves."""
+    if start_token is None:
+        return []
+    start = tokenizer.standard().control(start_token)
     return [] if start == tokenizer.end else [start]
 
 
 def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
-    """`name` is bytes, a tokenizer.json, a folder or a run that holds one, or a name on the hub."""
+    """Load `name`, which is bytes, a tokenizer.json, a folder or a run that holds one, or a name on the hub."""
     if name == ByteTokenizer.name:
         return ByteTokenizer()
+    path = _find_tokenizer_json(name)
+    files = [path, *(path.with_name(file) for file in (CONFIG_JSON, CHAT_TEMPLATE, *TOKEN_LISTS))]
+    contents = tuple(file.read_bytes() if file.is_file() else None for file in files)
+    return _parse_tokenizer(name, path, end_token, contents)
+
+
+def _find_tokenizer_json(name: str) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
         choices = "bytes, bpe, a tokenizer.json, a run's folder or a hub name"
-        path = fetched("data.tokenizer", name, (*FILES, *tokenizer_files.OTHERS), choices)
+        path = fetched("data.tokenizer", name, (*FILES, *TOKEN_LISTS), choices)
+    if (path / "tokenizer").is_dir():  # it is a run's folder
+        path = path / "tokenizer"
     if path.is_dir():
-        path = (path / "tokenizer" if (path / "tokenizer").is_dir() else path) / FILES[0]
-    if not path.is_file() or path.name in tokenizer_files.OLDER:
-        raise tokenizer_files.unconverted(name, path.parent)
-    beside = (path, *(path.with_name(file) for file in (*FILES[1:], *tokenizer_files.OTHERS)))
-    return _parsed(name, path, end_token, tuple(file.read_bytes() if file.is_file() else None for file in beside))
+        path = path / TOKENIZER_JSON
+    if not path.is_file() or path.name in tokenizer_files.LEGACY_FILES:
+        raise tokenizer_files.no_tokenizer_json_error(name, path.parent)
+    return path
 
 
 @lru_cache(maxsize=2)
-def _parsed(name: str, path: Path, end_token: str | None, contents: tuple[bytes | None, ...]) -> LibraryTokenizer:
-    """A command asks for its tokenizer several times, and a large one takes a second. `contents` keeps this fresh."""
-    with _blaming(f"{path} is not a tokenizer.json"):
+def _parse_tokenizer(
+    name: str, path: Path, end_token: str | None, contents: tuple[bytes | None, ...]
+) -> LibraryTokenizer:
+    """Cached, since a command asks several times and a large one takes a second. `contents` is only for the key."""
+    with explaining_errors(f"{path} is not a tokenizer.json"):
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    settings = tokenizer_files.settings_in(path.parent, inner) if path.name == FILES[0] else {}
-    if (template := path.with_name(FILES[2])).exists():
-        with _blaming(f"{template} is not UTF-8 text"):
+
+    settings = {}
+    if path.name == TOKENIZER_JSON:  # the settings beside a file of another name may be another tokenizer's
+        settings = tokenizer_files.apply_settings(path.parent, inner)
+    template = path.with_name(CHAT_TEMPLATE)
+    if template.exists():
+        with explaining_errors(f"{template} is not UTF-8 text"):
             settings["chat_template"] = template.read_text("utf-8")
     if end_token is not None and inner.token_to_id(end_token) is None:
         raise UserError(f"data.end_token: {name} has no token {end_token!r}")
-    with _blaming(f"{path} cannot be used"):
-        return LibraryTokenizer(name, inner, settings | ({"eos_token": end_token} if end_token else {}))
+    if end_token:
+        settings["eos_token"] = end_token
+
+    with explaining_errors(f"{path} cannot be used"):
+        return LibraryTokenizer(name, inner, settings)
 
 
 def load_if_cached(name: str) -> Tokenizer | None:
-    """Without asking the hub."""
+    """The tokenizer, if it is on this machine and can be loaded. The hub is not asked."""
     try:
-        folder = Path(name) if Path(name).exists() else cached_folder(name, FILES[0])
+        folder = Path(name) if Path(name).exists() else cached_folder(name, TOKENIZER_JSON)
         return load_tokenizer(str(folder)) if folder else None
     except (UserError, OSError, ValueError):
         return None

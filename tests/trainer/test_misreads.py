@@ -18,7 +18,7 @@ import tokenizers
 from support import byte_ids, config_of, prepared, refusal, widthwise
 from widthwise._src.trainer.config import Source
 from widthwise._src.trainer.data.loading.batches import Sequences
-from widthwise._src.trainer.data.sources.readers import records, tables, text
+from widthwise._src.trainer.data.sources.readers import json_files, tables, text
 from widthwise._src.trainer.data.tokens.prepare import prepare
 from widthwise._src.trainer.errors import UserError
 from widthwise._src.trainer.tokenizer import FILES, load_tokenizer
@@ -40,7 +40,7 @@ def written(root, files):
 
 
 def test_a_saved_data_set_is_what_its_own_loader_gives(tmp_path):
-    datasets = tables._datasets()
+    datasets = tables._import_datasets()
     rows = datasets.Dataset.from_dict({"text": STORIES})
     rows.save_to_disk(tmp_path / "one", num_shards=4)
     datasets.load_from_disk(tmp_path / "one").map(lambda row: {"text": row["text"].upper()}).shuffle(seed=1)
@@ -336,11 +336,11 @@ def test_neither_a_large_json_object_nor_a_line_past_the_limit_is_held_whole(tmp
     monkeypatch.setattr(text, "LONGEST_DOCUMENT", 100_000)
     rows = json.dumps({"data": [{"text": one} for one in STORIES * 100], "version": 1})
     written(tmp_path, {"a.json": rows, "a.jsonl": lines(["a", "b" * 3_000_000]), "b.jsonl": lines(["я" * 99_000])})
-    count, peak = peak_while(lambda: sum(1 for _ in records.json_file(tmp_path / "a.json", Source(""))))
+    count, peak = peak_while(lambda: sum(1 for _ in json_files.json_file(tmp_path / "a.json", Source(""))))
     assert count == 20_000 and peak < len(rows) / 5
 
     def read(name):
-        return list(records.json_lines(Path(tmp_path, name), Source("")))
+        return list(json_files.json_lines(Path(tmp_path, name), Source("")))
 
     def refused():
         with pytest.raises(UserError, match="line 2 is over the limit"):

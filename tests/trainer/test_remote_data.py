@@ -104,7 +104,7 @@ def streamed(tmp_path, monkeypatch):
     for index in range(3):
         rows = pyarrow.table({"text": STORIES[1000 * index : 1000 * (index + 1)]})
         pyarrow.parquet.write_table(rows, root / f"train-{index}.parquet", row_group_size=300)
-    read, breaks, cells = [], [], tables._cells
+    read, breaks, cells = [], [], tables._documents_in
 
     def watched(batch, choice, reading, place, rows_before):
         if rows_before in breaks:
@@ -112,7 +112,7 @@ def streamed(tmp_path, monkeypatch):
         read.append(rows_before)
         return cells(batch, choice, reading, place, rows_before)
 
-    monkeypatch.setattr(tables, "_cells", watched)
+    monkeypatch.setattr(tables, "_documents_in", watched)
     return f"hf:{root}", read, breaks
 
 
@@ -123,7 +123,7 @@ def test_a_broken_stream_goes_on_where_it_was(streamed, monkeypatch, upgraded):
     assert "broke off" in refusal("prepare", f"data.train={name}")
     read.clear()
     if upgraded:
-        monkeypatch.setattr(tables._datasets(), "__version__", "99.0.0")
+        monkeypatch.setattr(tables._import_datasets(), "__version__", "99.0.0")
     assert prepared(name)[0] == byte_ids(STORIES) and read[0] == 1280
 
 

@@ -18,7 +18,7 @@ from fsspec.compression import compr
 from support import config_of
 from widthwise._src.launch.runs.prepare import report
 from widthwise._src.trainer.config import Source
-from widthwise._src.trainer.data.sources.readers import columns, records, text
+from widthwise._src.trainer.data.sources.readers import columns, json_files, text
 from widthwise._src.trainer.data.tokens.cache.shards import Shards
 from widthwise._src.trainer.data.tokens.prepare import prepare
 from widthwise._src.trainer.errors import UserError
@@ -141,7 +141,7 @@ def test_json_is_read_right_wherever_its_pieces_end(tmp_path, monkeypatch):
     (path := tmp_path / "a.json").write_text(json.dumps(ROWS * 3, indent=1))
     for size in range(1, 40, 3):
         monkeypatch.setattr(text, "PIECE", size)
-        assert list(records.json_file(path, Source(str(path)))) == TEXTS * 3
+        assert list(json_files.json_file(path, Source(str(path)))) == TEXTS * 3
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])

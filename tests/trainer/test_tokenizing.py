@@ -15,7 +15,7 @@ from widthwise._src.launch.runs import resume
 from widthwise._src.trainer.data.loading.batches import Loader, Sequences
 from widthwise._src.trainer.data.order import Mix
 from widthwise._src.trainer.data.tokens.cache.shards import Shards
-from widthwise._src.trainer.data.tokens.encode import cutting, encoding
+from widthwise._src.trainer.data.tokens.encode import cutting, encoding, pipeline
 from widthwise._src.trainer.data.tokens.prepare import prepare
 from widthwise._src.trainer.errors import UserError
 from widthwise._src.trainer.loop import Trainer
@@ -101,8 +101,8 @@ def test_a_killed_pass_goes_on_without_doing_its_work_again(tmp_path, monkeypatc
     options = [f"data.train={root}"]
     expected = Shards(Path(prepare(config_of(*options).data).train.folder)).manifest
     options.append(f"data.cache={tmp_path / 'cache'}")
-    monkeypatch.setattr(encoding, "_NOTE_SECONDS", 0)
-    monkeypatch.setattr(encoding.os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr(encoding, "_SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(pipeline.os, "sched_getaffinity", lambda _: {0})
     take, kills = encoding.EncodingPass.take, 0
 
     def dying(self, part, piece, ids):

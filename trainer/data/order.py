@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def _scramble(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer, a hash of uint64 values."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
@@ -23,18 +24,24 @@ def sequence_ids(samples: np.ndarray, sequences: int, seed: int) -> np.ndarray:
     if len(samples) and sequences < 1:
         raise ValueError("there is no sequence to choose from")
     epochs, values = np.divmod(samples.astype(np.uint64), np.uint64(sequences))
-    keys = _mix(_mix(np.full_like(epochs, seed) + np.uint64(1)) + epochs)
-    half = np.uint64(max(1, math.ceil((sequences - 1).bit_length() / 2)))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    walking = np.arange(len(values))
-    while len(walking):
-        left, right, key = values[walking] >> half, values[walking] & mask, keys[walking]
-        for _ in range(_ROUNDS):
-            key = _mix(key + np.uint64(1))
-            left, right = right, left ^ (_mix(right ^ key) & mask)
-        values[walking] = (left << half) | right
-        walking = walking[values[walking] >= sequences]
+    keys = _scramble(_scramble(np.full_like(epochs, seed) + np.uint64(1)) + epochs)
+    half_bits = np.uint64(max(1, math.ceil((sequences - 1).bit_length() / 2)))
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = _feistel(values[pending], keys[pending], half_bits)
+        pending = pending[values[pending] >= sequences]
     return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: np.uint64) -> np.ndarray:
+    """A permutation, for each key, of the numbers that have twice `half_bits` bits."""
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    left = values >> half_bits
+    right = values & mask
+    for _ in range(_FEISTEL_ROUNDS):
+        keys = _scramble(keys + np.uint64(1))
+        left, right = right, left ^ (_scramble(right ^ keys) & mask)
+    return (left << half_bits) | right
 
 
 class Mix:
@@ -44,33 +51,44 @@ class Mix:
     own source, and the noise scale would read their difference as noise.
     """
 
-    PERIOD, _STRETCH = 2**16, 64
+    PERIOD = 2**16  # about how many samples the pattern has
+    _STRETCH = 64
 
     def __init__(self, shares: Sequence[float], seed: int) -> None:
         self._seed = seed
-        self._turns = np.maximum(1, np.rint(np.array(shares) * self.PERIOD)).astype(np.int64)
+        self._turns = np.maximum(1, np.rint(np.array(shares) * self.PERIOD)).astype(np.int64)  # [sources]
+
+        # Give each source's turns evenly spaced times between 0 and 1, and sort all the turns by time.
         times = np.concatenate([(np.arange(turns) + 0.5) / turns for turns in self._turns])
-        pattern = np.repeat(np.arange(len(shares)), self._turns)[np.argsort(times, kind="stable")]
-        places = np.arange(len(pattern) // self._STRETCH * self._STRETCH)
-        pattern[places] = pattern[places - places % self._STRETCH + sequence_ids(places, self._STRETCH, seed)]
-        self._pattern, self._earlier = pattern, np.empty_like(pattern)
+        sources = np.repeat(np.arange(len(shares)), self._turns)
+        self._pattern = sources[np.argsort(times, kind="stable")]
+
+        # Shuffle each whole stretch.
+        places = np.arange(len(self._pattern) // self._STRETCH * self._STRETCH)
+        stretch_starts = places - places % self._STRETCH
+        self._pattern[places] = self._pattern[stretch_starts + sequence_ids(places, self._STRETCH, seed)]
+
+        # For each place in the pattern, how many turns its source has had before it.
+        self._earlier_turns = np.empty_like(self._pattern)
         for source, turns in enumerate(self._turns):
-            self._earlier[pattern == source] = np.arange(turns)
+            self._earlier_turns[self._pattern == source] = np.arange(turns)
 
     def sources(self, samples: np.ndarray) -> np.ndarray:
+        """Each sample's source."""
         return self._pattern[samples % len(self._pattern)]
 
     def taken(self, samples: int) -> np.ndarray:
-        """Each source's turns among that many."""
+        """How many of the first `samples` come from each source."""
         periods, place = divmod(samples, len(self._pattern))
         return periods * self._turns + np.bincount(self._pattern[:place], minlength=len(self._turns))
 
     def sequence_ids(self, samples: np.ndarray, counts: Sequence[int]) -> np.ndarray:
-        """Ids run through the sources one after another. Each source has epochs of its own."""
+        """Each sample's sequence, numbered through sources that have `counts` each. A source has epochs of its own."""
         periods, places = np.divmod(samples, len(self._pattern))
+        sources = self._pattern[places]
         ids = np.empty(len(samples), dtype=np.int64)
-        for source in np.unique(self._pattern[places]).tolist():
-            own = self._pattern[places] == source
-            nth = periods[own] * self._turns[source] + self._earlier[places[own]]
-            ids[own] = sum(counts[:source]) + sequence_ids(nth, counts[source], self._seed + source)
+        for source in np.unique(sources).tolist():
+            own = sources == source
+            turns_so_far = periods[own] * self._turns[source] + self._earlier_turns[places[own]]
+            ids[own] = sum(counts[:source]) + sequence_ids(turns_so_far, counts[source], self._seed + source)
         return ids

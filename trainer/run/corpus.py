@@ -1,28 +1,24 @@
-"""Where a run's tokens are."""
+"""Where a run's tokens are, and in which mixture it reads them. These fields are the keys of its data.json."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Earlier:
-    """How far a source was read in sequences of another length, and in which order."""
+    """How far a source was read in sequences of another length, and in which order. See `Reading`."""
 
     seq_len: int
     read: int
     seed: int
     reshuffles: tuple[tuple[int, int], ...] = ()
 
-    def left_of(self, tokens: int) -> int:
-        return max(0, (tokens - 1) // self.seq_len - self.read) * self.seq_len + 1
-
-
-def _tuples(saved: dict[str, Any]) -> dict[str, Any]:
-    """A split or a reading, with what JSON made lists of."""
-    pairs = {key: tuple(map(tuple, saved[key])) for key in ("moved", "reshuffles") if key in saved}
-    earlier = {"earlier": tuple(Earlier(**_tuples(one)) for one in saved["earlier"])} if "earlier" in saved else {}
-    return saved | pairs | earlier
+    def unread_of(self, tokens: int) -> int:
+        """How many of the source's `tokens` this left unread, with one more as the last target."""
+        sequences = (tokens - 1) // self.seq_len
+        return max(0, sequences - self.read) * self.seq_len + 1
 
 
 @dataclass(frozen=True)
@@ -30,36 +26,40 @@ class Split:
     """The tokens [start, stop) of a folder of shards, once the stretches that are `moved` have gone to its end."""
 
     folder: str
-    digest: str
+    digest: str  # of all the folder's tokens
     start: int
     stop: int
-    name: str = ""
-    share: float = 1.0  # of the mix, or of the validation loss
-    moved: tuple[tuple[int, int], ...] = ()  # those that are held out
+    name: str = ""  # of its source
+    share: float = 1.0  # of the mixture, or of the validation loss
+    moved: tuple[tuple[int, int], ...] = ()  # the [start, stop) of each stretch that is held out
     packed: int = 0  # the length of its sequences, if they hold conversations
     earlier: tuple[Earlier, ...] = ()  # what these read is left out; `Corpus.trains` takes them from its readings
 
     @property
     def tokens(self) -> int:
         tokens = self.stop - self.start
-        for reading in self.earlier:
-            tokens = reading.left_of(tokens)
+        for earlier in self.earlier:
+            tokens = earlier.unread_of(tokens)
         return tokens
 
     @property
     def identity(self) -> str:
-        """The same for the same tokens, wherever they are and whatever they are called."""
-        held_out = f":{zlib.crc32(repr(self.moved).encode()):x}" if self.moved else ""
-        return f"{self.digest}:{self.start}:{self.stop}{held_out}"
+        """A string that is the same for the same tokens, wherever they are and whatever they are called."""
+        identity = f"{self.digest}:{self.start}:{self.stop}"
+        if self.moved:
+            identity += f":{zlib.crc32(repr(self.moved).encode()):x}"
+        return identity
 
     def sequences(self, seq_len: int) -> int:
-        """Each takes one token more than its length, which the next one shares."""
+        """How many whole sequences it holds. Each takes one token more than its length, which the next one shares."""
         return max(0, self.tokens - 1) // seq_len
 
 
 @dataclass(frozen=True)
 class MixturePhase:
-    first: int  # the samples trained on before it
+    """A part of a run in which the sources' shares stay the same."""
+
+    first: int  # how many samples are trained on before it
     shares: tuple[float, ...]
     number: int  # 0 for data.weights, and from 1 for data.phases
 
@@ -68,16 +68,16 @@ class MixturePhase:
 class Reading:
     """Where a source stands at the first phase's start, and the order that it is read in."""
 
-    source: str  # its identity
+    source: str  # its split's identity
     read: int  # sequences, over all epochs
     seed: int
     reshuffles: tuple[tuple[int, int], ...] = ()  # (position, seed), from each branch with a seed of its own
-    earlier: tuple[Earlier, ...] = ()  # before each change of the context's length
+    earlier: tuple[Earlier, ...] = ()  # what was read before each change of the context's length
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """`train` and `val` are those of the first source."""
+    """A run's data. `train` and `val` are the first source's splits; `trains` and `vals` give those of every source."""
 
     train: Split
     val: Split
@@ -89,41 +89,70 @@ class Corpus:
 
     @property
     def trains(self) -> tuple[Split, ...]:
-        earlier = [*(reading.earlier for reading in self.readings), *[()] * (1 + len(self.more_train))]
-        return tuple(
-            replace(one, earlier=own) for one, own in zip((self.train, *self.more_train), earlier, strict=False)
-        )
-
-    @property
-    def has_chats(self) -> bool:
-        return any(split.packed for split in self.trains)
+        """Each source's training split, without what was read of it at other context lengths."""
+        splits = []
+        for index, split in enumerate((self.train, *self.more_train)):
+            earlier = self.readings[index].earlier if index < len(self.readings) else ()
+            splits.append(replace(split, earlier=earlier))
+        return tuple(splits)
 
     @property
     def vals(self) -> tuple[Split, ...]:
         return self.val, *self.more_val
 
+    @property
+    def has_chats(self) -> bool:
+        return any(split.packed for split in self.trains)
+
+    def with_splits(self, trains: Sequence[Split], vals: Sequence[Split]) -> "Corpus":
+        return replace(self, train=trains[0], val=vals[0], more_train=tuple(trains[1:]), more_val=tuple(vals[1:]))
+
     def held_out_at_the_end(self) -> "Corpus":
-        trains, vals = (tuple(replace(split, moved=()) for split in some) for some in (self.trains, self.vals))
-        return replace(self, train=trains[0], val=vals[0], more_train=trains[1:], more_val=vals[1:])
+        """The corpus as it would be if each source's last tokens validated, and not stretches from all over."""
+        trains = [replace(split, moved=()) for split in self.trains]
+        vals = [replace(split, moved=()) for split in self.vals]
+        return self.with_splits(trains, vals)
+
+    def phases_begun(self, trained: int) -> list[MixturePhase]:
+        """The first phase, and each later one that any of the first `trained` samples is in."""
+        return [phase for index, phase in enumerate(self.phases) if index == 0 or phase.first < trained]
 
     def shares_at(self, trained: int) -> tuple[float, ...]:
-        """The mixture of the last of that many samples."""
-        begun = [*self.phases[:1], *(phase for phase in self.phases if phase.first < trained)]
-        return begun[-1].shares if begun else tuple(split.share for split in self.trains)
+        """The mixture that the last of `trained` samples was drawn from."""
+        if not self.phases:
+            return tuple(split.share for split in self.trains)
+        return self.phases_begun(trained)[-1].shares
 
     def vals_at(self, trained: int) -> tuple[Split, ...]:
-        """Text that is held out from the training sources counts by the mixture in force."""
-        if [split.digest for split in self.vals] != [split.digest for split in self.trains] or not self.phases:
+        """The validation splits. If they are held out from the training sources, their shares follow the mixture."""
+        are_held_out = [split.digest for split in self.vals] == [split.digest for split in self.trains]
+        if not (are_held_out and self.phases):
             return self.vals
-        return tuple(replace(one, share=share) for one, share in zip(self.vals, self.shares_at(trained), strict=True))
+        shares = self.shares_at(trained)
+        return tuple(replace(split, share=share) for split, share in zip(self.vals, shares, strict=True))
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "Corpus":
-        def split(one: dict[str, Any]) -> Split:
-            return Split(**_tuples(one))
+        """The corpus in a data.json of any version."""
+        return cls(
+            train=Split(**_from_json(saved["train"])),
+            val=Split(**_from_json(saved["val"])),
+            more_train=tuple(Split(**_from_json(split)) for split in saved.get("more_train", ())),
+            more_val=tuple(Split(**_from_json(split)) for split in saved.get("more_val", ())),
+            tokenizer=saved.get("tokenizer"),
+            phases=tuple(MixturePhase(**_from_json(phase)) for phase in saved.get("phases", ())),
+            readings=tuple(Reading(**_from_json(reading)) for reading in saved.get("readings", ())),
+        )
 
-        more = (tuple(map(split, saved.get(key, ()))) for key in ("more_train", "more_val"))
-        splits = cls(split(saved["train"]), split(saved["val"]), next(more), next(more), saved.get("tokenizer"))
-        phases = [MixturePhase(**one | {"shares": tuple(one["shares"])}) for one in saved.get("phases", ())]
-        readings = [Reading(**_tuples(one)) for one in saved.get("readings", ())]
-        return replace(splits, phases=tuple(phases), readings=tuple(readings))
+
+def _from_json(saved: dict[str, Any]) -> dict[str, Any]:
+    """The fields of one of the classes above, with tuples again where JSON made lists."""
+    fields = dict(saved)
+    if "shares" in saved:
+        fields["shares"] = tuple(saved["shares"])
+    for key in ("moved", "reshuffles"):
+        if key in saved:
+            fields[key] = tuple(tuple(pair) for pair in saved[key])
+    if "earlier" in saved:
+        fields["earlier"] = tuple(Earlier(**_from_json(earlier)) for earlier in saved["earlier"])
+    return fields

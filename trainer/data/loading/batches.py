@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from ....model.loss import IGNORE
 from ...parallel.world import World
 from ...run.corpus import Split
 from ..order import Mix, sequence_ids
-from ..sources.storage import AT_ONCE
+from ..sources.storage import PARALLEL_REQUESTS
 from ..tokens.cache.shards import Shards
 from ..tokens.chats.marking import FIRST, ID, SCORED
 from ..tokens.held_out import Reordered
@@ -25,60 +26,74 @@ from .mixture import Order
 from .unread import Unread
 
 
-class Batch(NamedTuple):
-    """One rank's share: [micro-batches, rows, T]. Spare rows are padding, with no scored target."""
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One rank's share of a batch. Spare rows are padding, with no scored target. It unpacks as `tokens, targets`."""
 
-    tokens: Tensor
-    targets: Tensor
+    tokens: Tensor  # [micro-batches, rows, T]
+    targets: Tensor  # [micro-batches, rows, T]
+    # True at each document's last token, and given only where the tokens do not show that: in packed conversations, and
+    # under context parallelism. It covers whole sequences, even if the rank holds only a part of each.
+    ends: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.tokens, self.targets))
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.tokens, self.targets)[index]
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(part.to(device, non_blocking=True) for part in self))
+        tokens = self.tokens.to(device, non_blocking=True)
+        targets = self.targets.to(device, non_blocking=True)
+        ends = None if self.ends is None else self.ends.to(device, non_blocking=True)
+        return Batch(tokens, targets, ends)
 
     def halved(self) -> "Batch":
-        """One micro-batch as two."""
-        return Batch(_halved(self.tokens), _halved(self.targets, IGNORE))
+        """A batch of one micro-batch as a batch of two."""
+        ends = None if self.ends is None else _halved(self.ends)
+        return Batch(_halved(self.tokens), _halved(self.targets, padding=IGNORE), ends)
 
     def micro_batches(self) -> Iterator[tuple[Tensor, ...]]:
-        """The decoder's arguments for each."""
-        return zip(self.tokens, self.targets, strict=True)
-
-
-def _halved(part: Tensor, padding: int = 0) -> Tensor:
-    return F.pad(part[0], (0, 0, 0, part.shape[1] % 2), value=padding).unflatten(0, (2, -1))
-
-
-class _BatchWithEnds(Batch):
-    """For where the tokens alone do not show the documents. It still unpacks as tokens and targets."""
-
-    ends: Tensor  # true at each document's last token; of whole sequences, even if a rank holds only a part of each
-
-    @classmethod
-    def of(cls, batch: Batch, ends: Tensor) -> "_BatchWithEnds":
-        (both := cls(*batch)).ends = ends
-        return both
-
-    def to(self, device: torch.device) -> Batch:
-        return self.of(super().to(device), self.ends.to(device, non_blocking=True))
-
-    def halved(self) -> Batch:
-        return self.of(super().halved(), _halved(self.ends))
-
-    def micro_batches(self) -> Iterator[tuple[Tensor, ...]]:
+        """The model's arguments for each micro-batch."""
+        if self.ends is None:
+            return zip(self.tokens, self.targets, strict=True)
         return zip(self.tokens, self.targets, self.ends, strict=True)
 
 
-def _tokens_of(split: Split, shards: Shards) -> Reordered | Unread:
-    found: Reordered | Unread = Reordered(shards, split.moved)
+def _halved(tensor: Tensor, padding: int = 0) -> Tensor:  # [1, rows, T] -> [2, rows / 2 rounded up, T]
+    rows = tensor[0]
+    spare_rows = len(rows) % 2
+    return F.pad(rows, (0, 0, 0, spare_rows), value=padding).unflatten(0, (2, -1))
+
+
+class Example(NamedTuple):
+    """One sequence, as the model is given it."""
+
+    tokens: np.ndarray  # [T]
+    targets: np.ndarray  # [T]; IGNORE where the token is not scored
+    ends: np.ndarray  # [T]; true at each document's last token
+
+
+class _Place(NamedTuple):
+    split_index: int
+    start: int  # the position of the sequence's first token
+
+
+def _token_array(split: Split, shards: Shards) -> Reordered | Unread:
+    """The array that the split's range refers to: held-out stretches come last, and what a parent read is left out."""
+    array: Reordered | Unread = Reordered(shards, split.moved)
     tokens = split.stop - split.start
     for earlier in split.earlier:
-        found, tokens = Unread(found, tokens, earlier), earlier.left_of(tokens)
-    return found
+        array = Unread(array, tokens, earlier)
+        tokens = earlier.unread_of(tokens)
+    return array
 
 
 class Sequences:
-    """A split, and any `more` after it, cut into sequences. With `tail`, a split's last one may be short.
+    """A split, and any `more` after it, cut into sequences that are numbered through all of them.
 
-    `document_end` is the decoder's.
+    With `tail`, a split's last sequence may be short. `document_end` is the token that the model does not attend
+    across, if it masks documents.
     """
 
     def __init__(
@@ -90,84 +105,121 @@ class Sequences:
         vocab_size: int | None = None,
         document_end: int | None = None,
     ) -> None:
-        self.splits, self.seq_len, self._document_end = (split, *more), seq_len, document_end
-        if other := {one.packed for one in self.splits} - {0, seq_len}:
-            raise ValueError(f"the conversations are packed for sequences of {min(other)}, not of {seq_len}")
-        shards = [Shards(Path(one.folder), vocab_size) for one in self.splits]
-        self._shards = list(map(_tokens_of, self.splits, shards))
-        self._map = ThreadPoolExecutor(AT_ONCE, "read").map if any(one.is_remote for one in shards) else map
-        self.counts = [math.ceil((one.tokens - 1) / seq_len) if tail else one.sequences(seq_len) for one in self.splits]
-        *self._firsts, self.count = itertools.accumulate(self.counts, initial=0)
+        self.splits = (split, *more)
+        self.seq_len = seq_len
+        self._document_end = document_end
+        if other_lengths := {split.packed for split in self.splits} - {0, seq_len}:
+            raise ValueError(f"the conversations are packed for sequences of {min(other_lengths)}, not of {seq_len}")
 
-    def _place(self, index: int) -> tuple[int, int]:
-        which = bisect.bisect_right(self._firsts, index) - 1
-        return which, self.splits[which].start + (index - self._firsts[which]) * self.seq_len
+        stored = [Shards(Path(split.folder), vocab_size) for split in self.splits]
+        self.shards = [_token_array(split, shards) for split, shards in zip(self.splits, stored, strict=True)]
+        is_remote = any(shards.is_remote for shards in stored)
+        self._read_pool = ThreadPoolExecutor(PARALLEL_REQUESTS, "read") if is_remote else None
 
-    def _stored(self, index: int) -> np.ndarray:
-        which, start = self._place(index)
-        return self._shards[which].read(start, min(start + self.seq_len + 1, self.splits[which].stop))
+        if tail:
+            self.counts = [math.ceil((split.tokens - 1) / seq_len) for split in self.splits]
+        else:
+            self.counts = [split.sequences(seq_len) for split in self.splits]
+        self.count = sum(self.counts)
+        self._first_indices = list(itertools.accumulate(self.counts[:-1], initial=0))
+
+    def _place(self, index: int) -> _Place:
+        split_index = bisect.bisect_right(self._first_indices, index) - 1
+        index_in_split = index - self._first_indices[split_index]
+        return _Place(split_index, self.splits[split_index].start + index_in_split * self.seq_len)
+
+    def _stored_ids(self, place: _Place) -> np.ndarray:  # [T + 1], with any marks
+        stop = min(place.start + self.seq_len + 1, self.splits[place.split_index].stop)
+        return self.shards[place.split_index].read(place.start, stop)
 
     def read(self, index: int) -> np.ndarray:  # [T + 1]
-        return self._stored(index) & ID
+        """A sequence's ids, and the one after them."""
+        return self._stored_ids(self._place(index)) & ID
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # [T] each
-        """Its tokens, their targets, and where its documents end."""
-        ids = self._stored(index)
-        if not self.split_of(index).packed:
-            return ids[:-1], ids[1:], ids[:-1] == (-1 if self._document_end is None else self._document_end)
-        return ids[:-1] & ID, np.where(ids[1:] & SCORED, ids[1:] & ID, IGNORE), ids[1:] & FIRST > 0
+    def example(self, index: int) -> Example:
+        place = self._place(index)
+        ids = self._stored_ids(place)
+        tokens = ids[:-1]
+        next_tokens = ids[1:]
+        if self.splits[place.split_index].packed:
+            targets = np.where(next_tokens & SCORED, next_tokens & ID, IGNORE)
+            return Example(tokens & ID, targets, ends=(next_tokens & FIRST) > 0)
+        if self._document_end is None:
+            return Example(tokens, next_tokens, ends=np.zeros(len(tokens), bool))
+        return Example(tokens, next_tokens, ends=tokens == self._document_end)
 
     def scored(self, index: int) -> np.ndarray:
-        targets = self.example(index)[1]
+        """Those of a sequence's targets that count in the loss."""
+        targets = self.example(index).targets
         return targets[targets != IGNORE]
 
     def split_of(self, index: int) -> Split:
-        return self.splits[self._place(index)[0]]
+        return self.splits[self._place(index).split_index]
 
     def source(self, index: int) -> str:
-        which, start = self._place(index)
-        file = self._shards[which].source_at(start + self.seq_len // 2)
-        return f"{self.splits[which].name}: {file}" if len(self.splits) > 1 else file
+        """The file that the middle of a sequence came from, after its source's name if there are several."""
+        place = self._place(index)
+        file = self.shards[place.split_index].source_at(place.start + self.seq_len // 2)
+        if len(self.splits) == 1:
+            return file
+        return f"{self.splits[place.split_index].name}: {file}"
 
     def share(self, ids: np.ndarray, rows: int, world: World) -> Batch:
-        """Every `world.data_size`-th of `ids`. All ranks get the same shape, as FSDP2 and compile need."""
-        passes = math.ceil(len(ids) / (world.data_size * rows))
-        tokens = np.zeros((passes * rows, self.seq_len), dtype=np.int64)
-        targets, ends = np.full_like(tokens, IGNORE), np.zeros_like(tokens, bool)
-        for row, example in enumerate(self._map(self.example, ids[world.data_rank :: world.data_size].tolist())):
-            for whole, part in zip((tokens, targets, ends), example, strict=True):
-                whole[row, : len(part)] = part
+        """This rank's share of the sequences `ids`, on the CPU, in micro-batches of `rows`.
 
-        def tensor(part: np.ndarray) -> Tensor:
-            made = torch.from_numpy(np.ascontiguousarray(part)).view(passes, rows, -1)
-            return made.pin_memory() if world.device.type == "cuda" else made
+        Every rank gets the same shape, as FSDP2 and compile need, so some may get padding.
+        """
+        own_ids = ids[world.data_rank :: world.data_size].tolist()
+        examples = self._read_pool.map(self.example, own_ids) if self._read_pool else map(self.example, own_ids)
 
-        own = world.own_positions(self.seq_len)
-        batch = Batch(tensor(tokens[:, own]), tensor(targets[:, own]))
-        if any(split.packed for split in self.splits) or (world.context_size > 1 and self._document_end is not None):
-            return _BatchWithEnds.of(batch, tensor(ends))
-        return batch
+        micro_batches = math.ceil(len(ids) / (world.data_size * rows))
+        shape = (micro_batches * rows, self.seq_len)
+        tokens = np.zeros(shape, np.int64)
+        targets = np.full(shape, IGNORE, np.int64)
+        ends = np.zeros(shape, bool)
+        for row, example in enumerate(examples):
+            length = len(example.tokens)
+            tokens[row, :length] = example.tokens
+            targets[row, :length] = example.targets
+            ends[row, :length] = example.ends
+
+        def as_tensor(array: np.ndarray) -> Tensor:
+            tensor = torch.from_numpy(np.ascontiguousarray(array)).view(micro_batches, rows, -1)
+            return tensor.pin_memory() if world.device.type == "cuda" else tensor
+
+        positions = world.own_positions(self.seq_len)  # all of them, unless ranks split each sequence
+        has_chats = any(split.packed for split in self.splits)
+        needs_ends = has_chats or (world.context_size > 1 and self._document_end is not None)
+        return Batch(
+            tokens=as_tensor(tokens[:, positions]),
+            targets=as_tensor(targets[:, positions]),
+            ends=as_tensor(ends) if needs_ends else None,
+        )
 
 
 class Loader:
     """Training batches by cursor, the global index of their first sample. It holds no position.
 
-    `rows` is those of one pass, or gives them for a batch size.
+    `rows` is the size of a micro-batch, or a function that gives that for a batch size.
     """
 
     def __init__(self, sequences: Sequences, seed: int, rows: int | Callable[[int], int], world: World) -> None:
         self.sequences = sequences
-        self._seed, self._rows, self._world = seed, rows, world
+        self._seed = seed
+        self._rows = rows
+        self._world = world
         self._order: Order | None = None
         self._mix = Mix([split.share for split in sequences.splits], seed) if len(sequences.splits) > 1 else None
-        self._reader = ThreadPoolExecutor(1, "prefetch", initializer=world.claim_device)
-        self._ahead: dict[tuple[int, int], Future[Batch]] = {}
+        self._prefetcher = ThreadPoolExecutor(1, "prefetch", initializer=world.claim_device)
+        self._ahead: dict[tuple[int, int], Future[Batch]] = {}  # the prefetched batch, by its cursor and size
 
     def follow(self, order: Order | None) -> None:
-        """For a corpus with phases, whose places depend on what has been skipped."""
-        self._order, self._ahead = order, {}
+        """Take samples in this order from now on. A corpus with phases needs a new one whenever samples are skipped."""
+        self._order = order
+        self._ahead = {}
 
     def ids(self, cursor: int, size: int) -> np.ndarray:
+        """The sequences of the whole batch at `cursor`, over all ranks."""
         if self._order:
             return self._order.ids(cursor, size)
         samples = np.arange(cursor, cursor + size)
@@ -176,10 +228,11 @@ class Loader:
         return sequence_ids(samples, self.sequences.count, self._seed)
 
     def batch(self, cursor: int, size: int) -> Batch:
-        """The batch, on the device. The one after it is read in the background."""
-        wanted = self._ahead.get((cursor, size)) or self._reader.submit(self._read, cursor, size)
-        batch = wanted.result().to(self._world.device)
-        self._ahead = {(cursor + size, size): self._reader.submit(self._read, cursor + size, size)}
+        """This rank's share of the batch, on its device. The one after it is read in the background."""
+        future = self._ahead.get((cursor, size)) or self._prefetcher.submit(self._read, cursor, size)
+        batch = future.result().to(self._world.device)
+        next_cursor = cursor + size
+        self._ahead = {(next_cursor, size): self._prefetcher.submit(self._read, next_cursor, size)}
         return batch
 
     def _read(self, cursor: int, size: int) -> Batch:

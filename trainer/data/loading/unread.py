@@ -10,34 +10,51 @@ from ...run.corpus import Earlier
 from ..tokens.held_out import Reordered
 from .mixture import ids_at
 
-_GROUP = 1024  # sequences under one count
-_AT_ONCE = 2**16
+_GROUP = 1024  # sequences that share one running count, so that a look-up scans only one group's bits
+_CHUNK = 2**16  # sequences that are marked as read at a time
 
 
 class Unread:
-    def __init__(self, whole: "Reordered | Unread", tokens: int, earlier: Earlier) -> None:
-        self._whole, self._seq_len, count = whole, earlier.seq_len, (tokens - 1) // earlier.seq_len
-        is_left = np.arange(0, count + _GROUP, _GROUP)[:-1, None] < count - np.arange(_GROUP)  # [groups, _GROUP]
-        for start in range(0, earlier.read, _AT_ONCE):
-            is_left.flat[ids_at(np.arange(start, min(start + _AT_ONCE, earlier.read)), count, earlier)] = False
-        self._before = np.concatenate([[0], is_left.sum(axis=1).cumsum()])
-        self._is_left = np.packbits(is_left, axis=1)
+    """The first `tokens` of `whole`, without the sequences that were read `earlier`. It keeps a bit for each."""
 
-    def _place(self, position: int) -> tuple[int, int]:
-        """In the whole, and how many tokens follow it there before a gap may come."""
-        nth = min(position // self._seq_len, self._before[-1] - 1)  # the last sequence has the token after it too
-        group = int(np.searchsorted(self._before, nth, "right")) - 1
-        sequence = group * _GROUP + np.flatnonzero(np.unpackbits(self._is_left[group]))[nth - self._before[group]]
+    def __init__(self, whole: "Reordered | Unread", tokens: int, earlier: Earlier) -> None:
+        self._whole = whole
+        self._seq_len = earlier.seq_len  # here, a sequence is always one of the earlier length
+        count = (tokens - 1) // earlier.seq_len
+        groups = (count + _GROUP - 1) // _GROUP
+
+        is_unread = np.zeros(groups * _GROUP, bool)
+        is_unread[:count] = True
+        for start in range(0, earlier.read, _CHUNK):
+            positions = np.arange(start, min(start + _CHUNK, earlier.read))
+            is_unread[ids_at(positions, count, earlier)] = False
+
+        by_group = is_unread.reshape(groups, _GROUP)
+        self._unread_bits = np.packbits(by_group, axis=1)
+        self._unread_before_group = np.concatenate([[0], by_group.sum(axis=1).cumsum()])  # with the total at its end
+
+    def _nth_unread(self, nth: int) -> int:
+        """The index, among all sequences, of the one that is `nth` among the unread."""
+        group = int(np.searchsorted(self._unread_before_group, nth, "right")) - 1
+        unread_in_group = np.flatnonzero(np.unpackbits(self._unread_bits[group]))
+        return group * _GROUP + int(unread_in_group[nth - self._unread_before_group[group]])
+
+    def _rest_of_sequence(self, position: int) -> range:
+        """The positions in the whole from that of this token to its sequence's end, where a gap may come."""
+        last = int(self._unread_before_group[-1]) - 1
+        nth = min(position // self._seq_len, last)  # the last sequence has the token after it too
         offset = position - nth * self._seq_len
-        return int(sequence * self._seq_len + offset), int(max(1, self._seq_len - offset))
+        start = self._nth_unread(nth) * self._seq_len + offset
+        return range(start, start + max(1, self._seq_len - offset))
 
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = []
         while start < stop:
-            first, length = self._place(start)
-            parts.append(self._whole.read(first, first + min(length, stop - start)))
+            in_whole = self._rest_of_sequence(start)[: stop - start]
+            parts.append(self._whole.read(in_whole.start, in_whole.stop))
             start += len(parts[-1])
         return np.concatenate(parts)
 
     def source_at(self, position: int) -> str:
-        return self._whole.source_at(self._place(position)[0])
+        """The file that the token at `position` came from."""
+        return self._whole.source_at(self._rest_of_sequence(position).start)

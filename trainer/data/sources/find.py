@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...config import DataConfig, Source, Sources
 from ...errors import UserError
@@ -17,137 +18,214 @@ from .readers.text import known_extension
 from .selection import Selection
 from .storage import File
 
-HUB = "hf:"
+HUB = "hf:"  # the prefix that marks the name of a hub data set
 # Tests and generated tables are not typical code, and some installs leave them out.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
-_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+_HOLD_OUT_ONE_MODULE_IN = 20
+_SYSTEM_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 
 def standard_library() -> tuple[list[Path], list[Path]]:
-    """Python's own modules: those to train on, and the one in twenty that is held out."""
+    """Python's own modules, which are the default corpus: those to train on, and those that are held out."""
     root = Path(sysconfig.get_path("stdlib"))
-    tops = [top for top in root.iterdir() if top.name not in _NOT_LIBRARY]
-    found = [path for top in tops for path in (top.rglob("*.py") if top.is_dir() else [top])]
+    candidates: list[Path] = []
+    for entry in root.iterdir():
+        if entry.name in _NOT_LIBRARY:
+            continue
+        if entry.is_dir():
+            candidates.extend(entry.rglob("*.py"))
+        else:
+            candidates.append(entry)
+
     train: list[Path] = []
     val: list[Path] = []
-    for path in sorted(found):
+    for path in sorted(candidates):
         name = path.relative_to(root)
-        if path.suffix == ".py" and _NOT_LIBRARY.isdisjoint(name.parts) and "_sysconfigdata" not in path.name:
-            (train if zlib.crc32(name.as_posix().encode()) % 20 else val).append(path)
+        if path.suffix != ".py" or _NOT_LIBRARY.intersection(name.parts) or "_sysconfigdata" in path.name:
+            continue
+        if zlib.crc32(name.as_posix().encode()) % _HOLD_OUT_ONE_MODULE_IN == 0:
+            val.append(path)
+        else:
+            train.append(path)
     return train, val
 
 
-def with_absolute_paths(sources: Sources) -> Sources:
-    """With each path absolute and each hub name marked, so that they mean the same from any folder."""
-    if sources is None or isinstance(sources, str):
-        return sources and _settled(sources)
-    return tuple(_settled(one) if isinstance(one, str) else replace(one, path=_settled(one.path)) for one in sources)
-
-
 def is_on_hub(name: str) -> bool:
-    """A data set by name. An hf:// address names files."""
+    """Whether `name` is that of a hub data set. An hf:// address is not: it names files."""
     return name.startswith(HUB) and not storage.is_url(name)
 
 
-def _settled(name: str) -> str:
+def with_absolute_paths(sources: Sources) -> Sources:
+    """The sources with each path absolute and each hub name marked, so that they mean the same from any folder."""
+    if sources is None or sources == "":
+        return sources
+    if isinstance(sources, str):
+        return _absolute(sources)
+    absolute: list[str | Source] = []
+    for source in sources:
+        if isinstance(source, str):
+            absolute.append(_absolute(source))
+        else:
+            absolute.append(replace(source, path=_absolute(source.path)))
+    return tuple(absolute)
+
+
+def _absolute(name: str) -> str:
     if storage.is_url(name):
-        return storage.settled_url(name)
+        return storage.normalized_url(name)
     if name.startswith(HUB):
         return name
-    if "/" in name and looks_like_name(name.partition("@")[0]) and not known_extension(Path(name)):
+    without_revision = name.partition("@")[0]
+    if "/" in name and looks_like_name(without_revision) and not known_extension(Path(name)):
         return HUB + name
     return str(Path(name).expanduser().absolute())
 
 
 def list_sources(data: DataConfig, key: str) -> list[Source]:
-    """The sources of `key`, train or val, each with its name and with the section's options filled in."""
+    """The sources of `key`, train or val, each with its name, its weight and the section's options filled in."""
     given = getattr(data, key)
     if given == "":
         raise UserError(f"data.{key} is empty; name a file, or leave it out")
-    entries = [
-        Source(one) if isinstance(one, str) else one for one in ([given] if isinstance(given, str) else given or ())
-    ]
-    weights = (data.weights if key == "train" else None) or [one.weight for one in entries]
-    if len(weights) != len(entries) or len({weight is None for weight in weights}) > 1:
+    if isinstance(given, str):
+        given = [given]
+    entries = [Source(entry) if isinstance(entry, str) else entry for entry in given or ()]
+
+    weights: list[float | None] = [entry.weight for entry in entries]
+    if key == "train" and data.weights:
+        weights = list(data.weights)
+    if len(weights) != len(entries) or 0 < weights.count(None) < len(weights):
         raise UserError(f"give a weight for each of the {len(entries)} sources of data.{key}, or for none")
-    found: list[Source] = []
-    for one, weight in zip(entries, weights, strict=True):
-        options = {f.name: getattr(data, f.name) for f in fields(Source) if hasattr(data, f.name)}
-        options["split"] = data.split if key == "train" else data.val_split
-        options["max_tokens"] = data.max_tokens if is_on_hub(one.path) else None
-        name = re.sub(r"[^\w-]+", "_", one.name or _short_name(one.path)).strip("_") or "source"
-        name += f"-{len(found) + 1}" if any(other.name == name for other in found) else ""
-        unset = {option: value for option, value in options.items() if getattr(one, option) is None}
-        found.append(replace(one, weight=weight, name=name, **unset))
-    return found
+
+    sources: list[Source] = []
+    for entry, weight in zip(entries, weights, strict=True):
+        name = _unique_name(entry, sources)
+        sources.append(replace(entry, weight=weight, name=name, **_inherited_options(entry, data, key)))
+    return sources
 
 
-def _short_name(path: str) -> str:
-    plain = [part for part in Path(path.removeprefix(HUB)).parts if "*" not in part]
-    return plain[-1].partition(".")[0] if plain else ""
+def _inherited_options(source: Source, data: DataConfig, key: str) -> dict[str, Any]:
+    """The `data` section's value for each option that the source leaves unset."""
+    options = {field.name: getattr(data, field.name) for field in fields(Source) if hasattr(data, field.name)}
+    options["split"] = data.split if key == "train" else data.val_split
+    options["max_tokens"] = data.max_tokens if is_on_hub(source.path) else None
+    return {option: value for option, value in options.items() if getattr(source, option) is None}
+
+
+def _unique_name(source: Source, earlier: list[Source]) -> str:
+    """A name that can stand in a metric's key, and that no earlier source has."""
+    name = source.name or _stem_of(source.path)
+    name = re.sub(r"[^\w-]+", "_", name).strip("_") or "source"
+    if any(other.name == name for other in earlier):
+        return f"{name}-{len(earlier) + 1}"
+    return name
+
+
+def _stem_of(path: str) -> str:
+    """The last part of the path that has no wildcard, without its extensions."""
+    plain_parts = [part for part in Path(path.removeprefix(HUB)).parts if "*" not in part]
+    return plain_parts[-1].partition(".")[0] if plain_parts else ""
 
 
 def user_file(key: str, name: str) -> Path:
+    """The file that the setting `key` names, which must exist."""
     if not Path(name).is_file():
-        raise UserError(f"{key}: there is no file {name}" + (f"; several are '{key}=[A,B]'" if "," in name else ""))
+        hint = f"; several are '{key}=[A,B]'" if "," in name else ""
+        raise UserError(f"{key}: there is no file {name}{hint}")
     return Path(name)
 
 
-def _found(key: str, name: str) -> tuple[dict[str, File], bool]:
-    """The files that it names, and whether it names a folder of them."""
-    is_url, is_pattern = storage.is_url(name), bool(storage.PATTERN.search(name))
-    if not (is_url and is_pattern):
-        # Megatron names a pair of files by what they share, and makes a folder of that name for its cache.
-        is_own_folder = os.path.isdir(name) and os.listdir(name) != ["cache"]
-        for one in (f"{name[:-4]}.bin" if name.endswith(".idx") else name, name, f"{name}.bin"):
-            if one != name and (is_own_folder or not storage.file_at(f"{one[:-4]}.idx")):
-                continue
-            if file := storage.file_at(one):
-                return {file.name: file}, False
-    if is_folder := os.path.isdir(name) or (is_url and not is_pattern):
-        found = storage.found_under(name)
-        found = {one: file for one, file in found.items() if _LITTER.isdisjoint(one.lower().split("/"))}
-    elif not is_pattern:
-        return {name: user_file(key, name)}, False
-    else:
-        if is_url:
-            root = storage.PATTERN.split(name)[0].rpartition("/")[0]
-        else:
-            root = str(next(parent for parent in Path(name).parents if parent.is_dir()))  # its brackets are no pattern
-        found = storage.found_under(root, name.removeprefix(f"{root.rstrip('/')}/"))
-    if not found:
-        raise UserError(f"{key}: there is no file in {name}" if is_folder else f"{key}: no file matches {name}")
-    return found, is_folder
+class _Listing(NamedTuple):
+    files: dict[str, File]  # by their names from the root of the folder or glob
+    is_folder: bool = False
+
+
+def _list_files(key: str, name: str) -> _Listing:
+    """All the files that a path, a glob or a URL names."""
+    is_url = storage.is_url(name)
+    is_glob = bool(storage.WILDCARD.search(name))
+
+    # A local file may have a wildcard in its own name, so it is looked for first.
+    if not (is_url and is_glob):
+        file = _single_file(name)
+        if file:
+            return _Listing({file.name: file})
+
+    if os.path.isdir(name) or (is_url and not is_glob):
+        files = storage.files_under(name)
+        files = {path: file for path, file in files.items() if _SYSTEM_LITTER.isdisjoint(path.lower().split("/"))}
+        if not files:
+            raise UserError(f"{key}: there is no file in {name}")
+        return _Listing(files, is_folder=True)
+
+    if is_glob:
+        root = _root_of_glob(name)
+        files = storage.files_under(root, name.removeprefix(f"{root.rstrip('/')}/"))
+        if not files:
+            raise UserError(f"{key}: no file matches {name}")
+        return _Listing(files)
+
+    return _Listing({name: user_file(key, name)})
+
+
+def _single_file(name: str) -> File | None:
+    """The file called `name`. Megatron's pair X.bin and X.idx may be named as X or X.idx, and gives X.bin."""
+    # Megatron also makes a folder X for its cache, which is not the user's corpus.
+    is_users_folder = os.path.isdir(name) and os.listdir(name) != ["cache"]
+    if is_users_folder:
+        return None
+    if name.endswith(".idx"):
+        tokens = _megatron_tokens(name.removesuffix(".idx"))
+        if tokens:
+            return tokens
+    return storage.file_at(name) or _megatron_tokens(name)
+
+
+def _megatron_tokens(prefix: str) -> File | None:
+    return storage.file_at(f"{prefix}.bin") if storage.file_at(f"{prefix}.idx") else None
+
+
+def _root_of_glob(pattern: str) -> str:
+    if storage.is_url(pattern):
+        before_wildcard = storage.WILDCARD.split(pattern)[0]
+        return before_wildcard.rpartition("/")[0]
+    # Taking the deepest folder that exists keeps brackets in a folder's name from being read as a pattern.
+    return str(next(parent for parent in Path(pattern).parents if parent.is_dir()))
 
 
 def real_path(file: File) -> str:
-    """The same for a file and a link to it."""
+    """An address that is the same for a file and for a link to it."""
     return os.path.realpath(file) if isinstance(file, Path) else file.url
 
 
 def select_files(key: str, source: Source, taken: Collection[str] = ()) -> Selection:
-    """`taken` has the places of the other key's files: what validates is not trained on."""
-    found, is_folder = _found(key, source.path)
-    selection = Selection(key, source, found)
-    if is_folder and not source.as_is:
-        selection.cloned_data_set()
-        selection.saved_data_sets()
+    """The source's files, without those that are not part of the corpus.
+
+    `taken` has the real paths of the other key's files, since what validates must not be trained on.
+    """
+    listing = _list_files(key, source.path)
+    selection = Selection(key, source, listing.files)
     if not source.as_is:
-        selection.litter()
-    selection.token_files()
-    if is_folder:
-        selection.descriptions()
-    if source.as_is or len(found) == 1:
+        if listing.is_folder:
+            selection.follow_dataset_card()
+            selection.follow_saved_datasets()
+        selection.drop_litter()
+    selection.keep_only_token_files()
+    if listing.is_folder:
+        selection.drop_descriptions()
+    if source.as_is or len(listing.files) == 1:
         return selection
-    if is_folder:
-        selection.tools()
-    shared = [name for name, file in selection.files.items() if real_path(file) in taken] if taken else []
-    selection.leave_out(f"in {'data.val' if key == 'data.train' else 'data.train'} too", shared)
-    selection.copies()
-    selection.one_split()
-    if is_folder:
-        selection.gaps()
-        selection.mixed_kinds()
+
+    if listing.is_folder:
+        selection.drop_scripts_and_logs()
+    if taken:
+        other_key = "data.val" if key == "data.train" else "data.train"
+        shared = [name for name, file in selection.files.items() if real_path(file) in taken]
+        selection.leave_out(f"in {other_key} too", shared)
+    selection.refuse_copies()
+    selection.keep_one_split()
+    if listing.is_folder:
+        selection.warn_of_missing_files()
+        selection.warn_of_mixed_kinds()
     return selection
 
 
@@ -158,5 +236,6 @@ def files_of(key: str, source: Source) -> tuple[list[File], list[File]]:
 
 
 def read_documents(path: Path, data: DataConfig) -> Iterator[Iterable[str]]:
-    """One file's documents, each in pieces."""
-    return documents(path, list_sources(replace(data, train=str(path), weights=None), "train")[0])
+    """One file's documents, each in pieces, read with the options in `data`."""
+    (source,) = list_sources(replace(data, train=str(path), weights=None), "train")
+    return documents(path, source)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,137 +20,202 @@ from ...config import Source
 from ...errors import UserError
 from .find import HUB
 from .readers import tables, text
+from .readers.columns import SAMPLE
 from .readers.documents import documents
-from .readers.rows import Reading
+from .readers.rows import ReadingState
 from .storage import File, RemoteFile, file_at
 
-_REMEMBERED_BYTES = 2**22  # a larger part is hashed again only if the file system says that it was touched
-_PART_BYTES, _MOST_PARTS = 2**24, 2048
-_BYTES_A_FILE = 4096  # what opening one costs, so that a part never has very many
+_PART_BYTES = 2**24  # the mean size of a part, unless that would make too many
+_MOST_PARTS = 2048
+_BYTES_PER_OPEN = 4096  # what opening a file costs, so that a part never has very many
+_REMEMBER_HASHES_OVER_BYTES = 2**22  # a larger part is hashed again only if the file system says that it was touched
+_CLOCK_TICK_NS = 5e9  # a file that changed more lately than this may change again and keep its times
 
 
-def _stamp(path: File) -> tuple[int, ...]:
+class _Stat(NamedTuple):
+    """What the file system says of a file. If this is unchanged, so is the content."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def _stat(path: File) -> _Stat:
     if isinstance(path, RemoteFile):
-        return 0, path.size, 0, 0
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        return _Stat(inode=0, size=path.size, mtime_ns=0, ctime_ns=0)
+    stat = path.stat()
+    return _Stat(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def _hash(path: File) -> bytes:
     if isinstance(path, RemoteFile):  # the store has hashed it
         return hashlib.sha256(f"{path.size} {path.version}".encode()).digest()
+    sha256 = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        hashed = hashlib.sha256()
         while block := file.read(2**16):
-            hashed.update(block)
-    return hashed.digest()
+            sha256.update(block)
+    return sha256.digest()
 
 
-def own_turn_first(count: int) -> list[int]:
+def _uniform_draw(name: str) -> float:
+    """A number in [0, 1) that looks random, and depends only on the name."""
+    return zlib.crc32(hashlib.sha256(os.fsencode(name)).digest()) / 2**32
+
+
+def staggered_range(count: int) -> list[int]:
     """All of range(count). Each Slurm task begins at another place, so that they do not queue for the same work."""
-    task, tasks = (int(os.environ.get(f"SLURM_{name}") or 0) for name in ("PROCID", "NTASKS"))
-    return [(index + count * task // max(1, tasks)) % count for index in range(count)]
+    task = int(os.environ.get("SLURM_PROCID") or 0)
+    tasks = int(os.environ.get("SLURM_NTASKS") or 0)
+    first = count * task // max(1, tasks)
+    return [(first + index) % count for index in range(count)]
 
 
 @dataclass(frozen=True)
 class Input:
+    """A source with the files that it names. A hub data set has no `paths`, and counts as one file of size 0."""
+
     source: Source
-    paths: list[File]  # none, for a hub data set
-    cache: Path
+    paths: list[File]
+    cache: Path  # the root of the token cache
     start_token: str | None = None
     chat_template: str | None = None
 
     @cached_property
-    def _stamps(self) -> list[tuple[int, ...]]:
-        return [_stamp(path) for path in self.paths]
-
-    @cached_property
-    def parts(self) -> list[range]:
-        """Runs of files that are tokenized together. Each file decides alone whether it ends one, so that an edit
-        or a new file leaves the other parts as they were."""
-        weights = [size + _BYTES_A_FILE for size in self.sizes]
-        usual = max(_PART_BYTES, 2 ** math.ceil(math.log2(sum(weights) / _MOST_PARTS)))
-        draws = (zlib.crc32(hashlib.sha256(os.fsencode(name)).digest()) / 2**32 for name in self.names)
-        ends = [index + 1 for index, draw in enumerate(draws) if draw < weights[index] / usual]
-        bounds = sorted({0, *(ends if sum(weights) > usual else ()), len(weights)})
-        return list(itertools.starmap(range, itertools.pairwise(bounds)))
-
-    @cached_property
-    def hashes(self) -> list[bytes]:
-        order = own_turn_first(len(self.parts)) if self.paths else []
-        with ThreadPoolExecutor() as pool:
-            found = dict(zip(order, pool.map(self._hashes_in, (self.parts[index] for index in order)), strict=True))
-        return [hashed for index in sorted(found) for hashed in found[index]]
-
-    def _hashes_in(self, part: range) -> list[bytes]:
-        paths, stamps = self.paths[part.start : part.stop], self._stamps[part.start : part.stop]
-        described = repr((str(paths[0]), stamps[0]) if len(part) == 1 else (list(map(str, paths)), stamps))
-        note = self.cache / "hashes" / hashlib.sha256(described.encode()).hexdigest()[:24]
-        past_any_tick = all(stamp[3] and time.time_ns() - stamp[3] > 5e9 for stamp in stamps)
-        settled = past_any_tick and sum(stamp[1] + _BYTES_A_FILE for stamp in stamps) > _REMEMBERED_BYTES
-        if settled and note.exists() and len(remembered := note.read_text().split()) == len(part):
-            return [bytes.fromhex(line) for line in remembered]
-        hashes = [_hash(path) for path in paths]
-        if settled:
-            note.parent.mkdir(parents=True, exist_ok=True)
-            files.write_text(note, "\n".join(hashed.hex() for hashed in hashes))
-        return hashes
-
-    def options(self, max_tokens: int | None) -> bytes:
-        """An option that is unset adds nothing, so that the keys of earlier releases stay."""
-        source = self.source
-        options = [source.format, source.separator, source.quoted is False, source.skip_lines, max_tokens]
-        options += [] if self.paths else [source.path, source.config, source.split]
-        later = [source.document_separator, source.bad_characters == "replace"]
-        return b"".join(repr(some).encode() for some in (options, later, [self.start_token]) if any(some))
-
-    @cached_property
-    def files(self) -> bytes:
-        return b"".join(os.fsencode(path.name) + hashed for path, hashed in zip(self.paths, self.hashes, strict=True))
-
-    @cached_property
-    def content(self) -> bytes:
-        """All that decides its documents, beside the encoding and the column."""
-        return self.files + self.options(self.source.max_tokens)
-
-    def content_of(self, part: range) -> bytes:
-        named = (os.fsencode(self.names[index]) + self.hashes[index] for index in part)
-        return b"".join([os.fsencode(self.source.path), *named, self.options(None)])
-
-    def require_unchanged(self, part: range | None = None) -> None:
-        """A file that was only touched is unchanged."""
-        for index in (part or range(len(self.paths))) if self.paths else ():
-            path = self.paths[index]
-            touched = isinstance(path, RemoteFile) or not path.exists() or _stamp(path) != self._stamps[index]
-            if touched and not ((now := file_at(str(path))) and _hash(now) == self.hashes[index]):
-                raise UserError(f"{path} changed while it was being read; try again once it is written")
+    def _stats(self) -> list[_Stat]:
+        return [_stat(path) for path in self.paths]
 
     @cached_property
     def names(self) -> list[str]:
+        """Each file's path from the deepest folder that holds them all."""
         if not self.paths:
             return [self.source.path.removeprefix(HUB)]
-        places = [str(path) for path in self.paths]
-        folders = [place.split("/")[:-1] for place in places]
-        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(min(folders), max(folders), strict=False))
-        root = sum(len(name) + 1 for name, _ in shared)
-        return [place[root:] for place in places]
+        paths = [str(path) for path in self.paths]
+        folders = [path.split("/")[:-1] for path in paths]
+        # What the first and the last in sorted order share, all share.
+        root_length = 0
+        for first, last in zip(min(folders), max(folders), strict=False):
+            if first != last:
+                break
+            root_length += len(first) + len("/")
+        return [path[root_length:] for path in paths]
 
     @cached_property
     def sizes(self) -> list[int]:
-        return [stamp[1] for stamp in self._stamps] or [0]
+        """Each file's size in bytes."""
+        return [stat.size for stat in self._stats] or [0]
+
+    @cached_property
+    def parts(self) -> list[range]:
+        """Runs of files that are tokenized together, as ranges of their indices.
+
+        A file ends a part with a probability in proportion to its size, decided by its name alone. So an edit or a
+        new file leaves the other parts as they were.
+        """
+        costs = [size + _BYTES_PER_OPEN for size in self.sizes]
+        part_cost = max(_PART_BYTES, 2 ** math.ceil(math.log2(sum(costs) / _MOST_PARTS)))
+        bounds = {0, len(costs)}
+        if sum(costs) > part_cost:
+            for index, name in enumerate(self.names):
+                if _uniform_draw(name) < costs[index] / part_cost:
+                    bounds.add(index + 1)
+        return [range(start, stop) for start, stop in itertools.pairwise(sorted(bounds))]
+
+    @cached_property
+    def hashes(self) -> list[bytes]:
+        """Each file's SHA-256."""
+        if not self.paths:
+            return []
+        parts = [self.parts[index] for index in staggered_range(len(self.parts))]
+        with ThreadPoolExecutor() as pool:
+            by_part = dict(zip(parts, pool.map(self._hashes_of, parts), strict=True))
+        return [file_hash for part in self.parts for file_hash in by_part[part]]
+
+    def _hashes_of(self, part: range) -> list[bytes]:
+        """The hashes of a part's files. Those of a large part are kept in the cache, to spare the next launch."""
+        paths = self.paths[part.start : part.stop]
+        stats = self._stats[part.start : part.stop]
+        is_large = sum(stat.size + _BYTES_PER_OPEN for stat in stats) > _REMEMBER_HASHES_OVER_BYTES
+        is_at_rest = all(stat.ctime_ns and time.time_ns() - stat.ctime_ns > _CLOCK_TICK_NS for stat in stats)
+        if not (is_large and is_at_rest):
+            return [_hash(path) for path in paths]
+
+        memo = self._hash_memo(paths, stats)
+        if memo.exists():
+            lines = memo.read_text().split()
+            if len(lines) == len(paths):
+                return [bytes.fromhex(line) for line in lines]
+        hashes = [_hash(path) for path in paths]
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(memo, "\n".join(file_hash.hex() for file_hash in hashes))
+        return hashes
+
+    def _hash_memo(self, paths: list[File], stats: list[_Stat]) -> Path:
+        """The file that keeps the hashes of those files for as long as they are untouched."""
+        names = [str(path) for path in paths]
+        numbers = [tuple(stat) for stat in stats]
+        description = repr((names[0], numbers[0])) if len(paths) == 1 else repr((names, numbers))
+        return self.cache / "hashes" / hashlib.sha256(description.encode()).hexdigest()[:24]
+
+    # These four go into cache keys, so a change to any of their bytes would orphan the users' shards.
+
+    @cached_property
+    def files_key(self) -> bytes:
+        """The name and the hash of each file."""
+        pairs = zip(self.paths, self.hashes, strict=True)
+        return b"".join(os.fsencode(path.name) + file_hash for path, file_hash in pairs)
+
+    def options_key(self, max_tokens: int | None) -> bytes:
+        """The options that change the tokens. A group that is all unset adds nothing, so a new one changes no key."""
+        source = self.source
+        table_options = [source.format, source.separator, source.quoted is False, source.skip_lines, max_tokens]
+        if not self.paths:
+            table_options += [source.path, source.config, source.split]
+        text_options = [source.document_separator, source.bad_characters == "replace"]
+        groups = (table_options, text_options, [self.start_token])
+        return b"".join(repr(group).encode() for group in groups if any(group))
+
+    @cached_property
+    def content(self) -> bytes:
+        """All that decides the source's documents, beside the encoding and the column."""
+        return self.files_key + self.options_key(self.source.max_tokens)
+
+    def content_of(self, part: range) -> bytes:
+        """All that decides the documents of one part, beside the encoding and the column."""
+        files_key = b"".join(os.fsencode(self.names[index]) + self.hashes[index] for index in part)
+        return os.fsencode(self.source.path) + files_key + self.options_key(max_tokens=None)
+
+    def require_unchanged(self, part: range | None = None) -> None:
+        """Refuse if a file, of that part or of any, has other content than when it was hashed."""
+        if not self.paths:
+            return
+        for index in part or range(len(self.paths)):
+            if self._has_changed(index):
+                raise UserError(f"{self.paths[index]} changed while it was being read; try again once it is written")
+
+    def _has_changed(self, index: int) -> bool:
+        path = self.paths[index]
+        if isinstance(path, Path) and path.exists() and _stat(path) == self._stats[index]:
+            return False
+        current = file_at(str(path))  # which may only have been touched
+        return current is None or _hash(current) != self.hashes[index]
 
     @property
     def is_in_place(self) -> bool:
-        """Whether it is token files, which need no tokenizing."""
+        """Whether the source is token files, which are read where they lie and need no tokenizing."""
         return bool(self.paths) and text.kind_of(self.paths[0], self.source.format) == "tokens"
 
     @property
     def begins_with_ids(self) -> bool:
-        first = next(filter(len, (next(iter(one), "") for one in itertools.islice(self.documents(0), 100))), "")
-        return isinstance(first, np.ndarray)
+        """Whether the first document that is not empty is an array of token ids."""
+        for document in itertools.islice(self.documents(0), SAMPLE):
+            first_piece = next(iter(document), "")
+            if len(first_piece):
+                return isinstance(first_piece, np.ndarray)
+        return False
 
-    def documents(self, part: int, reading: Reading | None = None) -> Iterator[Iterable[Any]]:
-        """Of the file of that number."""
+    def documents(self, part: int, reading: ReadingState | None = None) -> Iterator[Iterable[Any]]:
+        """The documents, each in pieces, of the one file whose index is `part`."""
         if self.paths:
             return documents(self.paths[part], self.source, reading)
         return ((row,) for row in tables.on_hub(self.names[0], self.source, reading))

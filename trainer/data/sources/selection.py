@@ -1,25 +1,26 @@
-"""Which files of a folder are the corpus. What is left out is said, and where that would be a guess, it stops."""
+"""Which files of a folder are the corpus. What is left out is reported, and what would take a guess is refused."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from fnmatch import fnmatch
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Any
-
-import yaml
 
 from ...config import Source
 from ...errors import UserError
+from . import dataset_card
 from .readers.text import KINDS, extension_of, split_extension, unpacked_name
+from .split_names import SPLITS, split_of
 from .storage import File, read_at, size_of
 
-_ABOUT_TABLES = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json", re.I)
+# Each of these patterns matches the whole of a file's name, without its folders.
+_DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json", re.I)
 _NEVER_DATA = re.compile(
-    r"cache-[0-9a-f]{16}.*\.arrow|_success|_(common_)?metadata|_(started|committed)_(vacuum)?\d+"
-    r"|.*(~|\.(bak|tmp|part|crdownload|incomplete|lock))"
+    r"cache-[0-9a-f]{16}.*\.arrow"  # what `datasets` caches
+    r"|_success|_(common_)?metadata|_(started|committed)_(vacuum)?\d+"  # what Spark leaves
+    r"|.*(~|\.(bak|tmp|part|crdownload|incomplete|lock))"  # backups, and unfinished downloads
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|tokenizer\.model",
     re.I,
 )
@@ -30,125 +31,134 @@ _BESIDE_DATA = re.compile(
     re.I,
 )
 _BESIDE_TOKENS = re.compile(r".*\.(idx|dsc|ds\.(index|metadata|loss)|csv\.gz|json|md)|.*-description\.txt", re.I)
-_NOT_IDS = re.compile(
+_NOT_TOKEN_IDS = re.compile(
     r"(.*[_.-])?(masks?|labels?|offsets|lengths|position_ids|token_type_ids)([_.-].*)?"
     r"|.*[_-](doc|document|sample|shuffle|dataset)_(idx|index)\.npy",  # Megatron keeps its sample order by the data
     re.I,
 )
-_NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})")
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
-_SPLITS |= {f"{word}{end}": split for word, split in _SPLITS.items() for end in ("set", "data")}
-_SPLITS |= dict.fromkeys(("holdout", "heldout"), "test")
-_AS_IS = "name the files with a glob, or use data.as_is=true to read them all"
+
+_NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<total>\d{5})")
+_IN_A_CACHE_FOLDER = re.compile("[0-9a-f]{24}/[^/]*$")
+_DATA_OUTWEIGHS_SCRIPTS = 4  # times, by size; or else the scripts are taken to be part of the corpus
+_LONGEST_JSON = 2**24  # bytes
+_READ_THEM_ALL = "name the files with a glob, or use data.as_is=true to read them all"
 
 
 def some_of(names: Iterable[object], most: int = 4) -> str:
-    shown = [str(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+    """The first few names for a message, as in "a, b, c, d and 12 more"."""
+    strings = [str(name) for name in names]
+    shown = ", ".join(strings[:most])
+    if len(strings) > most:
+        return f"{shown} and {len(strings) - most:,} more"
+    return shown
 
 
-def _split_of(name: str) -> str | None:
-    """By a folder that has just that name, or else by the last such word in the path."""
-    *folders, _ = name.lower().split("/")
-    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    words = [*(folder for folder in folders if folder in _SPLITS), *reversed(words)]
-    return next((_SPLITS[word] for word in words if word in _SPLITS), None)
-
-
-def _json_in(file: File) -> dict[str, Any]:
+def _json_object_in(file: File) -> dict[str, Any]:
+    """The file's JSON object, or an empty one if it holds anything else."""
     try:
-        content = json.loads(read_at(file, 0, 2**24))
+        content = json.loads(read_at(file, 0, _LONGEST_JSON))
     except ValueError:
         return {}
     return content if isinstance(content, dict) else {}
 
 
-def _configs_in(card: File) -> dict[str, dict[str | None, list[str]]]:
-    """Each config's patterns by split, or under None if it names no splits."""
-    configs: dict[str, dict[str | None, list[str]]] = {}
-    with suppress(yaml.YAMLError, LookupError, TypeError, AttributeError):  # then it is an ordinary README
-        for config in yaml.safe_load(read_at(card, 0, 2**22).split(b"---")[1])["configs"]:
-            listed = config.get("data_files") or f"{config['data_dir']}/*"
-            splits = configs.setdefault(str(config["config_name"]), {})
-            for entry in listed if isinstance(listed, list) else [listed]:
-                split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else (None, entry)
-                paths = [paths] if isinstance(paths, str) else paths
-                splits.setdefault(split, []).extend(path.replace("**/", "*") for path in paths)
-    return {name: splits for name, splits in configs.items() if splits}
-
-
 class Selection:
-    """`found` has the files of a folder or a glob, by their names from its root."""
+    """The files of a folder or a glob, which each rule below narrows down. `find.select_files` applies the rules."""
 
-    def __init__(self, key: str, source: Source, found: dict[str, File]) -> None:
-        self._key, self._source, self.files = key, source, dict(found)
-        self._split_key = "data.split" if key == "data.train" else "data.val_split"
-        self._kinds = {name: KINDS.get(extension_of(file)) for name, file in found.items()}
+    def __init__(self, key: str, source: Source, files: dict[str, File]) -> None:
+        self.files = dict(files)  # those that are still in, by their names from the root
         self.left_out: list[File] = []
-        self.notes: list[str] = []
-
-    def _kind(self, name: str) -> str:
-        return self._source.format or self._kinds[name] or "text"
+        self.notes: list[str] = []  # for the user
+        self._key = key
+        self._source = source
+        self._split = source.split or "train"
+        self._split_key = "data.split" if key == "data.train" else "data.val_split"
+        self._kind_by_extension = {name: KINDS.get(extension_of(file)) for name, file in files.items()}
 
     def leave_out(self, why: str, names: Iterable[str]) -> None:
-        """Unless nothing would be left, and then they must be what was meant."""
-        if 0 < len(names := list(names)) < len(self.files):
+        """Drop those files, unless none would be left: then they must be what the user meant."""
+        names = list(names)
+        if 0 < len(names) < len(self.files):
             self.left_out += [self.files.pop(name) for name in names]
             self.notes.append(f"{self._key}: {why}, so left out: {some_of(names)}")
 
-    def _matching(self, pattern: re.Pattern[str]) -> list[str]:
-        return [name for name in self.files if pattern.fullmatch(name.rpartition("/")[2])]
+    def _kind(self, name: str) -> str:
+        return self._source.format or self._kind_by_extension[name] or "text"
 
-    def _under(self, folders: set[str], but: Callable[[str], bool] = lambda name: False) -> list[str]:
-        starts = tuple(f"{folder}/" if folder else "" for folder in folders)
-        return [name for name in self.files if name.startswith(starts) and not but(name)]
+    def _matching(self, pattern: re.Pattern[str]) -> list[str]:
+        return [name for name in self.files if pattern.fullmatch(basename(name))]
 
     def _named(self, wanted: str) -> list[str]:
-        return [name for name in self.files if name == wanted or name.endswith(f"/{wanted}")]
+        return [name for name in self.files if basename(name) == wanted]
 
-    def saved_data_sets(self) -> None:
-        """`save_to_disk` lists its files. Beside them lie the caches of `map` and `shuffle`, and older saves."""
-        for name in self._named("dataset_dict.json"):
-            splits, wanted = _json_in(self.files[name]).get("splits") or [], self._source.split or "train"
-            same = [one for one in splits if one == wanted] or [one for one in splits if _SPLITS.get(one) == wanted]
-            if not same:
-                raise UserError(f"{self.files[name]} has no split {wanted}; {self._split_key} can be one of {splits}")
-            kept = f"{name.removesuffix('dataset_dict.json')}{same[0]}/"
-            others = self._under({dirname(name)}, but=lambda one: one.startswith(kept))  # noqa: B023
-            self.leave_out(f"not the split {same[0]} of a DatasetDict of {', '.join(splits)}", others)
-        for name in self._named("state.json"):
-            if listed := _json_in(self.files[name]).get("_data_files"):
-                kept_files = {name.removesuffix("state.json") + one["filename"] for one in listed}
-                if missing := kept_files - self.files.keys():
-                    raise UserError(f"{self.files[name]} lists {min(missing)}, which is missing; copy it again")
-                inside = [one for one in self.files if dirname(one) == dirname(name) and one not in kept_files]
-                self.leave_out("not part of the saved data set", inside)
+    def _under(self, *folders: str) -> list[str]:
+        prefixes = tuple(f"{folder}/" if folder else "" for folder in folders)
+        return [name for name in self.files if name.startswith(prefixes)]
 
-    def cloned_data_set(self) -> None:
-        """The README of a hub repository says which files are in each config and split."""
-        if not (configs := _configs_in(self.files["README.md"]) if "README.md" in self.files else {}):
+    def _size(self, names: Iterable[str]) -> int:
+        return sum(size_of(self.files[name]) for name in names)
+
+    # Folders that say themselves which files are their data.
+
+    def follow_dataset_card(self) -> None:
+        """In a clone of a hub repository, keep the files that its README gives for the config and the split."""
+        if "README.md" not in self.files:
             return
-        name = self._source.config or (next(iter(configs)) if len(configs) == 1 else "default")
-        if name not in configs:
+        configs = dataset_card.configs_in(self.files["README.md"])
+        if not configs:
+            return
+
+        default_config = next(iter(configs)) if len(configs) == 1 else "default"
+        config = self._source.config or default_config
+        if config not in configs:
             raise UserError(f"{self._source.path} has the configs {', '.join(configs)}; choose one with data.config=")
-        splits, wanted = configs[name], self._source.split or "train"
-        if wanted not in splits and set(splits) != {None}:
-            raise UserError(f"{self._source.path} has no split {wanted}; {self._split_key} can be {list(splits)}")
-        patterns = splits.get(wanted) or splits[None]
-        others = [one for one in self.files if not any(fnmatch(one, pattern) for pattern in patterns)]
-        self.leave_out(f"not the split {wanted} of the config {name}", others)
+        splits = configs[config]
+        if self._split not in splits and set(splits) != {None}:
+            raise UserError(f"{self._source.path} has no split {self._split}; {self._split_key} can be {list(splits)}")
 
-    def gaps(self) -> None:
-        numbered = Counter(found.groups() for name in self.files if (found := _NUMBERED.match(name)))
-        for (stem, total), count in numbered.items():
-            if count < int(total):
-                self.notes.append(f"warning: only {count:,} of the {int(total):,} files of {stem} are there")
+        patterns = splits.get(self._split) or splits[None]
+        others = [name for name in self.files if not any(fnmatch(name, pattern) for pattern in patterns)]
+        self.leave_out(f"not the split {self._split} of the config {config}", others)
 
-    def litter(self) -> None:
-        runs = {dirname(name) for name in self._named("config.yaml") if f"{name[:-11]}data.json" in self.files}
-        caches = {dirname(name) for name in self._named("manifest.json") if re.search("[0-9a-f]{24}/[^/]*$", name)}
-        self.leave_out("Widthwise's own", self._under((runs | caches) - {""}))
+    def follow_saved_datasets(self) -> None:
+        """Keep the files that `save_to_disk` listed. Beside them lie caches of `map` and `shuffle`, and older saves."""
+        for name in self._named("dataset_dict.json"):
+            self._follow_dataset_dict(name)
+        for name in self._named("state.json"):
+            self._follow_dataset_state(name)
+
+    def _follow_dataset_dict(self, listing: str) -> None:
+        splits = _json_object_in(self.files[listing]).get("splits") or []
+        matches = [split for split in splits if split == self._split]
+        if not matches:
+            matches = [split for split in splits if SPLITS.get(split) == self._split]
+        if not matches:
+            raise UserError(
+                f"{self.files[listing]} has no split {self._split}; {self._split_key} can be one of {splits}"
+            )
+        split_folder = f"{listing.removesuffix('dataset_dict.json')}{matches[0]}/"
+        others = [name for name in self._under(dirname(listing)) if not name.startswith(split_folder)]
+        self.leave_out(f"not the split {matches[0]} of a DatasetDict of {', '.join(splits)}", others)
+
+    def _follow_dataset_state(self, listing: str) -> None:
+        entries = _json_object_in(self.files[listing]).get("_data_files")
+        if not entries:
+            return
+        listed = {listing.removesuffix("state.json") + entry["filename"] for entry in entries}
+        if missing := listed - self.files.keys():
+            raise UserError(f"{self.files[listing]} lists {min(missing)}, which is missing; copy it again")
+        others = [name for name in self.files if dirname(name) == dirname(listing) and name not in listed]
+        self.leave_out("not part of the saved data set", others)
+
+    # Files that lie beside the data.
+
+    def drop_litter(self) -> None:
+        """Drop our own runs and token caches, and the temporary files of other tools."""
+        configs = self._named("config.yaml")
+        runs = {dirname(name) for name in configs if f"{name.removesuffix('config.yaml')}data.json" in self.files}
+        caches = {dirname(name) for name in self._named("manifest.json") if _IN_A_CACHE_FOLDER.search(name)}
+        own_folders = (runs | caches) - {""}
+        self.leave_out("Widthwise's own", self._under(*own_folders))
         self.leave_out("not data", self._matching(_NEVER_DATA))
         self.leave_out("of an unfinished Spark job", (name for name in self.files if "_temporary" in name.split("/")))
         if any("_delta_log" in name.split("/") for name in self.files):
@@ -156,68 +166,98 @@ class Selection:
                 f"{self._source.path} holds a Delta table, whose files keep deleted rows; export it as plain Parquet"
             )
 
-    def descriptions(self) -> None:
-        about = self._matching(_ABOUT_TABLES)
-        if any(self._kind(name) != "text" for name in self.files.keys() - about):
-            self.leave_out("not data", about)
-
-    def tools(self) -> None:
-        """Scripts beside tables, and jobs' logs beside anything. Where they are much of the folder, they are meant."""
-        beside = set(self._matching(_BESIDE_DATA))
-        data = [name for name in self.files if name not in beside and self._kind(name) != "text"]
-        if not data:
-            beside = set(self._matching(_BESIDE_TEXT))
-            data = [name for name in self.files if name not in beside]
-        if beside:
-            sizes = [sum(size_of(self.files[name]) for name in names) for names in (beside, data)]
-            self.leave_out("not data", sorted(beside) if 4 * sizes[0] < sizes[1] else [])
-
-    def mixed_kinds(self) -> None:
-        """Either kind may only describe the other, as a list of titles beside books does."""
-        tables = [name for name in self.files if self._kind(name) != "text"]
-        if tables and (texts := [name for name in self.files if self._kind(name) == "text"]):
-            self.notes.append(
-                f"warning: {self._source.path} holds tables ({some_of(tables)}) and text files ({some_of(texts)}), "
-                "and all are read; a glob can name just one kind"
-            )
-
-    def token_files(self) -> None:
-        tokens = {name for name in self.files if self._kinds[name] == "tokens"}
+    def keep_only_token_files(self) -> None:
+        """If there are token files, drop their indices, masks and descriptions, and whatever else is there."""
+        tokens = {name for name in self.files if self._kind_by_extension[name] == "tokens"}
         if not tokens or self._source.format not in (None, "tokens"):
             return
-        beside = {*self._matching(_BESIDE_TOKENS), *self._matching(_BESIDE_DATA), *self._matching(_ABOUT_TABLES)}
-        others = [name for name in self.files if name not in tokens and name not in beside]
-        if others and not self._source.format and not all(map(_split_of, tokens)):
+        companions = {*self._matching(_BESIDE_TOKENS), *self._matching(_BESIDE_DATA), *self._matching(_DESCRIPTIONS)}
+        others = [name for name in self.files if name not in tokens and name not in companions]
+        # Beside train.bin and val.bin, as nanoGPT writes them, the others are the text that they were made from.
+        if others and not self._source.format and not all(split_of(name) for name in tokens):
             raise UserError(
                 f"{self._source.path} holds both token files ({min(tokens)}) and others ({others[0]}); use "
                 "data.format=tokens for the first kind, or name the files with a glob"
             )
-        for name in sorted(beside - tokens):
+        for name in sorted(companions - tokens):  # these are expected, so they get no note
             self.left_out.append(self.files.pop(name))
         self.leave_out("not token files", others)
-        self.leave_out("not token ids, by the name", self._matching(_NOT_IDS))
+        self.leave_out("not token ids, by the name", self._matching(_NOT_TOKEN_IDS))
 
-    def copies(self) -> None:
-        seen: dict[str, str] = {}
+    def drop_descriptions(self) -> None:
+        """Drop a README or a licence beside tables. Among text files it counts as one more."""
+        descriptions = self._matching(_DESCRIPTIONS)
+        if any(self._kind(name) != "text" for name in self.files.keys() - descriptions):
+            self.leave_out("not data", descriptions)
+
+    def drop_scripts_and_logs(self) -> None:
+        """Drop scripts beside tables, and jobs' logs beside anything, unless they are much of the folder."""
+        extras = set(self._matching(_BESIDE_DATA))
+        data = [name for name in self.files if name not in extras and self._kind(name) != "text"]
+        if not data:  # it is a corpus of text, which may be code
+            extras = set(self._matching(_BESIDE_TEXT))
+            data = [name for name in self.files if name not in extras]
+        if extras and _DATA_OUTWEIGHS_SCRIPTS * self._size(extras) < self._size(data):
+            self.leave_out("not data", sorted(extras))
+
+    # Data that would be read twice, or that belongs to another split.
+
+    def refuse_copies(self) -> None:
+        """Refuse a file beside its compressed self, or a table that is there in two formats."""
+        first_with_stem: dict[str, str] = {}
         for name in self.files:
-            is_table = self._kind(name) not in ("text", "tokens") and not self._source.format
-            stem = split_extension(unpacked_name(name))[0] if is_table else unpacked_name(name)
-            if seen.setdefault(stem, name) != name:
-                raise UserError(f"{self._source.path} holds {seen[stem]} and {name}, which may be the same; {_AS_IS}")
+            stem = unpacked_name(name)
+            if self._kind(name) not in ("text", "tokens") and not self._source.format:
+                stem, _ = split_extension(stem)
+            if stem in first_with_stem:
+                raise UserError(
+                    f"{self._source.path} holds {first_with_stem[stem]} and {name}, which may be the same; "
+                    f"{_READ_THEM_ALL}"
+                )
+            first_with_stem[stem] = name
 
-    def one_split(self) -> None:
-        splits = {name: _split_of(name) for name in self.files}
-        counts, asked = Counter(filter(None, splits.values())), self._source.split or "train"
-        wanted, for_training = _SPLITS.get(asked, asked), self._key == "data.train"
-        if len(counts) > 1 and 2 * counts.total() > len(splits) and ("train" in counts or not for_training):
-            if unnamed := [name for name, split in splits.items() if not split]:
-                raise UserError(f"{self._source.path} has splits, but {unnamed[0]} is in none of them; {_AS_IS}")
+    def keep_one_split(self) -> None:
+        """If most files are named for their splits, keep the split that was asked for. Or else warn of odd names."""
+        path = self._source.path
+        wanted = SPLITS.get(self._split, self._split)
+        for_training = self._key == "data.train"
+        split_by_name = {name: split_of(name) for name in self.files}
+        counts = Counter(split for split in split_by_name.values() if split)
+
+        most_are_named = 2 * counts.total() > len(split_by_name)
+        if len(counts) > 1 and most_are_named and ("train" in counts or not for_training):
+            if unnamed := [name for name, split in split_by_name.items() if not split]:
+                raise UserError(f"{path} has splits, but {unnamed[0]} is in none of them; {_READ_THEM_ALL}")
             if wanted not in counts:
-                raise UserError(f"{self._source.path} has no split {asked}; {self._split_key} can be {sorted(counts)}")
-            self.leave_out(f"not the {wanted} split", (name for name in splits if splits[name] != wanted))
+                raise UserError(f"{path} has no split {self._split}; {self._split_key} can be {sorted(counts)}")
+            others = [name for name, split in split_by_name.items() if split != wanted]
+            self.leave_out(f"not the {wanted} split", others)
         elif for_training and wanted == "train":
-            held = [name for name in splits if splits[name] not in (None, "train") and self._kinds[name]]
-            if held:
-                self.notes.append(f"warning: {some_of(held)} will be trained on, despite the name; see data.val")
+            not_for_training = [
+                name
+                for name, split in split_by_name.items()
+                if split not in (None, "train") and self._kind_by_extension[name]
+            ]
+            if not_for_training:
+                names = some_of(not_for_training)
+                self.notes.append(f"warning: {names} will be trained on, despite the name; see data.val")
         elif for_training and wanted not in counts and not self.left_out:
-            self.notes.append(f"warning: {self._source.path} has no split {asked}, so all of it is read")
+            self.notes.append(f"warning: {path} has no split {self._split}, so all of it is read")
+
+    def warn_of_missing_files(self) -> None:
+        """Warn if some are missing from a series such as train-00003-of-00008."""
+        matches = (_NUMBERED.match(name) for name in self.files)
+        series = Counter((match["stem"], match["total"]) for match in matches if match)
+        for (stem, total), count in series.items():
+            if count < int(total):
+                self.notes.append(f"warning: only {count:,} of the {int(total):,} files of {stem} are there")
+
+    def warn_of_mixed_kinds(self) -> None:
+        """Warn of tables beside text files. One kind may only describe the other, as a list of books' titles does."""
+        tables = [name for name in self.files if self._kind(name) != "text"]
+        texts = [name for name in self.files if self._kind(name) == "text"]
+        if tables and texts:
+            self.notes.append(
+                f"warning: {self._source.path} holds tables ({some_of(tables)}) and text files ({some_of(texts)}), "
+                "and all are read; a glob can name just one kind"
+            )

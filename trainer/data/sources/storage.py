@@ -13,16 +13,18 @@ from typing import IO, Any
 
 from ...errors import TokensError, UserError
 
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
+PARALLEL_REQUESTS = 32  # each waits tens of milliseconds for its first byte
+WILDCARD = re.compile(r"[*?[]")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}  # by protocol
 _VERSION_KEYS = ("ETag", "md5Hash", "crc32c", "blob_id")  # S3, Google's store twice, and the hub
-_PAUSES = (0.2, 1, 2, 4, 8, 16)  # seconds before each new try
-_BUFFER = 2**23
-AT_ONCE = 32  # requests, since each waits tens of milliseconds for its first byte
-PATTERN = re.compile(r"[*?[]")
+_RETRY_PAUSES = (0.2, 1, 2, 4, 8, 16)  # seconds
+_BUFFER_BYTES = 2**23
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """An object in a store, as it was when it was listed."""
+
     url: str
     size: int
     version: str  # changes with the content
@@ -42,8 +44,8 @@ def is_url(name: str) -> bool:
     return bool(re.match(r"[a-z][a-z0-9]*://", name))
 
 
-def settled_url(url: str) -> str:
-    """A file:// address becomes a path. One that holds a secret is refused, since a run saves its config."""
+def normalized_url(url: str) -> str:
+    """The address as a run saves it, with file:// as a plain path. One that holds a secret is refused."""
     protocol, _, rest = url.partition("://")
     if protocol == "file":
         from fsspec.core import strip_protocol
@@ -51,12 +53,14 @@ def settled_url(url: str) -> str:
         return str(strip_protocol(url))
     if protocol not in _PACKAGES:
         raise UserError(f"{protocol}:// cannot be read; use s3://, gs://, hf:// or file://, or download the data")
-    if (protocol != "hf" and "@" in rest.partition("/")[0]) or re.search(r"\?[\w-]+=", rest):
+    has_login = protocol != "hf" and "@" in rest.partition("/")[0]  # on the hub, @ begins a revision
+    has_query = re.search(r"\?[\w-]+=", rest)
+    if has_login or has_query:
         raise UserError(f"a {protocol}:// address is saved with the run, so keep credentials in the environment")
     return url.rstrip("/")
 
 
-def _system(url: str) -> Any:
+def _filesystem(url: str) -> Any:
     import fsspec
 
     protocol = url.partition("://")[0]
@@ -67,51 +71,63 @@ def _system(url: str) -> Any:
 
 
 @contextmanager
-def _reaching(url: str) -> Iterator[None]:
+def _explaining_errors(url: str) -> Iterator[None]:
+    """Turns whatever a store's client raises into an error that names the address."""
     try:
         yield
     except UserError:
         raise
-    except Exception as error:  # each store's client has its own kinds
+    except Exception as error:  # each client has its own kinds
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise TokensError(f"{url} cannot be read ({cause}); check the address and your credentials") from None
 
 
-def _remote(url: str, info: dict[str, Any]) -> RemoteFile:
-    return RemoteFile(url, info["size"], str(next((info[key] for key in _VERSION_KEYS if info.get(key)), "")))
+def _remote_file(url: str, info: dict[str, Any]) -> RemoteFile:
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+    return RemoteFile(url, info["size"], str(version))
 
 
 def file_at(name: str) -> File | None:
+    """The file at that path or URL, or None if there is none."""
     if not is_url(name):
         return Path(name) if Path(name).is_file() else None
-    with _reaching(name):
+    with _explaining_errors(name):
         try:
-            info = _system(name).info(name)
+            info = _filesystem(name).info(name)
         except FileNotFoundError:
             return None
-    return _remote(name, info) if info["type"] == "file" else None
+    return _remote_file(name, info) if info["type"] == "file" else None
 
 
-def _found_remotely(url: str, pattern: str | None) -> dict[str, File]:
-    system, protocol = _system(url), url.partition("://")[0]
-    with _reaching(url):
+def files_under(root: str, pattern: str | None = None) -> dict[str, File]:
+    """The files below a folder, or those that match, by their names from there. In order, without hidden ones."""
+    files = _remote_files_under(root, pattern) if is_url(root) else _local_files_under(root, pattern)
+    return {name: files[name] for name in sorted(files, key=lambda name: name.split("/"))}
+
+
+def _local_files_under(root: str, pattern: str | None) -> dict[str, File]:
+    names = glob.iglob(pattern or "**", root_dir=root, recursive=True)
+    return {name: Path(root, name) for name in names if not os.path.isdir(os.path.join(root, name))}
+
+
+def _remote_files_under(url: str, pattern: str | None) -> dict[str, File]:
+    filesystem = _filesystem(url)
+    with _explaining_errors(url):
         try:
-            root = system.info(url)["name"].rstrip("/")
-            found = system.glob(f"{url}/{pattern}", detail=True) if pattern else system.find(url, detail=True)
+            root = filesystem.info(url)["name"].rstrip("/")
+            entries = filesystem.glob(f"{url}/{pattern}", detail=True) if pattern else filesystem.find(url, detail=True)
         except FileNotFoundError:
             return {}
-    files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
-    return {name.removeprefix(f"{root}/"): _remote(f"{protocol}://{name}", info) for name, info in files.items()}
 
-
-def found_under(root: str, pattern: str | None = None) -> dict[str, File]:
-    """The files below a folder, or those that match, by their names from there. In order, without hidden ones."""
-    if is_url(root):
-        found = {name: file for name, file in _found_remotely(root, pattern).items() if "/." not in f"/{name}"}
-    else:
-        names = glob.iglob(pattern or "**", root_dir=root, recursive=True)
-        found = {name: Path(root, name) for name in names if not os.path.isdir(os.path.join(root, name))}
-    return {name: found[name] for name in sorted(found, key=lambda name: name.split("/"))}
+    protocol = url.partition("://")[0]
+    files: dict[str, File] = {}
+    for path, info in entries.items():
+        name = path.removeprefix(f"{root}/")
+        is_file = info["type"] == "file" and not path.endswith("/")
+        is_hidden = name.startswith(".") or "/." in name
+        if is_file and not is_hidden:
+            files[name] = _remote_file(f"{protocol}://{path}", info)
+    return files
 
 
 def size_of(file: File) -> int:
@@ -119,31 +135,32 @@ def size_of(file: File) -> int:
 
 
 def version_of(file: File) -> str:
+    """A string that changes when the file does: its hash in a store, or its time on a disk."""
     return file.version if isinstance(file, RemoteFile) else str(file.stat().st_mtime_ns)
 
 
-def read_range(name: str, start: int, count: int) -> bytes:
-    """Exactly those bytes of an object, through dropped connections."""
-
-    def once() -> bytes:
-        content = bytes(_system(name).cat_file(name, start=start, end=start + count))
-        if len(content) != count:
-            raise OSError(f"{len(content):,} of {count:,} bytes came")
-        return content
-
-    with _reaching(name):
-        for pause in _PAUSES:
+def read_range(url: str, start: int, count: int) -> bytes:
+    """Exactly those bytes of a remote object. A dropped connection is tried again."""
+    with _explaining_errors(url):
+        for pause in _RETRY_PAUSES:
             try:
-                return once()
+                return _request_range(url, start, count)
             except (FileNotFoundError, PermissionError, UserError):
                 raise
             except Exception:
                 time.sleep(pause)
-        return once()
+        return _request_range(url, start, count)
+
+
+def _request_range(url: str, start: int, count: int) -> bytes:
+    content = bytes(_filesystem(url).cat_file(url, start=start, end=start + count))
+    if len(content) != count:
+        raise OSError(f"{len(content):,} of {count:,} bytes came")
+    return content
 
 
 def read_at(file: File, start: int, count: int) -> bytes:
-    """Fewer bytes at the file's end."""
+    """The `count` bytes from `start` on, or fewer if the file ends first."""
     if isinstance(file, RemoteFile):
         count = min(count, file.size - start)
         return read_range(file.url, start, count) if count > 0 else b""
@@ -151,9 +168,12 @@ def read_at(file: File, start: int, count: int) -> bytes:
         return os.pread(opened.fileno(), count, start)
 
 
-class _Ranges(io.RawIOBase):
+class _RemoteReader(io.RawIOBase):
+    """A remote object as a seekable file. Unlike fsspec's own, each of its reads is retried."""
+
     def __init__(self, file: RemoteFile) -> None:
-        self._file, self._at = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -162,15 +182,18 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._file.size}[whence]
-        return self._at
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        content = read_at(self._file, self._at, len(buffer))
+        content = read_at(self._file, self._position, len(buffer))
         buffer[: len(content)] = content
-        self._at += len(content)
+        self._position += len(content)
         return len(content)
 
 
 def open_bytes(file: File) -> IO[bytes]:
-    return io.BufferedReader(_Ranges(file), _BUFFER) if isinstance(file, RemoteFile) else file.open("rb")
+    if isinstance(file, RemoteFile):
+        return io.BufferedReader(_RemoteReader(file), _BUFFER_BYTES)
+    return file.open("rb")

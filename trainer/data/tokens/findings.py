@@ -1,63 +1,90 @@
-"""What tokenizing found out about a source, that its user should know."""
+"""Warnings about a source, from what hashing and tokenizing it found out."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...tokenizer import END
 from ..sources.find import real_path
 from ..sources.inputs import Input
-from ..sources.readers.rows import IDS
+from ..sources.readers.rows import IDS_COLUMN
 from ..sources.selection import some_of
 from .cache.shards import Shards
 from .chats import packing
 
-_MOST_REPEATS = 0.3  # of tokens that equal the one before
-_MOST_COPIES = 0.05  # of a source's bytes; any corpus of code has some
+_MOST_COPIES = 0.05  # the share of a source's bytes that may repeat other files; any corpus of code has some
+_MOST_REPEATS = 0.3  # the share of tokens that may equal the one before
+_PADDING_SAMPLES = 4
+_SAMPLE_TOKENS = 4096
 
 
-def _files(source: Input) -> list[tuple[bytes | str, str, int]]:
-    """Each file's hash, name and size. Token files are not hashed, so they go by their places."""
-    keys: Iterable[bytes | str] = map(real_path, source.paths) if source.is_in_place else source.hashes
-    return [(key, str(path), size) for key, path, size in zip(keys, source.paths, source.sizes, strict=False) if size]
+class _File(NamedTuple):
+    identity: bytes | str  # its hash; or for a token file, which is not hashed, its real path
+    name: str
+    size: int
 
 
-def copies(source: Input) -> list[str]:
-    files = _files(source) if len(source.paths) > 1 else []
-    counts = Counter(key for key, _, _ in files)
-    if sum(size * (1 - 1 / counts[key]) for key, _, size in files) <= _MOST_COPIES * sum(source.sizes):
+def _nonempty_files(source: Input) -> list[_File]:
+    identities: Iterable[bytes | str] = map(real_path, source.paths) if source.is_in_place else source.hashes
+    described = zip(identities, source.paths, source.sizes, strict=False)
+    return [_File(identity, str(path), size) for identity, path, size in described if size]
+
+
+def copy_warning(source: Input) -> str | None:
+    """A warning if much of the source is files that are copies of one another."""
+    if len(source.paths) < 2:
+        return None
+    files = _nonempty_files(source)
+    counts = Counter(file.identity for file in files)
+    repeated_bytes = sum(file.size * (1 - 1 / counts[file.identity]) for file in files)
+    if repeated_bytes <= _MOST_COPIES * sum(source.sizes):
+        return None
+    largest_first = sorted(files, key=lambda file: -file.size)
+    names = some_of(file.name for file in largest_first if counts[file.identity] > 1)
+    return f"{source.source.name} has the same text more than once, so val/loss may be too good: {names}"
+
+
+def overlap_warnings(train: Sequence[Input], val: Sequence[Input]) -> list[str]:
+    """A warning for each source that shares a file's text with a training source before it."""
+    sources = [*train, *val]
+    if len(sources) < 2:
         return []
-    names = some_of(name for key, name, _ in sorted(files, key=lambda one: -one[2]) if counts[key] > 1)
-    return [f"{source.source.name} has the same text more than once, so val/loss may be too good: {names}"]
-
-
-def overlaps(train: Sequence[Input], val: Sequence[Input]) -> list[str]:
-    warnings, seen = [], dict[bytes | str, str]()
-    for index, source in enumerate((*train, *val) if len(train) + len(val) > 1 else ()):
-        own = {key: name for key, name, _ in _files(source)}
-        if shared := some_of(name for key, name in own.items() if key in seen):
-            what = "in two sources of data.train" if index < len(train) else "both trained and validated on"
-            warnings.append(f"the text of {shared} is {what}, so val/loss may be too good")
-        seen |= own if index < len(train) else {}
+    warnings = []
+    trained_on: set[bytes | str] = set()
+    for index, source in enumerate(sources):
+        is_train = index < len(train)
+        names = {file.identity: file.name for file in _nonempty_files(source)}
+        shared = [name for identity, name in names.items() if identity in trained_on]
+        if shared:
+            what = "in two sources of data.train" if is_train else "both trained and validated on"
+            warnings.append(f"the text of {some_of(shared)} is {what}, so val/loss may be too good")
+        if is_train:
+            trained_on.update(names)
     return warnings
 
 
-def padding(name: str, shards: Shards) -> str | None:
-    """For data that came as ids, from a few samples."""
-    if not shards.in_place and IDS not in shards.manifest.get("columns", ()):
+def padding_warning(name: str, shards: Shards) -> str | None:
+    """A warning if a source that came as token ids seems, from a few samples, to be full of padding."""
+    came_as_ids = shards.in_place or IDS_COLUMN in shards.manifest.get("columns", ())
+    if not came_as_ids:
         return None
-    ids = np.concatenate([shards.read(at, at + 4096) for at in range(0, len(shards), max(4096, len(shards) // 4))])
+    stride = max(_SAMPLE_TOKENS, len(shards) // _PADDING_SAMPLES)
+    ids = np.concatenate([shards.read(start, start + _SAMPLE_TOKENS) for start in range(0, len(shards), stride)])
     repeated = ids[1:][ids[1:] == ids[:-1]]
     if len(repeated) <= _MOST_REPEATS * len(ids):
         return None
-    share, token = len(repeated) / len(ids), np.bincount(repeated).argmax()
+    share = len(repeated) / len(ids)
+    token = np.bincount(repeated).argmax()
     return f"about {share:.0%} of {name} is runs of one id, mostly {token}. If that is padding, it will be trained on."
 
 
 def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:
-    warnings = packing.warnings_of(name, manifest) if "chats" in manifest else []
+    """The warnings that follow from the counts in a source's manifest."""
+    warnings = []
+    if "chats" in manifest:
+        warnings += packing.warnings_of(name, manifest)
     if unknown := manifest.get("unknown_tokens"):
         warnings.append(f"the tokenizer turns {unknown:,} pieces of {name} into its unknown token, losing their text.")
     if lost := manifest.get("lost_characters"):
@@ -69,9 +96,11 @@ def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:
             f"{name} has {END} in its text {manifest['separators']:,} times, where it is only text. If it ends "
             f"documents, use 'data.document_separator={END}'."
         )
-    if len({column.strip().lower() for column in manifest.get("columns", ())}) > 1:
-        warnings.append(f"the files of {name} are read from different columns: {', '.join(manifest['columns'])}.")
-    if len(splits := manifest.get("splits", ())) > 1:
+    columns = manifest.get("columns", ())
+    if len({column.strip().lower() for column in columns}) > 1:
+        warnings.append(f"the files of {name} are read from different columns: {', '.join(columns)}.")
+    splits = manifest.get("splits", ())
+    if len(splits) > 1:
         warnings.append(f"the column split of {name} holds {some_of(splits)}, and all are read. Save each by itself.")
     if manifest.get("end_tokens") == 0:
         warnings.append(

@@ -1,4 +1,8 @@
-"""Which tokens of a source validate, if data.val names no others."""
+"""Which tokens of a source validate, if data.val names no others.
+
+A source's end may be unlike the rest of it, so short stretches are held out from all over. `Reordered` reads the shards
+as though those stretches came last, and then each split is a plain range of tokens.
+"""
 
 import bisect
 import itertools
@@ -6,62 +10,87 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..sources.storage import AT_ONCE
 from .cache.shards import Shards
 
-Stretches = tuple[tuple[int, int], ...]
-_FEWEST, _MOST, _USUAL_LENGTH = 20, 128, 2048  # stretches, and the tokens of one
-_FARTHEST = 2**14  # tokens that an end may move, to lie between two documents
+Stretches = tuple[tuple[int, int], ...]  # each is [start, stop) in the shards
+_FEWEST_STRETCHES = 20
+_MOST_STRETCHES = 128
+_USUAL_STRETCH_TOKENS = 2048
+_FARTHEST_SHIFT = 2**14  # tokens that a stretch's start or stop may move, to lie between two documents
 
 
-def spread(shards: Shards, count: int, end: int) -> Stretches:
-    """That many tokens, in stretches at even distances. Each is of whole documents where those are short enough."""
-    number = min(_MOST, max(_FEWEST, count // _USUAL_LENGTH))
-    length, period = count // number, len(shards) // number
-    reach = min(_FARTHEST, length // 2, (period - length) // 8)
-    if reach < 1:
+def spread(shards: Shards, tokens: int, end_token: int) -> Stretches:
+    """That many tokens, in stretches at even distances. Each is of whole documents where those are short enough.
+
+    There are none if they do not fit, and then the source's end is held out.
+    """
+    count = min(_MOST_STRETCHES, max(_FEWEST_STRETCHES, tokens // _USUAL_STRETCH_TOKENS))
+    length = tokens // count
+    gap = len(shards) // count - length
+    shift = min(_FARTHEST_SHIFT, length // 2, gap // 8)
+    if shift < 1:
         return ()
-    middles = [len(shards) * (2 * index + 1) // (2 * number) for index in range(number)]
-    windows = [(middle - length // 2 - reach, middle + length // 2 + 3 * reach + 2) for middle in middles]
-    with ThreadPoolExecutor(AT_ONCE if shards.is_remote else 1) as pool:
-        bounds = pool.map(lambda window: window[0] + 1 + np.flatnonzero(shards.read(*window) == end), windows)
-        stretches, taken = [], 0
-        for index, (window, starts) in enumerate(zip(windows, bounds, strict=True)):
-            start = _nearest(starts, window[0] + reach, reach)
-            stop = start + count * (index + 1) // number - taken
-            stop = _nearest(starts, stop, min(reach, stop - start - 1)) if index < number - 1 else stop
-            stretches.append((start, stop))
-            taken += stop - start
-    in_order = all(a <= b for a, b in itertools.pairwise([0, *itertools.chain(*stretches), len(shards)]))
-    return tuple(stretches) if in_order else ()
+
+    middles = [len(shards) * (2 * index + 1) // (2 * count) for index in range(count)]
+
+    def document_starts_around(middle: int) -> np.ndarray:
+        first = middle - length // 2 - shift
+        # A stop moves with its start, by what the stretch before fell short, and by its own shift.
+        last = middle + length // 2 + 3 * shift + 2
+        return first + 1 + np.flatnonzero(shards.read(first, last) == end_token)
+
+    with ThreadPoolExecutor(shards.parallel_reads) as pool:
+        document_starts = list(pool.map(document_starts_around, middles))
+
+    stretches = []
+    taken = 0
+    for index, middle in enumerate(middles):
+        start = _snapped(middle - length // 2, document_starts[index], shift)
+        owed = tokens * (index + 1) // count - taken
+        stop = start + owed
+        if index < count - 1:  # the last one makes the total exact
+            stop = _snapped(stop, document_starts[index], min(shift, owed - 1))
+        stretches.append((start, stop))
+        taken += stop - start
+
+    bounds = [0, *itertools.chain(*stretches), len(shards)]
+    return tuple(stretches) if bounds == sorted(bounds) else ()
 
 
-def _nearest(starts: np.ndarray, wanted: int, reach: int) -> int:
-    near = starts[np.abs(starts - wanted) <= reach]
-    return int(near[np.abs(near - wanted).argmin()]) if len(near) else wanted
+def _snapped(position: int, document_starts: np.ndarray, most_shift: int) -> int:
+    """The nearest start of a document within `most_shift` tokens, or else the position itself."""
+    near = document_starts[np.abs(document_starts - position) <= most_shift]
+    if len(near) == 0:
+        return position
+    return int(near[np.abs(near - position).argmin()])
 
 
 class Reordered:
-    """Shards as one array in which some stretches have moved to the end."""
+    """Shards as one array, in which the `moved` stretches have gone to the end."""
 
     def __init__(self, shards: Shards, moved: Stretches) -> None:
-        bounds = [0, *itertools.chain(*moved), len(shards)]
         self.shards = shards
-        self._stretches = [(a, b) for a, b in (*zip(bounds[::2], bounds[1::2], strict=True), *moved) if a < b]
-        self._starts = list(itertools.accumulate((b - a for a, b in self._stretches), initial=0))
+        bounds = [0, *itertools.chain(*moved), len(shards)]
+        unmoved = zip(bounds[::2], bounds[1::2], strict=True)
+        self._stretches = [(start, stop) for start, stop in (*unmoved, *moved) if start < stop]  # in their new order
+        lengths = [stop - start for start, stop in self._stretches]
+        self._new_starts = list(itertools.accumulate(lengths, initial=0))
 
-    def _place(self, position: int) -> tuple[int, int]:
-        """In the shards, and where its stretch ends there."""
-        index = bisect.bisect_right(self._starts, position) - 1
-        return self._stretches[index][0] + position - self._starts[index], self._stretches[index][1]
+    def _rest_of_stretch(self, position: int) -> range:
+        """The positions in the shards from that of this token to the end of its stretch."""
+        index = bisect.bisect_right(self._new_starts, position) - 1
+        start, stop = self._stretches[index]
+        return range(start + position - self._new_starts[index], stop)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = []
         while start < stop:
-            first, last = self._place(start)
-            parts.append(self.shards.read(first, min(last, first + stop - start)))
+            stored = self._rest_of_stretch(start)[: stop - start]
+            parts.append(self.shards.read(stored.start, stored.stop))
             start += len(parts[-1])
         return np.concatenate(parts)
 
     def source_at(self, position: int) -> str:
-        return self.shards.source_at(self._place(min(position, self._starts[-1] - 1))[0])
+        """The file that the token at `position` came from."""
+        last = self._new_starts[-1] - 1
+        return self.shards.source_at(self._rest_of_stretch(min(position, last)).start)

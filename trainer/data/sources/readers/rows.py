@@ -1,6 +1,7 @@
 """A table's rows to documents: text, token ids, or conversations."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,126 +9,188 @@ import numpy as np
 
 from ....config import Source
 from ....errors import UserError
-from .columns import BOOKKEEPING, USUAL_NAMES, cell_text, count_characters, named, text_column
+from ..storage import File
+from . import text
+from .columns import (
+    BOOKKEEPING,
+    USUAL_NAMES,
+    cell_text,
+    column_names,
+    count_characters,
+    is_token_ids,
+    matching_names,
+    text_column,
+)
 from .conversations import Conversation, chat_columns, conversation
 
-IDS, MASK, SPLIT = "input_ids", "attention_mask", "split"
-_MOST_SPLITS = 5  # that are remembered
-Cell = str | np.ndarray | Conversation
+IDS_COLUMN = "input_ids"
+MASK_COLUMN = "attention_mask"
+SPLIT_COLUMN = "split"
+_MOST_SPLITS_NOTED = 5
+RowDocument = str | np.ndarray | Conversation
+
+
+def is_lenient(source: Source) -> bool:
+    """Whether bad characters are let through, for the tokenizing pass to replace and count."""
+    return source.bad_characters == "replace"
+
+
+def table_lines(path: File, source: Source) -> Iterator[str]:
+    """The file's lines, after those that the source skips."""
+    lines = text.lines(path, source.encoding, is_lenient(source))
+    return itertools.islice(lines, source.skip_lines or 0, None)
 
 
 @dataclass
-class Reading:
-    """What a reader needs beside its source's options, and what it found out."""
+class ReadingState:
+    """What a reader needs beside its source's options, and what it finds out as it reads."""
 
     source: Source
-    end: int | None = None  # the tokenizer's
+    end: int | None = None  # the tokenizer's end token
     vocab_size: int = 2**32
-    columns: set[str] = field(default_factory=set)
+    columns: set[str] = field(default_factory=set)  # those that documents were taken from
     mark: dict[str, Any] | None = None  # the place in a hub stream of the rows now being read
-    splits: set[str] = field(default_factory=set)  # what the rows' own column of that name holds
+    splits: set[str] = field(default_factory=set)  # the first few values seen in a column named "split"
 
     def note_split(self, cell: Any) -> None:
-        if cell and isinstance(cell, str) and len(self.splits) < _MOST_SPLITS:
+        if cell and isinstance(cell, str) and len(self.splits) < _MOST_SPLITS_NOTED:
             self.splits.add(cell[:40])
 
     @property
     def lenient(self) -> bool:
-        return self.source.bad_characters == "replace"
+        return is_lenient(self.source)
 
 
-def beyond_vocabulary(place: str, token: int, vocab_size: int) -> UserError:
+@dataclass(frozen=True)
+class ColumnChoice:
+    """How a table is read. A hub stream's mark stores these fields by name."""
+
+    column: str
+    of_ids: bool = False  # the column holds token ids
+    has_ends: bool = False  # those ids are packed, or end in the end token already
+    chat: Sequence[str] = ()  # the columns of its conversations, if it holds any
+
+
+def choose_columns(
+    sample: Sequence[Mapping[str, Any]], wanted: str | None, end: int | None, place: str
+) -> ColumnChoice:
+    """Decide from a table's first rows how to read it. Text comes before ids, since it is right for any tokenizer."""
+    names = column_names(sample)
+    has_text = any(matching_names(names, name) for name in USUAL_NAMES)
+    has_ids = IDS_COLUMN in names
+    if wanted or not (has_text or has_ids):
+        chat = chat_columns(sample, wanted, place)
+        if chat:
+            return ColumnChoice(chat[0], chat=chat)
+
+    if not wanted:
+        wanted = IDS_COLUMN if has_ids and not has_text else None
+    column = text_column(sample, wanted, place)
+    id_rows = [row for row in sample if is_token_ids(row.get(column))]
+    ids = [_unpadded_ids(row, column) for row in id_rows if all(isinstance(token, int) for token in row[column])]
+    return ColumnChoice(column, of_ids=bool(id_rows) or column == IDS_COLUMN, has_ends=_has_end_tokens(ids, end))
+
+
+def _unpadded_ids(row: Mapping[str, Any], column: str) -> np.ndarray:
+    ids = np.asarray(row[column])
+    mask = row.get(MASK_COLUMN)
+    if mask is None or np.shape(mask) != ids.shape:
+        return ids
+    return ids[np.asarray(mask) != 0]
+
+
+def _has_end_tokens(rows: list[np.ndarray], end: int | None) -> bool:
+    """Whether most rows hold the end token, or the rows are cut to one length from a stream that does."""
+    lengths = [len(row) for row in rows[:-1]] or [0]  # the last may be what was left over
+    is_packed = max(lengths) - min(lengths) <= 1 and any(end in row[:-1] for row in rows)
+    most_have_it = 2 * sum(end in row for row in rows) > len(rows)
+    return is_packed or most_have_it
+
+
+def first_beyond_vocabulary(ids: np.ndarray, vocab_size: int) -> int | None:
+    """The position of the first id that the tokenizer lacks, if there is one."""
+    if len(ids) == 0 or (ids.min() >= 0 and ids.max() < vocab_size):
+        return None
+    return int(np.flatnonzero((ids < 0) | (ids >= vocab_size))[0])
+
+
+def beyond_vocabulary_error(place: str, token: int, vocab_size: int) -> UserError:
     return UserError(
         f"{place}: the id {token:,} is not among the tokenizer's {vocab_size:,}; "
         "name the tokenizer that made these tokens with data.tokenizer="
     )
 
 
-def _holds_ids(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], int)
+class RowReader:
+    """Takes the document from each row of one table. Errors name its `place`, and count by `unit`: line or row."""
 
-
-def _unpadded(row: Mapping[str, Any], column: str) -> np.ndarray:
-    ids, mask = np.asarray(row[column]), row.get(MASK)
-    return ids[np.asarray(mask) != 0] if mask is not None and np.shape(mask) == ids.shape else ids
-
-
-def _has_ends(rows: list[np.ndarray], end: int | None) -> bool:
-    """Most rows hold the end token, or they are cut to one length from a stream that does."""
-    lengths = [len(row) for row in rows[:-1]] or [0]
-    is_packed = max(lengths) - min(lengths) <= 1 and any(end in row[:-1] for row in rows)
-    return is_packed or 2 * sum(end in row for row in rows) > len(rows)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """How a table is read, as its first rows decide."""
-
-    column: str
-    of_ids: bool = False
-    has_ends: bool = False  # its rows of ids are packed, or end in the end token already
-    chat: Sequence[str] = ()  # the columns of its conversations
-
-    @classmethod
-    def of(cls, sample: Sequence[Mapping[str, Any]], wanted: str | None, end: int | None, place: str) -> "Choice":
-        """Text comes before ids, since it is right for any tokenizer."""
-        names = list(dict.fromkeys(name for row in sample for name in row))
-        has_text = any(named(names, name) for name in USUAL_NAMES)
-        if (wanted or not (has_text or IDS in names)) and (chat := chat_columns(sample, wanted, place)):
-            return cls(chat[0], chat=chat)
-        column = text_column(sample, wanted or (IDS if IDS in names and not has_text else None), place)
-        rows = [row for row in sample if _holds_ids(row.get(column))]
-        plain = [row for row in rows if all(isinstance(token, int) for token in row[column])]
-        return cls(column, bool(rows) or column == IDS, _has_ends([_unpadded(row, column) for row in plain], end))
-
-
-class Rows:
-    def __init__(self, choice: Choice, reading: Reading, place: str, unit: str) -> None:
-        self._choice, self._reading, self._place, self._unit = choice, reading, place, unit
-        self._is_a_guess = not (reading.source.text_column or choice.column.lower() in (IDS, *USUAL_NAMES))
+    def __init__(self, choice: ColumnChoice, reading: ReadingState, place: str, unit: str) -> None:
+        self._choice = choice
+        self._reading = reading
+        self._place = place
+        self._unit = unit
+        self._lenient = reading.lenient
+        has_usual_name = choice.column.lower() in (IDS_COLUMN, *USUAL_NAMES)
+        self._column_is_a_guess = not (reading.source.text_column or has_usual_name)
         reading.columns.add(choice.column)
 
-    def cell(self, row: Mapping[str, Any], number: int) -> Cell:
-        """Ids come with their end token."""
+    def _place_of(self, number: int) -> str:
+        return f"{self._place}, {self._unit} {number}"
+
+    def document(self, row: Mapping[str, Any], number: int) -> RowDocument:
+        """The row's conversation, its text, or its token ids with their end token."""
+        choice = self._choice
+        self._reading.note_split(row.get(SPLIT_COLUMN))
+        if choice.chat:
+            return conversation(row, choice.chat, self._place_of(number))
+        cell = row.get(choice.column)
+        if cell is None:
+            return ""
+        if choice.of_ids:
+            return self._token_ids(row, self._place_of(number))
+        return cell_text(cell, choice.column, self._place, self._unit, number, self._lenient)
+
+    def _token_ids(self, row: Mapping[str, Any], place: str) -> RowDocument:
         column = self._choice.column
-        self._reading.note_split(row.get(SPLIT))
-        if self._choice.chat:
-            return conversation(row, self._choice.chat, f"{self._place}, {self._unit} {number}")
-        if (cell := row.get(column)) is None:
-            return ""
-        if self._choice.of_ids:
-            return self._ids(row, f"{self._place}, {self._unit} {number}")
-        return cell_text(cell, column, self._place, self._unit, number, self._reading.lenient)
-
-    def _ids(self, row: Mapping[str, Any], place: str) -> Cell:
-        column, reading = self._choice.column, self._reading
         try:
-            ids = _unpadded(row, column)
-        except ValueError:  # lists within the list
-            ids = np.array(None)
-        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            ids = _unpadded_ids(row, column)
+        except ValueError:  # it has lists within the list
+            ids = None
+        if ids is None or ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
             raise UserError(f"{place}: column {column!r} does not hold a list of token ids; repair it")
-        if not len(ids):
+        if len(ids) == 0:
             return ""
-        if ids.min() < 0 or ids.max() >= reading.vocab_size:
-            at = int(np.flatnonzero((ids < 0) | (ids >= reading.vocab_size))[0])
-            raise beyond_vocabulary(f"{place}, position {at:,}", int(ids[at]), reading.vocab_size)
-        ends = [] if self._choice.has_ends or reading.end in (None, ids[-1]) else [reading.end]
-        return np.concatenate([ids, ends], dtype=np.uint32, casting="unsafe")
 
-    def require_same_shape(self, row: Mapping[str, Any], number: int, usual: set[str]) -> None:
-        """A row's text must not be in another column. `usual` has those that ordinary rows fill."""
-        column, source = self._choice.column, self._reading.source
-        is_empty = row.get(column) is None or (not self._choice.of_ids and row[column] == "")
-        if self._choice.chat or (not is_empty and not self._is_a_guess):
+        vocab_size = self._reading.vocab_size
+        position = first_beyond_vocabulary(ids, vocab_size)
+        if position is not None:
+            raise beyond_vocabulary_error(f"{place}, position {position:,}", int(ids[position]), vocab_size)
+
+        end = self._reading.end
+        if self._choice.has_ends or end is None or ids[-1] == end:
+            return ids.astype(np.uint32)
+        return np.concatenate([ids, [end]], dtype=np.uint32, casting="unsafe")
+
+    def require_no_text_elsewhere(self, row: Mapping[str, Any], number: int, usual_columns: set[str]) -> None:
+        """Refuse a row whose text seems to be in another column. `usual_columns` are those that ordinary rows fill."""
+        if self._choice.chat:
             return
-        others = [name for name in row if name.lower() in (column.lower(), *USUAL_NAMES) and column not in row]
-        if not source.as_is:
-            filled = [name for name in row if name not in usual and count_characters(row[name])]
-            others += [name for name in filled if name.lower() in USUAL_NAMES]
-            others += [name for name in filled if row.get(column) is None and not BOOKKEEPING.fullmatch(name)]
-        if others:
+        column = self._choice.column
+        cell = row.get(column)
+        is_empty = cell is None or (not self._choice.of_ids and cell == "")
+        if not is_empty and not self._column_is_a_guess:
+            return
+
+        suspects = []
+        if column not in row:
+            suspects += [name for name in row if name.lower() in (column.lower(), *USUAL_NAMES)]
+        if not self._reading.source.as_is:
+            unusual = [name for name in row if name not in usual_columns and count_characters(row[name])]
+            suspects += [name for name in unusual if name.lower() in USUAL_NAMES]
+            if cell is None:
+                suspects += [name for name in unusual if not BOOKKEEPING.fullmatch(name)]
+        if suspects:
             raise UserError(
-                f"{self._place}, {self._unit} {number} has {others[0]!r} where others have {column!r}; rename one, "
+                f"{self._place_of(number)} has {suspects[0]!r} where others have {column!r}; rename one, "
                 "or see data.text_column and data.as_is"
             )

@@ -14,14 +14,73 @@ from ....errors import UserError
 from ..storage import File
 from . import text
 from .columns import SAMPLE, USUAL_NAMES
-from .conversations import BESIDE, without_nulls
-from .rows import MASK, SPLIT, Cell, Choice, Reading, Rows
+from .conversations import EXTRA_COLUMNS, without_nulls
+from .rows import MASK_COLUMN, SPLIT_COLUMN, ColumnChoice, ReadingState, RowDocument, RowReader, choose_columns
 
 TABLE_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".arrow": "arrow"}
-_ROWS = 256
+_BATCH_ROWS = 256
+_ARROW_FILE_MAGIC = b"ARROW1"  # Arrow's stream format has none
 
 
-def _datasets() -> Any:
+def columnar(path: File, kind: str, wanted: str | None, reading: ReadingState | None = None) -> Iterator[Any]:
+    """The document in each row of a file whose `kind` is parquet or arrow. `wanted` is the column of text."""
+    place = str(path)
+    reading = reading or ReadingState(Source(place, text_column=wanted))
+    choice = None
+    rows_before = 0
+    with _explaining_errors(place, f"{path} cannot be read as {kind}"), _open_seekable(path) as file:
+        batches = _parquet_batches(file) if kind == "parquet" else _arrow_batches(file)
+        for batch in batches:
+            if len(batch) == 0:
+                continue
+            choice = choice or _choose_columns(batch, reading, place)
+            yield from _documents_in(batch, choice, reading, place, rows_before)
+            rows_before += len(batch)
+
+
+def on_hub(name: str, source: Source, reading: ReadingState | None = None) -> Iterator[Any]:
+    """The document in each row of a hub data set, whose `name` may end in @REVISION.
+
+    The stream starts at `reading.mark` if there is one, and that mark moves to the start of each batch as it is read.
+    """
+    name, _, revision = name.partition("@")
+    reading = reading or ReadingState(source)
+    datasets = _import_datasets()
+    problem = f"there is no folder {name}, and the hub's data set of that name cannot be read"
+    with _explaining_errors(name, problem, advice="\nSee data.config, data.split and data.val_split."):
+        rows = datasets.load_dataset(name, source.config, split=source.split, revision=revision or None, streaming=True)
+        rows = rows.with_format("arrow")  # which decodes no image
+
+    choice = None
+    rows_before = 0
+    state = None
+    if mark := reading.mark:
+        choice = ColumnChoice(**mark["choice"])
+        rows_before = mark["rows"]
+        if mark["datasets"] == datasets.__version__:  # the form of its state is private to each version
+            state = mark["state"]
+
+    with _explaining_errors(name, f"the stream of {name} broke off", advice="\nThe same command goes on from there."):
+        if state:
+            rows.load_state_dict(state)
+            batches = rows.iter(_BATCH_ROWS)
+        else:
+            batches = itertools.islice(rows.iter(_BATCH_ROWS), rows_before // _BATCH_ROWS, None)
+        for batch in batches:
+            choice = choice or _choose_columns(batch, reading, name)
+            reading.mark = {
+                "rows": rows_before,
+                "choice": asdict(choice),
+                "state": state,
+                "datasets": datasets.__version__,
+            }
+            state = rows.state_dict()  # for the next batch's mark
+            yield from _documents_in(batch, choice, reading, name, rows_before)
+            rows_before += len(batch)
+
+
+def _import_datasets() -> Any:
+    """The `datasets` library, which is slow to import, with its progress bars and logs turned off."""
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or it reports even a local read to the hub
     import datasets
 
@@ -32,10 +91,22 @@ def _datasets() -> Any:
 
 
 @contextmanager
-def _seekable(path: File) -> Iterator[IO[bytes]]:
-    """These formats are read out of order."""
+def _explaining_errors(place: str, problem: str, advice: str = "") -> Iterator[None]:
+    """Turns whatever pyarrow, the hub or a codec raises into a message for the user."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip()
+        raise text.unreadable_error(place, error, f"{problem}: {cause}{advice}") from None
+
+
+@contextmanager
+def _open_seekable(path: File) -> Iterator[IO[bytes]]:
+    """These formats are read out of order, so a compressed file is first unpacked into a temporary one."""
     with text.unpacked(path) as file:
-        if text.last_extension(path) not in text.COMPRESSIONS:
+        if not text.is_compressed(path):
             yield file
             return
         with tempfile.TemporaryFile() as copy:
@@ -44,23 +115,30 @@ def _seekable(path: File) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def _batches(file: IO[bytes], kind: str) -> Iterator[Any]:
-    import pyarrow.ipc
+def _parquet_batches(file: IO[bytes]) -> Iterator[Any]:
     import pyarrow.parquet
 
-    if kind == "parquet":
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        yield from table.iter_batches(_ROWS, use_threads=False)
-        return
-    is_stream = file.read(6) != b"ARROW1"
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    yield from table.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _arrow_batches(file: IO[bytes]) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    magic = file.read(len(_ARROW_FILE_MAGIC))
     file.seek(0)
-    reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
-    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-        yield from (batch.slice(start, _ROWS) for start in range(0, len(batch), _ROWS))
+    if magic == _ARROW_FILE_MAGIC:
+        reader = pyarrow.ipc.open_file(file)
+        stored_batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
+    else:
+        stored_batches = pyarrow.ipc.open_stream(file)
+    for batch in stored_batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield batch.slice(start, _BATCH_ROWS)
 
 
-def _values(column: Any) -> list[Any]:
-    """An undecodable byte becomes a lone surrogate, which is refused or replaced like any other."""
+def _to_list(column: Any) -> list[Any]:
+    """An Arrow column's cells. An undecodable byte becomes a lone surrogate, to be refused or replaced as any is."""
     try:
         return list(column.to_pylist())
     except UnicodeError:
@@ -68,73 +146,42 @@ def _values(column: Any) -> list[Any]:
         return [None if cell is None else cell.decode(errors="surrogateescape") for cell in cells]
 
 
-def _choice(batch: Any, reading: Reading, place: str) -> Choice:
-    columns = {name: _values(batch[name][:SAMPLE]) for name in batch.column_names}
-    sample = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    return Choice.of(sample, reading.source.text_column, reading.end, place)
+def _as_rows(columns: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for cells in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, cells, strict=True))
 
 
-def _cells(batch: Any, choice: Choice, reading: Reading, place: str, rows_before: int) -> Iterator[Cell]:
-    rows, column = Rows(choice, reading, place, "row"), choice.column
+def _choose_columns(batch: Any, reading: ReadingState, place: str) -> ColumnChoice:
+    columns = {name: _to_list(batch[name][:SAMPLE]) for name in batch.column_names}
+    return choose_columns(list(_as_rows(columns)), reading.source.text_column, reading.end, place)
+
+
+def _needed_columns(batch: Any, choice: ColumnChoice, source: Source) -> dict[str, Any]:
+    """The cells of only the columns that are used, since converting them from Arrow is the slow part."""
+    present = batch.column_names
     if choice.chat:
-        columns = {
-            name: without_nulls(_values(batch[name])) for name in (*choice.chat, *BESIDE) if name in batch.column_names
-        }
+        names = [name for name in (*choice.chat, *EXTRA_COLUMNS) if name in present]
+        columns = {name: without_nulls(_to_list(batch[name])) for name in names}
     elif choice.of_ids:
-        names = [name for name in (column, MASK) if name in batch.column_names]
+        names = [name for name in (choice.column, MASK_COLUMN) if name in present]
         columns = {name: batch[name].to_numpy(zero_copy_only=False) for name in names}
     else:
-        # Tables that were joined have a column for each one's text, which is null in the others' rows.
-        others = [name for name in batch.column_names if name.lower() in USUAL_NAMES and name != column]
-        columns = {name: _values(batch[name]) for name in (column, *([] if reading.source.text_column else others))}
-    if SPLIT in batch.column_names:
-        columns.setdefault(SPLIT, _values(batch[SPLIT]))
-    for number, cells in enumerate(zip(*columns.values(), strict=True), rows_before + 1):
-        row = dict(zip(columns, cells, strict=True))
-        if not choice.of_ids and not row[column]:
-            rows.require_same_shape(row, number, {column})
-        yield rows.cell(row, number)
+        names = [choice.column]
+        if not source.text_column:
+            # Tables that were joined have a column for each one's text, which is null in the others' rows.
+            names += [name for name in present if name.lower() in USUAL_NAMES and name != choice.column]
+        columns = {name: _to_list(batch[name]) for name in names}
+    if SPLIT_COLUMN in present:
+        columns.setdefault(SPLIT_COLUMN, _to_list(batch[SPLIT_COLUMN]))
+    return columns
 
 
-@contextmanager
-def _blaming(place: str, message: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # whatever pyarrow, the hub or a codec raised
-        raise text.unreadable_error(
-            place, error, message.replace("CAUSE", str(error.__cause__ or error).strip())
-        ) from None
-
-
-def columnar(path: File, kind: str, wanted: str | None, reading: Reading | None = None) -> Iterator[Any]:
-    """Each row's text, or its array of token ids."""
-    place, choice, count = str(path), None, 0
-    reading = reading or Reading(Source(place, text_column=wanted))
-    with _blaming(place, f"{path} cannot be read as {kind}: CAUSE"), _seekable(path) as file:
-        for batch in filter(len, _batches(file, kind)):
-            choice = choice or _choice(batch, reading, place)
-            yield from _cells(batch, choice, reading, place, count)
-            count += len(batch)
-
-
-def on_hub(name: str, source: Source, reading: Reading | None = None) -> Iterator[Any]:
-    """`name` may end in @REVISION. It goes on from the reading's mark, and moves that as it reads."""
-    name, _, revision = name.partition("@")
-    reading, datasets = reading or Reading(source), _datasets()
-    mark, fix = reading.mark, "See data.config, data.split and data.val_split."
-    with _blaming(name, f"there is no folder {name}, and the hub's data set of that name cannot be read: CAUSE\n{fix}"):
-        rows = datasets.load_dataset(name, source.config, split=source.split, revision=revision or None, streaming=True)
-        rows = rows.with_format("arrow")  # which decodes no image
-    choice, count, skip = (Choice(**mark["choice"]), mark["rows"], mark["rows"]) if mark else (None, 0, 0)
-    state = mark["state"] if mark and mark["datasets"] == datasets.__version__ else None  # its form is private
-    with _blaming(name, f"the stream of {name} broke off: CAUSE\nThe same command goes on from there."):
-        if state:
-            rows.load_state_dict(state)
-        for batch in itertools.islice(rows.iter(_ROWS), 0 if state else skip // _ROWS, None):
-            choice = choice or _choice(batch, reading, name)
-            reading.mark = {"rows": count, "choice": asdict(choice), "state": state, "datasets": datasets.__version__}
-            state = rows.state_dict()
-            yield from _cells(batch, choice, reading, name, count)
-            count += len(batch)
+def _documents_in(
+    batch: Any, choice: ColumnChoice, reading: ReadingState, place: str, rows_before: int
+) -> Iterator[RowDocument]:
+    reader = RowReader(choice, reading, place, unit="row")
+    columns = _needed_columns(batch, choice, reading.source)
+    for number, row in enumerate(_as_rows(columns), start=rows_before + 1):
+        if not choice.of_ids and not row[choice.column]:
+            reader.require_no_text_elsewhere(row, number, usual_columns={choice.column})
+        yield reader.document(row, number)

@@ -15,45 +15,60 @@ from ....config import DataConfig, Source
 from ....errors import UserError
 from . import shards
 
+_QUIET_WAIT_SECONDS = 2  # for a lock, before the user is told why nothing happens
+_log = logging.getLogger(__name__)
+
 
 def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "widthwise"
 
 
-def root(data: DataConfig) -> Path:
+def cache_root(data: DataConfig) -> Path:
     return Path(data.cache or default_root()).absolute()
 
 
-def cache_key(source: Source, tokenizer: str, content: bytes) -> str:
-    """It covers all that decides the ids, so an edited file is never taken for the old one."""
-    settings = (shards.VERSION, tokenizer, source.encoding or "utf-8", source.text_column)
+def cache_key(source: Source, tokenizer_fingerprint: str, content: bytes) -> str:
+    """A folder's name. It covers all that decides the ids, so an edited file is never taken for the old one."""
+    settings = (shards.VERSION, tokenizer_fingerprint, source.encoding or "utf-8", source.text_column)
     return hashlib.sha256(repr(settings).encode() + content).hexdigest()[:24]
 
 
 @contextmanager
-def claimed(folder: Path, role: str = "lock", wait: bool = True) -> Iterator[bool]:
-    """Yields whether the folder is ours to write, which it always is after waiting."""
+def locked(folder: Path, suffix: str = ".lock") -> Iterator[None]:
+    """Hold the lock for writing a folder, after waiting for as long as another job has it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with locks.held(folder.with_suffix(f".{role}"), 2 if wait else 0) as ours:
-        if ours or not wait:
-            yield ours
+    lock = folder.with_suffix(suffix)
+    with locks.held(lock, wait=_QUIET_WAIT_SECONDS) as is_ours:
+        if is_ours:
+            yield
             return
-    logging.getLogger(__name__).warning(f"Waiting for another job that is making {folder}")
-    with locks.held(folder.with_suffix(f".{role}"), math.inf):
-        yield True
-
-
-def made(folder: Path, write: Callable[[Path], None]) -> Path:
-    with claimed(folder):
-        if not folder.exists():
-            shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
-            write(draft)
-            draft.rename(folder)
-    return folder
+    _log.warning(f"Waiting for another job that is making {folder}")
+    with locks.held(lock, wait=math.inf):
+        yield
 
 
 @contextmanager
-def naming_shortages(cache: Path, source: str) -> Iterator[None]:
+def locked_if_free(folder: Path) -> Iterator[bool]:
+    """Hold the lock for writing a folder unless another job has it. Yields whether it is ours."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locks.held(folder.with_suffix(".lock"), wait=0) as is_ours:
+        yield is_ours
+
+
+def make_once(folder: Path, write: Callable[[Path], None]) -> None:
+    """Unless the folder exists, have `write` fill a draft, and rename that. So the folder is whole or absent."""
+    with locked(folder):
+        if folder.exists():
+            return
+        draft = folder.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        write(draft)
+        draft.rename(folder)
+
+
+@contextmanager
+def explaining_shortages(cache: Path, source: str) -> Iterator[None]:
+    """Turns a lack of memory or of disk space, while a source is tokenized, into a message for the user."""
     try:
         yield
     except MemoryError:

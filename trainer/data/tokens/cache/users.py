@@ -9,13 +9,15 @@ from ....run.corpus import Corpus
 
 
 def note(run: Path, corpus: Corpus) -> None:
-    """Unless the cache is read-only, and then nobody here can clean it either."""
-    name = os.fsencode(run.absolute())
+    """Record in each folder of the corpus that this run reads it."""
+    run_path = os.fsencode(run.absolute())
+    file_name = hashlib.sha256(run_path).hexdigest()[:24]
     for folder in {Path(split.folder) for split in (*corpus.trains, *corpus.vals)}:
-        with suppress(OSError):
+        with suppress(OSError):  # the cache may be read-only, and then nobody here can clean it either
             (folder / "users").mkdir(exist_ok=True)
-            (folder / "users" / hashlib.sha256(name).hexdigest()[:24]).write_bytes(name)
+            (folder / "users" / file_name).write_bytes(run_path)
 
 
 def of(folder: Path) -> list[Path]:
+    """The runs that have recorded that they read this folder. Some may be gone by now."""
     return [Path(os.fsdecode(path.read_bytes())) for path in folder.glob("users/*")]

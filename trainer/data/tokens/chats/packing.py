@@ -15,114 +15,158 @@ from ....errors import UserError
 from ...order import sequence_ids
 from ...sources.inputs import Input
 from ...sources.selection import some_of
-from ..cache.folders import claimed
+from ..cache.folders import locked
 from ..cache.integrity import fault_in
 from ..cache.shards import Shards, ShardWriter
 from .marking import FIRST, SCORED, ChatTokenizer
 
 _MOST_HELD_OUT = 10_000  # conversations
-_MUCH_PADDING, _MANY_SEQUENCES = 0.1, 20
+_MUCH_PADDING = 0.1  # a larger share is warned of,
+_MANY_SEQUENCES = 20  # unless there are fewer sequences than this
 
 
 class Packing(NamedTuple):
+    """How conversations are packed. These values, in this order, are part of the folder's name."""
+
     seq_len: int
     held_out: float = 0.0  # the share of the conversations that validates
-    at_the_end: bool = False
+    at_the_end: bool = False  # hold out the last ones, and not a random choice
 
 
-def best_fit(lengths: np.ndarray, seq_len: int) -> list[list[int]]:
-    """The indices in each sequence. The longest conversation goes first, into the fullest sequence that has room."""
-    shuffled = sequence_ids(np.arange(len(lengths)), max(1, len(lengths)), seed=0)  # a file may be sorted by subject
-    sequences: list[list[int]] = []
-    with_room: dict[int, list[list[int]]] = defaultdict(list)
-    rooms: list[int] = []  # the keys of `with_room` that have any, in order
-    for index in shuffled[np.argsort(-lengths[shuffled], kind="stable")].tolist():
-        if (place := bisect.bisect_left(rooms, length := int(lengths[index]))) == len(rooms):
-            room, sequence = seq_len, list[int]()
-            sequences.append(sequence)
-        else:
-            sequence = with_room[room := rooms[place]].pop()
-            if not with_room[room]:
-                del rooms[place]
-        sequence.append(index)
-        if not with_room[room - length]:
-            bisect.insort(rooms, room - length)
-        with_room[room - length].append(sequence)
-    return sequences
-
-
-def _bounds(shards: Shards, budget: int | None) -> np.ndarray:
-    """Where each conversation starts, and where the last one stops. One that a budget has cut is left out."""
-    starts, done = [], 0
-    for ids in shards.blocks():
-        starts.append(done + np.flatnonzero(ids & FIRST))
-        done += len(ids)
-    return np.concatenate([*starts, [done]])[: -1 if budget and done >= budget - 1 else None]
-
-
-def _held_out(count: int, packing: Packing) -> np.ndarray:
-    """The same conversations at any length, so that a branch never validates on what its parent trained on."""
-    wanted = min(_MOST_HELD_OUT, max(1, round(count * packing.held_out))) if packing.held_out and count > 1 else 0
-    held = np.zeros(count, bool)
-    # At random, since even distances would pick one kind from a file whose kinds take turns.
-    held[count - 1 - np.arange(wanted) if packing.at_the_end else sequence_ids(np.arange(wanted), max(1, count), 0)] = (
-        True
-    )
-    return held
-
-
-def _write(source: Input, shards: Shards, folder: Path, packing: Packing, end: int) -> None:
-    bounds, seq_len = _bounds(shards, source.source.max_tokens), packing.seq_len
-    lengths = np.diff(bounds)
-    fits, held = lengths <= seq_len, _held_out(len(lengths), packing)
-    if not (fits & ~held).any() or (packing.held_out and not (fits & held).any()):
-        if fits.all():
-            raise UserError(f"{source.source.path} has too few conversations to hold any out; add some, or a data.val")
-        raise UserError(
-            f"{(~fits).sum():,} of the {len(fits):,} conversations of {source.source.path} are longer than "
-            f"model.seq_len={seq_len}, which leaves too few; model.seq_len={_holding(lengths.max())} would hold all"
-        )
-    folder.mkdir(exist_ok=True)
-    writer, counts, scored = ShardWriter(folder, ChatTokenizer.vocab_size), [], 0
-    padding = np.array([end | FIRST, *[end] * seq_len], np.uint32)
-    for chosen in (np.flatnonzero(fits & ~held), np.flatnonzero(fits & held)):
-        counts.append(len(sequences := best_fit(lengths[chosen], seq_len)))
-        for sequence in sequences:
-            ids = np.concatenate([shards.read(*bounds[index : index + 2].tolist()) for index in chosen[sequence]])
-            writer.add(np.concatenate([ids, padding[: seq_len - len(ids)]]))
-            scored += int(np.count_nonzero(ids & SCORED))
-    writer.add(padding[:1])  # each sequence is read with the token after it
-    chats = {
-        "seq_len": seq_len,
-        "sequences": counts[0],
-        "held_out_sequences": counts[1],
-        "too_long": int((~fits).sum()),
-        "longest": int(lengths.max()),
-        "padding": 1 - int(lengths[fits].sum()) / (sum(counts) * seq_len),
-        "scored_tokens": scored,
-    }
-    stored = shards.manifest
-    about = {key: stored[key] for key in ("tokenizer", "columns", "splits")} | {"documents": int(fits.sum())}
-    writer.finish(
-        **about, sources=[{"name": some_of(one["name"] for one in stored["sources"]), "start": 0}], chats=chats
-    )
-
-
-def packed(source: Input, stored: Path, packing: Packing, end: int) -> Path:
-    """The folder of sequences for the conversations in `stored`, made if the cache lacks it."""
-    shards = Shards(stored)
-    described = f"{stored.name} {shards.manifest['digest']} {tuple(packing)}"
-    with claimed(folder := source.cache / hashlib.sha256(described.encode()).hexdigest()[:24]):
-        if fault_in(folder, bool(source.source.verify)):
-            _write(source, shards, folder, packing, end)
+def pack(source: Input, unpacked: Path, packing: Packing, end_token: int) -> Path:
+    """The folder of sequences for the conversations in the folder `unpacked`. It is made if the cache lacks it."""
+    conversations = Shards(unpacked)
+    description = f"{unpacked.name} {conversations.manifest['digest']} {tuple(packing)}"
+    folder = source.cache / hashlib.sha256(description.encode()).hexdigest()[:24]
+    with locked(folder):
+        if fault_in(folder, verify=bool(source.source.verify)):
+            _write_packed(source, conversations, folder, packing, end_token)
     return folder
 
 
-def _holding(length: int) -> int:
+def best_fit(lengths: np.ndarray, seq_len: int) -> list[list[int]]:
+    """The conversations' indices in each sequence. The longest goes first, into the fullest sequence that has room."""
+    # Equal lengths are taken in a random order, since a file may be sorted by subject.
+    shuffled = sequence_ids(np.arange(len(lengths)), max(1, len(lengths)), seed=0)
+    longest_first = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
+
+    sequences: list[list[int]] = []
+    sequences_by_room: dict[int, list[list[int]]] = defaultdict(list)
+    rooms: list[int] = []  # each amount of room that some sequence has, in ascending order
+    for index in longest_first.tolist():
+        length = int(lengths[index])
+
+        # Take the sequence with the least room that suffices, or begin a new one.
+        position = bisect.bisect_left(rooms, length)
+        if position < len(rooms):
+            room = rooms[position]
+            sequence = sequences_by_room[room].pop()
+            if not sequences_by_room[room]:
+                del rooms[position]
+        else:
+            room = seq_len
+            sequence = []
+            sequences.append(sequence)
+
+        # File it again, under the room that it has left.
+        sequence.append(index)
+        room -= length
+        if not sequences_by_room[room]:
+            bisect.insort(rooms, room)
+        sequences_by_room[room].append(sequence)
+    return sequences
+
+
+def _conversation_bounds(conversations: Shards, budget: int | None) -> np.ndarray:
+    """Where each conversation starts, and where the last one stops. One that a budget has cut is left out."""
+    starts = []
+    tokens = 0
+    for ids in conversations.chunks():
+        starts.append(tokens + np.flatnonzero(ids & FIRST))
+        tokens += len(ids)
+    bounds = np.concatenate([*starts, [tokens]])
+    last_is_cut = budget and tokens >= budget - 1
+    return bounds[:-1] if last_is_cut else bounds
+
+
+def _held_out_mask(count: int, packing: Packing) -> np.ndarray:
+    """Which conversations validate. They are the same at any length, so a branch's were never trained on."""
+    is_held_out = np.zeros(count, bool)
+    if not packing.held_out or count < 2:
+        return is_held_out
+    wanted = min(_MOST_HELD_OUT, max(1, round(count * packing.held_out)))
+    if packing.at_the_end:
+        is_held_out[-wanted:] = True
+    else:
+        # At random, since even distances would pick one kind from a file whose kinds take turns.
+        is_held_out[sequence_ids(np.arange(wanted), count, seed=0)] = True
+    return is_held_out
+
+
+def _too_few_error(source: Input, lengths: np.ndarray, seq_len: int) -> UserError:
+    too_long = (lengths > seq_len).sum()
+    if not too_long:
+        return UserError(f"{source.source.path} has too few conversations to hold any out; add some, or a data.val")
+    return UserError(
+        f"{too_long:,} of the {len(lengths):,} conversations of {source.source.path} are longer than "
+        f"model.seq_len={seq_len}, which leaves too few; "
+        f"model.seq_len={_next_power_of_two(lengths.max())} would hold all"
+    )
+
+
+def _write_packed(source: Input, conversations: Shards, folder: Path, packing: Packing, end_token: int) -> None:
+    seq_len = packing.seq_len
+    bounds = _conversation_bounds(conversations, source.source.max_tokens)
+    lengths = np.diff(bounds)
+
+    # Choose the conversations of each split, and pack them.
+    fits = lengths <= seq_len
+    is_held_out = _held_out_mask(len(lengths), packing)
+    train = np.flatnonzero(fits & ~is_held_out)
+    val = np.flatnonzero(fits & is_held_out)
+    if len(train) == 0 or (packing.held_out and len(val) == 0):
+        raise _too_few_error(source, lengths, seq_len)
+    train_sequences = [train[members] for members in best_fit(lengths[train], seq_len)]
+    val_sequences = [val[members] for members in best_fit(lengths[val], seq_len)]
+    sequences = train_sequences + val_sequences
+
+    # Write the sequences. Padding is marked as a conversation of its own, with no scored token.
+    folder.mkdir(exist_ok=True)
+    writer = ShardWriter(folder, ChatTokenizer.vocab_size)
+    padding = np.full(seq_len, end_token, np.uint32)
+    padding[0] |= FIRST
+    scored_tokens = 0
+    for members in sequences:
+        ids = np.concatenate([conversations.read(int(bounds[index]), int(bounds[index + 1])) for index in members])
+        writer.add(np.concatenate([ids, padding[: seq_len - len(ids)]]))
+        scored_tokens += int(np.count_nonzero(ids & SCORED))
+    writer.add(padding[:1])  # each sequence is read with the token after it
+
+    manifest = conversations.manifest
+    writer.finish(
+        tokenizer=manifest["tokenizer"],
+        columns=manifest["columns"],
+        splits=manifest["splits"],
+        documents=int(fits.sum()),
+        sources=[{"name": some_of(file["name"] for file in manifest["sources"]), "start": 0}],
+        chats={
+            "seq_len": seq_len,
+            "sequences": len(train_sequences),
+            "held_out_sequences": len(val_sequences),
+            "too_long": int((~fits).sum()),
+            "longest": int(lengths.max()),
+            "padding": 1 - int(lengths[fits].sum()) / (len(sequences) * seq_len),
+            "scored_tokens": scored_tokens,
+        },
+    )
+
+
+def _next_power_of_two(length: int) -> int:
     return 1 << (int(length) - 1).bit_length()
 
 
 def in_words(manifest: dict[str, Any]) -> str:
+    """A line for the user on what a packed folder holds."""
     chats = manifest["chats"]
     return (
         f"{manifest['documents']:,} conversations in {chats['sequences'] + chats['held_out_sequences']:,} sequences, "
@@ -131,11 +175,14 @@ def in_words(manifest: dict[str, Any]) -> str:
 
 
 def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:
-    chats, warnings = manifest["chats"], []
-    if count := chats["too_long"]:
+    """Warnings if packing left conversations out, or needed much padding."""
+    chats = manifest["chats"]
+    warnings = []
+    if too_long := chats["too_long"]:
         warnings.append(
-            f"{count:,} of the {count + manifest['documents']:,} conversations of {name} are longer than "
-            f"model.seq_len={chats['seq_len']}, and are left out. model.seq_len={_holding(chats['longest'])} holds all."
+            f"{too_long:,} of the {too_long + manifest['documents']:,} conversations of {name} are longer than "
+            f"model.seq_len={chats['seq_len']}, and are left out. "
+            f"model.seq_len={_next_power_of_two(chats['longest'])} holds all."
         )
     if chats["padding"] > _MUCH_PADDING and chats["sequences"] >= _MANY_SEQUENCES:
         warnings.append(f"{chats['padding']:.0%} of {name} is padding. A longer model.seq_len packs it more tightly.")

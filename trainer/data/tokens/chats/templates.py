@@ -12,18 +12,18 @@ import jinja2.parser
 import jinja2.sandbox
 
 from ....errors import UserError
-from ....tokenizer import Tokenizer
+from ....tokenizer import LibraryTokenizer, Tokenizer
 
-_DEFAULT = (
+_DEFAULT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:\n{{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
-_TODAY = datetime(2025, 1, 1)  # some templates print the date, and a run's tokens must not change overnight
-_LONGEST = 2**18  # bytes
+_FIXED_DATE = datetime(2025, 1, 1)  # some templates print the date, and a run's tokens must not change overnight
+_LONGEST_TEMPLATE = 2**18  # bytes
 
 
-class _Generation(jinja2.ext.Extension):
-    """Passes over the tag with which some templates mark the assistant's text."""
+class _IgnoreGenerationTag(jinja2.ext.Extension):
+    """Passes over {% generation %}, with which some templates mark the assistant's text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -32,48 +32,54 @@ class _Generation(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _as_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, this escapes no HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 @lru_cache(maxsize=4)
-def compiled(text: str) -> jinja2.Template:
-    extensions = [_Generation, jinja2.ext.loopcontrols]
+def compile_template(text: str) -> jinja2.Template:
+    extensions = [_IgnoreGenerationTag, jinja2.ext.loopcontrols]
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    sandbox.filters["tojson"] = _as_json
+    sandbox.filters["tojson"] = _to_json
     try:
-        return sandbox.from_string(text, {"raise_exception": _refuse, "strftime_now": _TODAY.strftime})
+        return sandbox.from_string(text, {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime})
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"the chat template is not Jinja: line {error.lineno}: {error.message}") from None
 
 
 def template_text(given: str | None) -> str | None:
-    """The text of the file that data.chat_template names. A run keeps that, so the file may go."""
+    """The template that data.chat_template is, or that it names a file of. A run keeps the text, so the file may go."""
     if given is None or "{%" in given or "{{" in given:
         return given
-    if not (path := Path(given).expanduser()).is_file() or path.stat().st_size > _LONGEST:
-        raise UserError(f"data.chat_template: {given} is not a Jinja file of up to {_LONGEST // 1024} kB")
+    path = Path(given).expanduser()
+    if not path.is_file() or path.stat().st_size > _LONGEST_TEMPLATE:
+        raise UserError(f"data.chat_template: {given} is not a Jinja file of up to {_LONGEST_TEMPLATE // 1024} kB")
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeError:
         raise UserError(f"data.chat_template: {given} is not UTF-8 text") from None
     if path.suffix == ".json" or "messages" not in text or "{%" not in text:
         raise UserError(f"data.chat_template: {given} is not a Jinja template that loops over `messages`")
-    compiled(text)
+    compile_template(text)  # to refuse bad syntax now
     return text
 
 
 def own(tokenizer: Tokenizer) -> str | None:
-    """A tokenizer may have several, by name."""
-    found = getattr(tokenizer, "settings", {}).get("chat_template")
-    if isinstance(found, list):
-        found = next((one["template"] for one in found if one["name"] == "default"), None)
-    return found
+    """The template that came with the tokenizer, if any. Of several, it is the one named "default"."""
+    if not isinstance(tokenizer, LibraryTokenizer):
+        return None
+    template = tokenizer.settings.get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
 
 
 def chosen(given: str | None, tokenizer: Tokenizer, start_token: str | None) -> str:
-    return given or own(tokenizer) or ("{{ bos_token }}" if start_token else "") + _DEFAULT
+    """The template to use: the one that was given, or the tokenizer's own, or else a plain one."""
+    plain = "{{ bos_token }}" + _DEFAULT_TEMPLATE if start_token else _DEFAULT_TEMPLATE
+    return given or own(tokenizer) or plain

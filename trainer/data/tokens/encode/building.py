@@ -1,7 +1,8 @@
 """A source's shards, made if the cache lacks them.
 
-A source of many files is tokenized in parts, each under a lock of its own. So any number of jobs share the work, and an
-edited file or a corrupt shard costs one part.
+A source of many files is tokenized in parts, each in a folder and under a lock of its own, and the parts' shards are
+then moved into the source's folder. So any number of jobs share the work, and an edited file or a corrupt shard costs
+one part.
 """
 
 import logging
@@ -12,144 +13,209 @@ from typing import Any
 from tqdm import tqdm
 
 from .... import files
-from ...sources.inputs import Input, own_turn_first
-from ..cache.folders import cache_key, claimed
-from ..cache.integrity import DAMAGE, fault_in, suspect_position
-from ..cache.shards import BLOCK, MANIFEST, SUSPECT, VERSION, Digest, Shards
-from . import streams
-from .encoding import COUNTS, AnyTokenizer, EncodingPass, encode, progress_bar, require_tokens
+from ...sources.inputs import Input, staggered_range
+from ..cache.checksums import BLOCK, Digest
+from ..cache.folders import cache_key, locked, locked_if_free
+from ..cache.integrity import CORRUPTION_ERRORS, fault_in, suspect_position
+from ..cache.shards import MANIFEST, SUSPECT, VERSION, Shards, shard_name
+from . import budgets
+from .encoding import MANIFEST_COUNTS, EncodingPass, encode, progress_bar, require_tokens
+from .pipeline import AnyTokenizer
+
+_log = logging.getLogger(__name__)
 
 
-class Building:
+class ShardBuilder:
+    """Builds the folder of one source under one tokenizer. Call `do_unclaimed_work`, and then `finish`."""
+
     def __init__(self, source: Input, tokenizer: AnyTokenizer) -> None:
-        self._source, self._tokenizer = source, tokenizer
-        self._parts = source.parts if len(source.parts) > 1 and not source.source.max_tokens else []
-        self.folder = self._folder_for(source.content)
-        if self._was_misread():
-            self.folder = self._folder_for(source.content + b"ids")
+        self._source = source
+        self._tokenizer = tokenizer
+        # A budget of tokens is counted from the source's start, so it needs a single pass.
+        is_built_in_parts = len(source.parts) > 1 and not source.source.max_tokens
+        self._parts = source.parts if is_built_in_parts else []
+        self._folder = self._folder_for(source.content)
+        if self._holds_wrong_column():
+            self._folder = self._folder_for(source.content + b"ids")
+
+    @property
+    def is_built(self) -> bool:
+        return (self._folder / MANIFEST).exists()
+
+    def do_unclaimed_work(self) -> None:
+        """Tokenize all that no other job is working on, without waiting for any."""
+        if not self._parts:
+            with locked_if_free(self._folder) as is_ours:
+                if is_ours and not self.is_built:
+                    self._build_in_one_pass()
+            return
+
+        with progress_bar(self._source) as bar:
+            for index in staggered_range(len(self._parts)):
+                if self.is_built:  # another job has joined the parts
+                    return
+                folder = self._part_folder(index)
+                with locked_if_free(folder) as is_ours:
+                    if is_ours and not (folder / MANIFEST).exists() and not self.is_built:
+                        self._build_part(index, bar)
+                    else:
+                        bar.update(sum(self._source.sizes[file_index] for file_index in self._parts[index]))
+
+    def finish(self) -> Path:
+        """Wait for other jobs, repair or build whatever is still wanting, and return the folder."""
+        with locked(self._folder):
+            self._repair_or_discard()
+            if not self.is_built:
+                if self._parts:
+                    self._join_parts()
+                else:
+                    self._build_in_one_pass()
+        return self._folder
 
     def _folder_for(self, content: bytes) -> Path:
         return self._source.cache / cache_key(self._source.source, self._tokenizer.fingerprint, content)
 
-    def _was_misread(self) -> bool:
-        """The first release could take a label for a table's text. Reading its start also raises what that missed."""
-        try:
-            is_older = "columns" not in files.read_json(self.folder / MANIFEST, VERSION)
-        except DAMAGE:
-            return False
-        return is_older and bool(self._source.paths) and not self._source.source.as_is and self._source.begins_with_ids
+    def _manifest(self) -> dict[str, Any]:
+        return files.read_json(self._folder / MANIFEST, VERSION)
 
-    @property
-    def exists(self) -> bool:
-        return (self.folder / MANIFEST).exists()
+    def _holds_wrong_column(self) -> bool:
+        """Whether the folder was made from a table of token ids by a release that took a label for its text.
+
+        Such a manifest has no `columns`. Reading the source's start also raises any error that the release missed.
+        """
+        try:
+            if "columns" in self._manifest():
+                return False
+        except CORRUPTION_ERRORS:
+            return False
+        return bool(self._source.paths) and not self._source.source.as_is and self._source.begins_with_ids
+
+    def _build_in_one_pass(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        budget = self._source.source.max_tokens
+        if budget:
+            budgets.copy_from_other_budget(self._source, self._tokenizer, self._folder, budget)
+        encode(self._source, self._tokenizer, self._folder)
+        if budget:
+            budgets.register(self._source, self._tokenizer, self._folder)
+
+    # Parts.
 
     def _part_folder(self, index: int) -> Path:
         return self._folder_for(self._source.content_of(self._parts[index]))
 
-    def _make_part(self, index: int, bar: tqdm) -> None:
-        (folder := self._part_folder(index)).mkdir(exist_ok=True)
-        work = EncodingPass(self._source, self._tokenizer, folder, self._parts[index])
-        work.run(bar)
-        work.finish()
+    def _build_part(self, index: int, bar: tqdm) -> None:
+        folder = self._part_folder(index)
+        folder.mkdir(exist_ok=True)
+        encoding_pass = EncodingPass(self._source, self._tokenizer, folder, self._parts[index])
+        encoding_pass.run(bar)
+        encoding_pass.finish()
 
-    def take_free_work(self) -> None:
-        """All that no other job is doing."""
-        if not self._parts:
-            with claimed(self.folder, wait=False) as ours:
-                if ours and not self.exists:
-                    self._make_in_one_pass()
-            return
-        with progress_bar(self._source) as bar:
-            for index in own_turn_first(len(self._parts)):
-                if self.exists:
-                    return
-                with claimed(folder := self._part_folder(index), wait=False) as ours:
-                    if ours and not (folder / MANIFEST).exists() and not self.exists:
-                        self._make_part(index, bar)
-                    else:
-                        bar.update(sum(self._source.sizes[file] for file in self._parts[index]))
-
-    def finished(self) -> Path:
-        verify = bool(self._source.source.verify)
-        with claimed(self.folder):
-            repaired: set[int] = set()
-            while self.exists and (fault := fault_in(self.folder, verify)):
-                logging.getLogger(__name__).warning(f"Tokenizing again, since {fault}")
-                if not (parts := self._parts_at_fault() - repaired) or not all(map(self._repair, parts)):
-                    (self.folder / MANIFEST).unlink()
-                repaired |= parts
-            if not self.exists:
-                self._join_parts() if self._parts else self._make_in_one_pass()
-        return self.folder
-
-    def _make_in_one_pass(self) -> None:
-        self.folder.mkdir(exist_ok=True)
-        if budget := self._source.source.max_tokens:
-            streams.begin_with_cached(self._source, self._tokenizer, self.folder, budget)
-        encode(self._source, self._tokenizer, self.folder)
-        if budget:
-            streams.note(self._source, self._tokenizer, self.folder)
-
-    def _whole_part(self, index: int) -> Shards:
-        with claimed(folder := self._part_folder(index)):
+    def _finished_part(self, index: int) -> Shards:
+        """A part's shards, once the job that is making them is done. If they are not sound, they are made here."""
+        folder = self._part_folder(index)
+        with locked(folder):
             if fault_in(folder):
                 with progress_bar(self._source) as bar:
-                    self._make_part(index, bar)
+                    self._build_part(index, bar)
         return Shards(folder)
 
     def _remove_part(self, index: int) -> None:
-        shutil.rmtree(folder := self._part_folder(index), ignore_errors=True)
+        folder = self._part_folder(index)
+        shutil.rmtree(folder, ignore_errors=True)
         folder.with_suffix(".lock").unlink(missing_ok=True)
 
     def _join_parts(self) -> None:
-        """The parts' files are read once, for the digest, and then moved."""
-        self.folder.mkdir(exist_ok=True)
-        digest = Digest(self.folder)
-        moves: list[tuple[Path, str]] = []
-        whole: dict[str, Any] = dict.fromkeys(("tokens", *COUNTS), 0) | {"has_text": False}
-        whole |= {"columns": [], "splits": [], "shards": [], "sources": []}
+        """Read the parts' shards once, for the digest of the whole, and then move them into the source's folder."""
+        self._folder.mkdir(exist_ok=True)
+        digest = Digest(self._folder)
+        parts = []
         for index in range(len(self._parts)):
-            part = self._whole_part(index)
-            for ids in part.blocks():
+            part = self._finished_part(index)
+            for ids in part.chunks():
                 digest.add(ids)
-            found = part.manifest
-            for path, shard in zip(part.paths, found["shards"], strict=True):
-                moves.append((Path(path), name := f"{len(moves):05}.bin"))
-                whole["shards"].append(shard | {"file": name, "part": index, "part_digest": found["digest"]})
-            whole["sources"] += [one | {"start": whole["tokens"] + one["start"]} for one in found["sources"]]
-            whole |= {key: whole[key] + found[key] for key in ("tokens", *COUNTS)}
-            whole |= {"has_text": whole["has_text"] or found["has_text"]}
-            whole |= {key: sorted({*whole[key], *found[key]}) for key in ("columns", "splits")}
-        require_tokens(self._source, whole)
-        whole |= {"dtype": found["dtype"], "tokenizer": self._tokenizer.name, **digest.finish()}
-        for stale in (*self.folder.glob("*.bin"), self.folder / SUSPECT):
+            parts.append(part)
+
+        manifest = _joined_manifest([part.manifest for part in parts])
+        require_tokens(self._source, manifest)
+        manifest |= {"tokenizer": self._tokenizer.name, **digest.finish()}
+
+        for stale in (*self._folder.glob("*.bin"), self._folder / SUSPECT):
             stale.unlink(missing_ok=True)
-        for path, name in moves:
-            path.replace(self.folder / name)
-        files.write_json(self.folder / MANIFEST, VERSION, whole)
+        paths = [path for part in parts for path in part.paths]
+        self._move_in(paths, manifest["shards"])
+        files.write_json(self._folder / MANIFEST, VERSION, manifest)
         for index in range(len(self._parts)):
             self._remove_part(index)
 
-    def _parts_at_fault(self) -> set[int]:
-        """Those with a shard that has the wrong size, or lies where a read failed its check."""
-        suspect, start, parts = suspect_position(self.folder), 0, set()
-        try:
-            manifest = files.read_json(self.folder / MANIFEST, VERSION)
-            for shard in manifest["shards"]:
-                path, size = self.folder / shard["file"], shard["tokens"] * int(manifest["dtype"][-1])
-                is_suspect = suspect is not None and start - BLOCK < suspect < start + shard["tokens"]
-                if is_suspect or not path.exists() or path.stat().st_size != size:
-                    parts.add(shard["part"])
-                start += shard["tokens"]
-        except DAMAGE:
-            return set()
-        return parts & set(range(len(self._parts)))
+    def _move_in(self, paths: list[str], shards: list[dict[str, Any]]) -> None:
+        """Move each file into the source's folder, under the name in its entry of the manifest."""
+        for path, shard in zip(paths, shards, strict=True):
+            Path(path).replace(self._folder / shard["file"])
 
-    def _repair(self, index: int) -> bool:
-        part = self._whole_part(index)
-        own = [shard for shard in files.read_json(self.folder / MANIFEST, VERSION)["shards"] if shard["part"] == index]
-        if same := own[0]["part_digest"] == part.manifest["digest"]:
-            for path, shard in zip(part.paths, own, strict=True):
-                Path(path).replace(self.folder / shard["file"])
-            self._remove_part(index)
-        return bool(same)
+    # Repairs.
+
+    def _repair_or_discard(self) -> None:
+        """Make faulty parts again until the folder is sound. If that cannot be done, remove its manifest."""
+        tried: set[int] = set()
+        while self.is_built:
+            fault = fault_in(self._folder, verify=bool(self._source.source.verify))
+            if not fault:
+                return
+            _log.warning(f"Tokenizing again, since {fault}")
+            faulty = self._faulty_parts() - tried
+            tried |= faulty
+            is_repaired = bool(faulty) and all(self._repair_part(index) for index in faulty)
+            if not is_repaired:
+                (self._folder / MANIFEST).unlink()
+
+    def _faulty_parts(self) -> set[int]:
+        """The parts with a shard that is missing, has the wrong size, or lies where a read failed its check."""
+        suspect = suspect_position(self._folder)
+        faulty = set()
+        start = 0
+        try:
+            manifest = self._manifest()
+            bytes_per_id = int(manifest["dtype"][-1])  # of <u2 or <u4
+            for shard in manifest["shards"]:
+                path = self._folder / shard["file"]
+                stop = start + shard["tokens"]
+                is_suspect = suspect is not None and start - BLOCK < suspect < stop
+                if is_suspect or not path.exists() or path.stat().st_size != shard["tokens"] * bytes_per_id:
+                    faulty.add(shard["part"])
+                start = stop
+        except CORRUPTION_ERRORS:  # also if it was built in one pass, and so names no parts
+            return set()
+        return faulty & set(range(len(self._parts)))
+
+    def _repair_part(self, index: int) -> bool:
+        """Make a part again, and replace its shards if the tokens are the same as before. Returns whether they were."""
+        part = self._finished_part(index)
+        shards = [shard for shard in self._manifest()["shards"] if shard["part"] == index]
+        if shards[0]["part_digest"] != part.manifest["digest"]:
+            return False
+        self._move_in(part.paths, shards)
+        self._remove_part(index)
+        return True
+
+
+def _joined_manifest(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The manifest of the parts' tokens laid end to end, but for the tokenizer and the digest."""
+    shards: list[dict[str, Any]] = []
+    sources = []
+    tokens = 0
+    for index, part in enumerate(parts):
+        for shard in part["shards"]:
+            shards.append(shard | {"file": shard_name(len(shards)), "part": index, "part_digest": part["digest"]})
+        sources += [file | {"start": tokens + file["start"]} for file in part["sources"]]
+        tokens += part["tokens"]
+    return {
+        "tokens": tokens,
+        **{key: sum(part[key] for part in parts) for key in MANIFEST_COUNTS},
+        "has_text": any(part["has_text"] for part in parts),
+        "columns": sorted({column for part in parts for column in part["columns"]}),
+        "splits": sorted({split for part in parts for split in part["splits"]}),
+        "shards": shards,
+        "sources": sources,
+        "dtype": parts[-1]["dtype"],
+    }

@@ -1,57 +1,51 @@
-"""Files into shards. Reading, tokenizing and writing overlap, and a killed pass goes on where it was."""
+"""One pass over a source's files that writes their shards. If it is killed, the next pass goes on where it was."""
 
 import itertools
 import os
-import re
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from .... import files
 from ....errors import UserError
-from ....tokenizer import END, Tokenizer, start_ids
+from ....tokenizer import END, start_ids
 from ...sources.inputs import Input
-from ...sources.readers.conversations import Conversation
-from ...sources.readers.rows import Reading
+from ...sources.readers.rows import ReadingState
 from ..cache.shards import ShardWriter
-from ..chats.marking import ChatTokenizer, HoldsChatsError
-from .cutting import Piece, cut
+from ..chats.marking import ChatTokenizer
+from .cutting import Piece
+from .pipeline import AnyTokenizer, Item, StreamMark, TokenizedDocument, items_of, tokenized_batches
 
-VERSION = 1  # of progress.json, which counts pieces, so that cutting them otherwise needs a new one
-_NOTE_SECONDS = 2
-PROGRESS, STREAM = "progress.json", "stream.json"
-COUNTS = ("documents", "empty_documents", "unknown_tokens", "lost_characters", "replaced_characters", "separators")
-_BAD_CHARACTER = re.compile("[\0\ud800-\udfff]")
-
-
-class Aside(NamedTuple):
-    """What travels in order with the text, and needs no tokenizing."""
-
-    ids: np.ndarray | None = None  # a whole document, with its end token
-    replaced: int = 0
-    mark: dict[str, Any] | None = None
-    text: str = ""
-
-
-AnyTokenizer = Tokenizer | ChatTokenizer
-Batch = list[tuple[int, Piece | Aside]]  # each with the number of its file
+VERSION = 1  # of the two files below. They count pieces, so cutting documents otherwise needs a new version.
+PROGRESS_FILE = "progress.json"  # how far a pass has got; it is removed at the end
+BUDGET_END_FILE = "stream.json"  # the progress just before a budget was reached, from which a larger one can go on
+# The fields of the progress that go into the manifest, and that add up over a source's parts.
+MANIFEST_COUNTS = (
+    "documents",
+    "empty_documents",
+    "unknown_tokens",
+    "lost_characters",
+    "replaced_characters",
+    "separators",
+)
+_SAVE_EVERY_SECONDS = 2
 
 
 @dataclass
 class _Progress:
-    part: int = 0  # the file in hand
-    pieces: int = 0  # that are done, of that file or since the mark
+    """How far a pass has got, and what it has counted. These fields are the keys of the progress file."""
+
+    part: int = 0  # the number of the file in hand, among those of this pass
+    pieces: int = 0  # the items that are done, of that file or since the mark
     mark: dict[str, Any] | None = None  # the place in a hub stream
     tokens: int = 0
-    in_document: bool = False
-    has_text: bool = False
+    in_document: bool = False  # the last document has tokens, and no end token yet
+    has_text: bool = False  # anything but white space has been read
     documents: int = 0
     empty_documents: int = 0
     unknown_tokens: int = 0
@@ -60,225 +54,224 @@ class _Progress:
     separators: int = 0  # spellings of an end token, in text files
     columns: list[str] = field(default_factory=list)
     splits: list[str] = field(default_factory=list)
-    sources: list[dict[str, Any]] = field(default_factory=list)
-
-
-def _mended(texts: Iterable[str], counts: list[int]) -> Iterator[str]:
-    for text in texts:
-        text, count = _BAD_CHARACTER.subn("\ufffd", text)
-        counts.append(count)
-        yield text
-
-
-def pieces_of(source: Input, file: int, tokenizer: AnyTokenizer, reading: Reading) -> Iterator[Piece | Aside]:
-    mark = None
-    for document in source.documents(file, reading):
-        if reading.mark is not mark:
-            yield Aside(mark=(mark := reading.mark))
-        cell = document[0] if isinstance(document, tuple) else None
-        if isinstance(tokenizer, ChatTokenizer):
-            if isinstance(cell, Conversation):
-                yield Aside(ids=tokenizer.marked(cell, reading.lenient))
-            elif source.sizes[file] or cell is not None:
-                raise UserError(
-                    f"{source.source.path} holds conversations, but {source.names[file]} holds plain text; "
-                    "list them as two sources, as in 'data.train=[A,B]'"
-                )
-        elif isinstance(cell, Conversation):
-            raise HoldsChatsError
-        elif isinstance(cell, np.ndarray):
-            yield Aside(ids=cell)
-        elif reading.lenient:
-            counts: list[int] = []
-            yield from cut(_mended(document, counts), tokenizer)
-            yield from [Aside(replaced=sum(counts))] if any(counts) else []
-        else:
-            yield from cut(document, tokenizer)
-
-
-def _in_batches(pieces: Iterator[tuple[int, Piece | Aside]]) -> Iterator[Batch]:
-    """What was read before an error is given first, so that it need not be read again."""
-    most = 2**18 * min(16, max(4, len(os.sched_getaffinity(0))))  # characters: several pieces for each core
-    batch: Batch = []
-    size = 0
-    try:
-        for file, piece in pieces:
-            batch.append((file, piece))
-            size += 32 + (len(piece.ids) if isinstance(piece, Aside) and piece.ids is not None else len(piece.text))
-            if size >= most:
-                yield batch
-                batch, size = [], 0
-    except UserError:
-        yield batch
-        raise
-    yield batch
-
-
-def _encoded(batches: Iterator[Batch], tokenizer: AnyTokenizer) -> Iterator[tuple[Batch, list[np.ndarray]]]:
-    """Two batches are in hand, so that no core waits for the last piece of one."""
-    ahead: deque[tuple[Batch, Future[list[np.ndarray]]]] = deque()
-    failure = None
-    with ThreadPoolExecutor(2) as pool:
-        while True:
-            try:
-                batch = next(batches, None)
-            except UserError as error:
-                batch, failure = None, error
-            if batch is None:
-                break
-            ahead.append((batch, pool.submit(tokenizer.encode_each, [piece.text for _, piece in batch])))
-            if len(ahead) > 2:
-                yield ahead[0][0], ahead.popleft()[1].result()
-        yield from ((batch, ids.result()) for batch, ids in ahead)
-    if failure:
-        raise failure
-
-
-def progress_bar(source: Input) -> tqdm:
-    budget, interval = source.source.max_tokens, 0.2 if os.isatty(2) else 10
-    style: dict[str, Any] = {"unit": " tokens" if budget else "B", "unit_scale": True, "mininterval": interval}
-    return tqdm(desc=f"Tokenizing {source.source.name}", total=budget or sum(source.sizes), delay=1, **style)
-
-
-class EncodingPass:
-    """Over the files of one part of a source, or over all of them."""
-
-    def __init__(self, source: Input, tokenizer: AnyTokenizer, folder: Path, part: range | None = None) -> None:
-        self._source, self._tokenizer, self._folder = source, tokenizer, folder
-        self._files = part or range(len(source.names))
-        self._end, self._budget = np.array([tokenizer.end], dtype=np.uint32), source.source.max_tokens
-        start = [] if isinstance(tokenizer, ChatTokenizer) else start_ids(tokenizer, source.start_token)
-        self._start = np.array(start, dtype=np.uint32)
-        try:
-            self.done = _Progress(**files.read_json(folder / PROGRESS, VERSION))
-            self.writer = ShardWriter(folder, tokenizer.vocab_size, keep=self.done.tokens)
-        except (OSError, ValueError):
-            self.done, self.writer = _Progress(), ShardWriter(folder, tokenizer.vocab_size)
-        done = self.done
-        self._reading = Reading(source.source, tokenizer.end, tokenizer.vocab_size, set(done.columns), done.mark)
-        self._reading.splits.update(done.splits)
-        self._before_the_cut: dict[str, Any] | None = None
-
-    def _unread(self) -> Iterator[tuple[int, Piece | Aside]]:
-        first, skip = self.done.part, self.done.pieces
-        for number in range(first, len(self._files)):
-            pieces = pieces_of(self._source, self._files[number], self._tokenizer, self._reading)
-            yield from ((number, piece) for piece in itertools.islice(pieces, skip if number == first else 0, None))
-
-    def _state(self) -> dict[str, Any]:
-        self.done.tokens, self.done.columns = self.writer.tokens, sorted(self._reading.columns)
-        self.done.splits = sorted(self._reading.splits)
-        return vars(self.done) | {"sources": list(self.done.sources)}
-
-    def take(self, part: int, piece: Piece | Aside, ids: np.ndarray) -> None:
-        done = self.done
-        if not done.sources or part != done.part:
-            done.part, done.pieces = part, 0
-            done.sources.append({"name": self._source.names[self._files[part]], "start": self.writer.tokens})
-        if isinstance(piece, Piece):
-            ids = ids[piece.context :]
-            begins = len(self._start) and len(ids) and not done.in_document
-            self._add(np.concatenate([self._start, ids]) if begins else ids, piece.ends)
-            self._count(piece.text, ids)
-        elif piece.ids is not None:
-            self._add(piece.ids, False)
-            done.documents, done.in_document, done.has_text = done.documents + (not self.full), False, True
-        elif piece.mark:
-            done.mark, done.pieces = piece.mark, 0
-        else:
-            done.replaced_characters += piece.replaced
-        done.pieces += 1
-
-    def _add(self, ids: np.ndarray, ends: bool) -> None:
-        done = self.done
-        if self._budget and self.writer.tokens + len(ids) + ends >= self._budget - 1:
-            self._before_the_cut = self._state()
-            ids = ids[: self._budget - 1 - self.writer.tokens]
-        self.writer.add(ids)
-        done.in_document = done.in_document or len(ids) > 0
-        if self.full and len(ids) and ids[-1] == self._tokenizer.end:
-            done.documents, done.in_document = done.documents + 1, False
-        elif (ends or self.full) and done.in_document:
-            self._end_document()
-        elif ends:
-            done.empty_documents += 1
-
-    def _end_document(self) -> None:
-        self.writer.add(self._end)
-        self.done.documents, self.done.in_document = self.done.documents + 1, False
-
-    def _count(self, text: str, ids: np.ndarray) -> None:
-        done, tokenizer = self.done, self._tokenizer
-        done.has_text = done.has_text or bool(text.strip())
-        if tokenizer.unknown is not None:
-            done.unknown_tokens += int((ids == tokenizer.unknown).sum())
-        done.lost_characters += 0 if isinstance(tokenizer, ChatTokenizer) else tokenizer.lost_in(text)
-        if not self._reading.columns:
-            done.separators += text.count(END)
-
-    @property
-    def full(self) -> bool:
-        return bool(self._budget and self.writer.tokens >= self._budget - 1)
-
-    def _note(self) -> None:
-        self.writer.sync()
-        files.write_json(self._folder / PROGRESS, VERSION, self._state())
-
-    def run(self, bar: tqdm) -> None:
-        done, noted, read = self.done, time.monotonic(), 0
-        if self.full:  # all came from a longer stream
-            return self._end_document() if done.in_document else None
-        starts = list(itertools.accumulate((self._source.sizes[file] for file in self._files), initial=bar.n))
-        try:
-            for batch, encoded in _encoded(_in_batches(self._unread()), self._tokenizer):
-                for (part, piece), ids in zip(batch, encoded, strict=True):
-                    read = len(piece.text) + (read if part == done.part else 0)
-                    self.take(part, piece, ids)
-                    if self.full:
-                        return None
-                # A file's characters stand in for its bytes, until it is done.
-                at = self.writer.tokens if self._budget else min(starts[done.part] + read, starts[done.part + 1])
-                bar.update(at - bar.n)
-                if time.monotonic() - noted > _NOTE_SECONDS:
-                    self._note()
-                    noted = time.monotonic()
-        except UserError:  # as from a stream that broke off
-            self._note()
-            self._require_unchanged()
-            raise
-        self._before_the_cut = self._state() if self._budget else None
-        bar.update(0 if self._budget else starts[-1] - bar.n)
-        return None
-
-    def _require_unchanged(self) -> None:
-        try:
-            self._source.require_unchanged(self._files)
-        except UserError:
-            (self._folder / PROGRESS).unlink(missing_ok=True)
-            raise
-
-    def finish(self) -> None:
-        self._require_unchanged()
-        state = self._state()
-        if len(self._files) == len(self._source.names):
-            require_tokens(self._source, state)
-        if self._before_the_cut:  # from which a larger budget can go on
-            files.write_json(self._folder / STREAM, VERSION, self._before_the_cut)
-        about = {key: state[key] for key in (*COUNTS, "has_text", "columns", "splits", "sources")}
-        self.writer.finish(tokenizer=self._tokenizer.name, **about)
-        (self._folder / PROGRESS).unlink(missing_ok=True)
-
-
-def require_tokens(source: Input, found: dict[str, Any]) -> None:
-    if not found["has_text"]:
-        raise UserError(f"{source.source.path} is empty: it holds no text")
-    if not found["tokens"]:
-        raise UserError(f"the tokenizer drops all the text of {source.source.path}; use another data.tokenizer")
+    sources: list[dict[str, Any]] = field(default_factory=list)  # each file's name, and its first token's position
 
 
 def encode(source: Input, tokenizer: AnyTokenizer, folder: Path) -> None:
-    """The caller holds the folder's lock."""
-    work = EncodingPass(source, tokenizer, folder)
+    """Tokenize the whole source into the folder, whose lock the caller holds."""
+    encoding_pass = EncodingPass(source, tokenizer, folder)
     with progress_bar(source) as bar:
-        work.run(bar)
-    work.finish()
+        encoding_pass.run(bar)
+    encoding_pass.finish()
+
+
+def progress_bar(source: Input) -> tqdm:
+    """A bar that counts tokens if the source has a budget of them, and else bytes."""
+    budget = source.source.max_tokens
+    return tqdm(
+        desc=f"Tokenizing {source.source.name}",
+        total=budget or sum(source.sizes),
+        unit=" tokens" if budget else "B",
+        unit_scale=True,
+        delay=1,
+        mininterval=0.2 if os.isatty(2) else 10,
+    )
+
+
+def require_tokens(source: Input, manifest: dict[str, Any]) -> None:
+    """Refuse a source that gave no tokens, or only those of white space."""
+    if not manifest["has_text"]:
+        raise UserError(f"{source.source.path} is empty: it holds no text")
+    if not manifest["tokens"]:
+        raise UserError(f"the tokenizer drops all the text of {source.source.path}; use another data.tokenizer")
+
+
+class EncodingPass:
+    """Tokenizes the files of one part of a source, or all of them, into a folder. Call `run`, and then `finish`."""
+
+    def __init__(self, source: Input, tokenizer: AnyTokenizer, folder: Path, part: range | None = None) -> None:
+        self._source = source
+        self._tokenizer = tokenizer
+        self._folder = folder
+        self._files = part or range(len(source.names))
+        self._budget = source.source.max_tokens
+        self._progress_at_budget: dict[str, Any] | None = None
+
+        # What goes around each document's ids. A conversation gets its start from its template.
+        start = [] if isinstance(tokenizer, ChatTokenizer) else start_ids(tokenizer, source.start_token)
+        self._start_ids = np.array(start, dtype=np.uint32)
+        self._end_ids = np.array([tokenizer.end], dtype=np.uint32)
+
+        # Go on from an earlier pass, if its progress and its tokens are both there.
+        try:
+            self._progress = _Progress(**files.read_json(folder / PROGRESS_FILE, VERSION))
+            self.writer = ShardWriter(folder, tokenizer.vocab_size, keep=self._progress.tokens)
+        except (OSError, ValueError):
+            self._progress = _Progress()
+            self.writer = ShardWriter(folder, tokenizer.vocab_size)
+        self._reading = ReadingState(
+            source.source,
+            end=tokenizer.end,
+            vocab_size=tokenizer.vocab_size,
+            columns=set(self._progress.columns),
+            mark=self._progress.mark,
+            splits=set(self._progress.splits),
+        )
+
+    def run(self, bar: tqdm) -> None:
+        """Write the tokens of all that is unread, or up to the budget."""
+        if self._is_full():  # the tokens were all copied from a larger budget's folder
+            if self._progress.in_document:
+                self._end_document()
+            return
+        try:
+            self._write_unread(bar)
+        except UserError:  # as from a stream that broke off
+            self._save_progress()
+            self._require_unchanged()
+            raise
+
+    def finish(self) -> None:
+        """Write the manifest, which makes the folder count as built."""
+        self._require_unchanged()
+        progress = self._snapshot()
+        is_whole_source = len(self._files) == len(self._source.names)
+        if is_whole_source:
+            require_tokens(self._source, progress)
+        if self._progress_at_budget:
+            files.write_json(self._folder / BUDGET_END_FILE, VERSION, self._progress_at_budget)
+        about = {key: progress[key] for key in (*MANIFEST_COUNTS, "has_text", "columns", "splits", "sources")}
+        self.writer.finish(tokenizer=self._tokenizer.name, **about)
+        (self._folder / PROGRESS_FILE).unlink(missing_ok=True)
+
+    def _write_unread(self, bar: tqdm) -> None:
+        progress = self._progress
+        sizes = [self._source.sizes[index] for index in self._files]
+        bar_at_file = list(itertools.accumulate(sizes, initial=bar.n))
+        characters_of_file = 0
+        last_saved = time.monotonic()
+
+        for batch, batch_ids in tokenized_batches(self._unread_items(), self._tokenizer):
+            for (file_number, item), ids in zip(batch, batch_ids, strict=True):
+                if file_number != progress.part:
+                    characters_of_file = 0
+                characters_of_file += len(item.text)
+                self.take(file_number, item, ids)
+                if self._is_full():
+                    return
+
+            if self._budget:
+                done = self.writer.tokens
+            else:  # a file's characters stand in for its bytes, until it is done
+                done = min(bar_at_file[progress.part] + characters_of_file, bar_at_file[progress.part + 1])
+            bar.update(done - bar.n)
+            if time.monotonic() - last_saved > _SAVE_EVERY_SECONDS:
+                self._save_progress()
+                last_saved = time.monotonic()
+
+        if self._budget:  # the source ended first
+            self._progress_at_budget = self._snapshot()
+        else:
+            bar.update(bar_at_file[-1] - bar.n)
+
+    def _unread_items(self) -> Iterator[tuple[int, Item]]:
+        """The items that no earlier pass has written, each after the number of its file."""
+        items_done = self._progress.pieces
+        for file_number in range(self._progress.part, len(self._files)):
+            items = items_of(self._source, self._files[file_number], self._tokenizer, self._reading)
+            for item in itertools.islice(items, items_done, None):
+                yield file_number, item
+            items_done = 0
+
+    def take(self, file_number: int, item: Item, ids: np.ndarray) -> None:
+        """Write one item, whose text has those `ids`, and count it as done."""
+        progress = self._progress
+        if not progress.sources or file_number != progress.part:
+            progress.part = file_number
+            progress.pieces = 0
+            name = self._source.names[self._files[file_number]]
+            progress.sources.append({"name": name, "start": self.writer.tokens})
+
+        if isinstance(item, Piece):
+            self._take_piece(item, ids[item.context :])
+        elif isinstance(item, TokenizedDocument):
+            self._take_document(item.ids)
+        elif isinstance(item, StreamMark):
+            progress.mark = item.mark
+            progress.pieces = 0
+        else:
+            progress.replaced_characters += item.count
+        progress.pieces += 1
+
+    def _take_piece(self, piece: Piece, ids: np.ndarray) -> None:
+        progress = self._progress
+        if len(self._start_ids) and len(ids) and not progress.in_document:
+            self._write(np.concatenate([self._start_ids, ids]), piece.ends)
+        else:
+            self._write(ids, piece.ends)
+
+        # Count what the user may be warned of.
+        if not progress.has_text:
+            progress.has_text = bool(piece.text.strip())
+        if self._tokenizer.unknown is not None:
+            progress.unknown_tokens += int((ids == self._tokenizer.unknown).sum())
+        if not isinstance(self._tokenizer, ChatTokenizer):
+            progress.lost_characters += self._tokenizer.lost_in(piece.text)
+        if not self._reading.columns:  # it is a text file, and no table
+            progress.separators += piece.text.count(END)
+
+    def _take_document(self, ids: np.ndarray) -> None:
+        self._write(ids, ends_document=False)  # it has its end token
+        if not self._is_full():  # or else `_write` has counted it
+            self._progress.documents += 1
+        self._progress.in_document = False
+        self._progress.has_text = True
+
+    def _write(self, ids: np.ndarray, ends_document: bool) -> None:
+        """Write the ids, or as many as the budget allows, and an end token if the document or the budget ends."""
+        progress = self._progress
+        if self._budget:
+            room = self._budget - 1 - self.writer.tokens  # the last place is kept for an end token
+            if len(ids) + int(ends_document) >= room:
+                self._progress_at_budget = self._snapshot()
+                ids = ids[:room]
+        self.writer.add(ids)
+        if len(ids):
+            progress.in_document = True
+
+        is_full = self._is_full()
+        if is_full and len(ids) and ids[-1] == self._tokenizer.end:  # the budget ends with a document's own end token
+            progress.documents += 1
+            progress.in_document = False
+        elif (ends_document or is_full) and progress.in_document:
+            self._end_document()
+        elif ends_document:
+            progress.empty_documents += 1
+
+    def _end_document(self) -> None:
+        self.writer.add(self._end_ids)
+        self._progress.documents += 1
+        self._progress.in_document = False
+
+    def _is_full(self) -> bool:
+        """Whether the budget has room for no more than an end token."""
+        return bool(self._budget and self.writer.tokens >= self._budget - 1)
+
+    def _snapshot(self) -> dict[str, Any]:
+        """A copy of the progress as it is now."""
+        self._progress.tokens = self.writer.tokens
+        self._progress.columns = sorted(self._reading.columns)
+        self._progress.splits = sorted(self._reading.splits)
+        return vars(self._progress) | {"sources": list(self._progress.sources)}
+
+    def _save_progress(self) -> None:
+        self.writer.sync()  # first, so that the progress never counts tokens that are not on the disk
+        files.write_json(self._folder / PROGRESS_FILE, VERSION, self._snapshot())
+
+    def _require_unchanged(self) -> None:
+        """Refuse if a file changed during the pass, and see that no later pass goes on from this one."""
+        try:
+            self._source.require_unchanged(self._files)
+        except UserError:
+            (self._folder / PROGRESS_FILE).unlink(missing_ok=True)
+            raise

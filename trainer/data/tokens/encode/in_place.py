@@ -14,71 +14,114 @@ from ....tokenizer import Tokenizer, load_if_cached
 from ...sources import storage
 from ...sources.inputs import Input
 from ...sources.readers.token_files import Layout, layout_of
-from ..cache.folders import cache_key, claimed
+from ..cache.checksums import BLOCK, Digest
+from ..cache.folders import cache_key, locked
 from ..cache.integrity import QUICK_TOKENS, fault_in
-from ..cache.shards import BLOCK, IN_PLACE_VERSION, MANIFEST, SUSPECT, Digest, Shards
+from ..cache.shards import IN_PLACE_VERSION, MANIFEST, SUSPECT, Shards
 
 _SAMPLES = 512  # blocks from all over a large source, beside the first of each file
+_log = logging.getLogger(__name__)
 
 
-def _require_same_tokenizer(source: Input, layouts: list[Layout], tokenizer: Tokenizer) -> None:
-    for name in sorted({layout.tokenizer for layout in layouts if layout.tokenizer} - {tokenizer.name}):
-        if not (recorded := load_if_cached(name)):
-            note = f"warning: {source.source.path} was made with the tokenizer {name}, which is not here to compare"
-            logging.getLogger(__name__).warning(note)
-        elif not recorded.standard().has_ids_of(tokenizer.standard()):
-            raise UserError(f"{source.source.path} was made with another tokenizer; use data.tokenizer={name}")
+def index_token_files(source: Input, tokenizer: Tokenizer) -> Path:
+    """The folder with the manifest of a source's token files. It is made if the cache lacks it."""
+    layouts = _read_layouts(source, tokenizer.vocab_size)
+    listing = _listing(source, layouts, tokenizer.vocab_size)
+    checks_all = source.source.verify or listing["tokens"] <= QUICK_TOKENS
+    folder = source.cache / cache_key(source.source, tokenizer.fingerprint, repr((listing, checks_all)).encode())
+
+    with locked(folder):
+        if not fault_in(folder):
+            return folder
+        _require_same_tokenizer(source, layouts, tokenizer)
+        folder.mkdir(exist_ok=True)
+        shards = Shards(folder, manifest=listing)
+        checked = _check_all(shards, tokenizer.end) if checks_all else _check_samples(shards, tokenizer.end)
+
+        documents = _documents_by_headers(source, layouts)
+        if documents is None and checks_all:
+            documents = max(1, checked["end_tokens"])
+        manifest = listing | checked | {"documents": documents, "tokenizer": tokenizer.name}
+        (folder / SUSPECT).unlink(missing_ok=True)
+        files.write_json(folder / MANIFEST, IN_PLACE_VERSION, manifest)
+    return folder
+
+
+def _read_layouts(source: Input, vocab_size: int) -> list[Layout]:
+    threads = storage.PARALLEL_REQUESTS if storage.is_url(source.source.path) else 1
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda file: layout_of(file, source.source.token_type, vocab_size), source.paths))
 
 
 def _listing(source: Input, layouts: list[Layout], vocab_size: int) -> dict[str, Any]:
-    shards, named, start = [], [], 0
+    """The part of the manifest that needs only the headers. Its repr, with this order of keys, names the folder."""
+    budget = source.source.max_tokens
+    shards = []
+    sources = []
+    total = 0
     for file, name, layout in zip(source.paths, source.names, layouts, strict=True):
-        if count := min(layout.tokens, (source.source.max_tokens or 2**63) - start):
-            found = {"bytes": storage.size_of(file), "version": storage.version_of(file), "writer": layout.writer}
-            shards.append({"file": str(file), "tokens": count, "dtype": layout.dtype, "offset": layout.offset, **found})
-            named.append({"name": name, "start": start})
-            start += count
-    if not start:
+        tokens = min(layout.tokens, budget - total) if budget else layout.tokens
+        if tokens == 0:
+            continue
+        shards.append(
+            {
+                "file": str(file),
+                "tokens": tokens,
+                "dtype": layout.dtype,
+                "offset": layout.offset,
+                "bytes": storage.size_of(file),
+                "version": storage.version_of(file),
+                "writer": layout.writer,
+            }
+        )
+        sources.append({"name": name, "start": total})
+        total += tokens
+    if total == 0:
         raise UserError(f"{source.source.path} is empty: it holds no tokens")
-    return {"in_place": True, "tokens": start, "vocab_size": vocab_size, "shards": shards, "sources": named}
+    return {"in_place": True, "tokens": total, "vocab_size": vocab_size, "shards": shards, "sources": sources}
 
 
-def _read_whole(shards: Shards, end: int) -> dict[str, Any]:
-    digest, ends = Digest(shards.folder), 0
-    for ids in shards.blocks():
+def _documents_by_headers(source: Input, layouts: list[Layout]) -> int | None:
+    """The number of documents, if every file's header gives its own and no budget cuts them short."""
+    counts = [layout.documents for layout in layouts if layout.documents is not None]
+    if len(counts) < len(layouts) or source.source.max_tokens:
+        return None
+    return sum(counts)
+
+
+def _require_same_tokenizer(source: Input, layouts: list[Layout], tokenizer: Tokenizer) -> None:
+    """Refuse files that name another tokenizer, unless that one gives the same ids."""
+    other_names = {layout.tokenizer for layout in layouts if layout.tokenizer} - {tokenizer.name}
+    for name in sorted(other_names):
+        other = load_if_cached(name)
+        if other is None:
+            _log.warning(
+                f"warning: {source.source.path} was made with the tokenizer {name}, which is not here to compare"
+            )
+        elif not other.standard().has_ids_of(tokenizer.standard()):
+            raise UserError(f"{source.source.path} was made with another tokenizer; use data.tokenizer={name}")
+
+
+def _check_all(shards: Shards, end_token: int) -> dict[str, Any]:
+    """Read every token, write the checksums, and return the entries for the manifest."""
+    digest = Digest(shards.folder)
+    end_tokens = 0
+    for ids in shards.chunks():
         digest.add(ids)
-        ends += int((ids == end).sum())
-    return {**digest.finish(), "checked_tokens": len(shards), "end_tokens": ends}
+        end_tokens += int((ids == end_token).sum())
+    return {**digest.finish(), "checked_tokens": len(shards), "end_tokens": end_tokens}
 
 
-def _read_samples(shards: Shards, end: int, pool: ThreadPoolExecutor) -> dict[str, Any]:
-    """This digest is of the files' lengths and of the samples."""
-    spread = ((len(shards) - BLOCK) * index // _SAMPLES for index in range(_SAMPLES + 1))
-    digest, count, ends = hashlib.sha256(np.array(shards.starts, "<u8").data), 0, 0
-    for ids in pool.map(lambda start: shards.read(start, start + BLOCK), sorted({*shards.starts[:-1], *spread})):
-        digest.update(ids.astype("<u4").data)
-        count, ends = count + len(ids), ends + int((ids == end).sum())
-    return {"digest": digest.hexdigest(), "checked_tokens": count, "end_tokens": ends}
-
-
-def indexed(source: Input, tokenizer: Tokenizer) -> Path:
-    options = source.source
-    with ThreadPoolExecutor(storage.AT_ONCE if storage.is_url(options.path) else 1) as pool:
-        layouts = list(pool.map(lambda file: layout_of(file, options.token_type, tokenizer.vocab_size), source.paths))
-        manifest = _listing(source, layouts, tokenizer.vocab_size)
-        whole = options.verify or manifest["tokens"] <= QUICK_TOKENS
-        folder = source.cache / cache_key(options, tokenizer.fingerprint, repr((manifest, whole)).encode())
-        with claimed(folder):
-            if fault_in(folder):
-                _require_same_tokenizer(source, layouts, tokenizer)
-                folder.mkdir(exist_ok=True)
-                shards = Shards(folder, manifest=manifest)
-                found = _read_whole(shards, tokenizer.end) if whole else _read_samples(shards, tokenizer.end, pool)
-                counts = [layout.documents for layout in layouts]
-                if None not in counts and not options.max_tokens:
-                    found["documents"] = sum(filter(None, counts))
-                else:
-                    found["documents"] = max(1, found["end_tokens"]) if whole else None
-                (folder / SUSPECT).unlink(missing_ok=True)
-                files.write_json(folder / MANIFEST, IN_PLACE_VERSION, manifest | found | {"tokenizer": tokenizer.name})
-    return folder
+def _check_samples(shards: Shards, end_token: int) -> dict[str, Any]:
+    """Read some blocks, and return the entries for the manifest. The digest is of those and of the files' lengths."""
+    evenly_spread = {(len(shards) - BLOCK) * index // _SAMPLES for index in range(_SAMPLES + 1)}
+    starts = sorted(evenly_spread.union(shards.starts[:-1]))
+    sha256 = hashlib.sha256(np.array(shards.starts, "<u8").data)
+    checked_tokens = 0
+    end_tokens = 0
+    with ThreadPoolExecutor(shards.parallel_reads) as pool:
+        for ids in pool.map(lambda start: shards.read(start, start + BLOCK), starts):
+            sha256.update(ids.astype("<u4").data)
+            checked_tokens += len(ids)
+            end_tokens += int((ids == end_token).sum())
+    return {"digest": sha256.hexdigest(), "checked_tokens": checked_tokens, "end_tokens": end_tokens}
