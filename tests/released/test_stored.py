@@ -15,9 +15,6 @@ from support import column, events, widthwise
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.runs import resume
 from widthwise._src.launch.stored.find import find_run
-from widthwise._src.launch.studies.base import study as base_study
-from widthwise._src.trainer.loop import Trainer
-from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.folder import RunFolder
 from widthwise._src.trainer.run.lines import Lines
 
@@ -41,33 +38,13 @@ def opened(tmp_path, monkeypatch):
     return copy
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    """Resumed runs and trials are real, but in this process, which saves starting one for each."""
-
-    def run_job(folder):
-        Trainer(folder.config(), folder, World()).run()
-        return folder.summary()
-
-    class Job:
-        def __init__(self, folder, *_, **__):
-            self.folder = folder
-
-        def run(self):
-            return run_job(self.folder)
-
-    monkeypatch.setattr(resume, "run_job", run_job)
-    monkeypatch.setattr(base_study, "Job", Job)
-
-
 def finished_by_the_release(name, key):
     return {row["step"]: row[key] for row in Lines(Path(name)).rows() if key in row}
 
 
 @pytest.mark.parametrize("cached", [True, False])
-def test_a_version_1_run_goes_on_as_that_release_went_on(opened, monkeypatch, cached):
+def test_a_version_1_run_goes_on_as_that_release_went_on(opened, in_process, cached):
     opened("v1")
-    monkeypatch.setattr(resume, "run_job", lambda folder: Trainer(folder.config(), folder, World()).run())
     if not cached:
         shutil.rmtree("cache")
     resume.resume("run", ("launch.nproc=1", "launch.device=cpu"))
@@ -88,7 +65,7 @@ def test_a_mixture_with_a_trained_bpe_and_a_ramp_and_a_rewound_run_both_go_on(op
     assert widthwise("eval", name)[0]["loss"] == pytest.approx(folder.summary()["val_loss"], abs=1e-4)
 
 
-def test_a_version_1_run_can_be_branched(opened):
+def test_a_version_1_run_can_be_branched(opened, in_process):
     opened("v1-runs")
     child = RunFolder(Path(widthwise("branch", "rewound")[0]["dir"]))
     expected, losses = finished_by_the_release("rewound-finished.jsonl", "train/loss"), column(child, "train/loss")

@@ -18,7 +18,6 @@ from widthwise._src.trainer.data.tokens.cache.shards import Shards
 from widthwise._src.trainer.data.tokens.encode import cutting, encoding, pipeline
 from widthwise._src.trainer.data.tokens.prepare import prepare
 from widthwise._src.trainer.errors import UserError
-from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.corpus import Split
 from widthwise._src.trainer.tokenizer import FILES, load_tokenizer
@@ -75,7 +74,7 @@ def test_a_tokenizer_that_marks_the_start_and_knows_its_end_token_as_a_piece(tmp
     )
 
 
-def test_a_trained_bpe_stays_with_its_run_and_its_shards_with_it(tmp_path, text, monkeypatch):
+def test_a_trained_bpe_stays_with_its_run_and_its_shards_with_it(tmp_path, text, in_process):
     options = ("data.tokenizer=bpe", "data.vocab_size=300", f"data.cache={tmp_path / 'cache'}")
     whole = train_here(tmp_path / "whole", text, *options).folder
     folder = train_here(tmp_path / "run", text, *options, "train.stop_after=9").folder
@@ -85,7 +84,6 @@ def test_a_trained_bpe_stays_with_its_run_and_its_shards_with_it(tmp_path, text,
     assert ids_of(f"data.train={text}", f"data.tokenizer={whole.path}", options[2]) == ids
     assert ids_of(f"data.train={text}", options[2]) == [*text.read_bytes(), 256]
     shutil.rmtree(tmp_path / "cache")
-    monkeypatch.setattr(resume, "run_job", lambda folder: Trainer(folder.config(), folder, World()).run())
     with pytest.raises(UserError, match="cannot become bytes"):
         resume.resume(str(folder.path), ("data.tokenizer=bytes",))
     resume.resume(str(folder.path))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ....trainer.config import Config, parse
 from ....trainer.cost import hardware
-from ....trainer.data.tokens.prepare import inputs, prepare
+from ....trainer.data.tokens.opening import inputs
+from ....trainer.data.tokens.prepare import prepare
 from ....trainer.errors import RunError, UserError
 from ....trainer.run.folder import RunFolder
 from ...config.compose import composed

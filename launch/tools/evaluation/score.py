@@ -17,7 +17,8 @@ from ....trainer.cost.layout import micro_batch
 from ....trainer.data.loading.batches import Sequences
 from ....trainer.data.tokens.cache.shards import Shards
 from ....trainer.data.tokens.chats import packing
-from ....trainer.data.tokens.prepare import inputs, prepare, tokenized
+from ....trainer.data.tokens.opening import inputs
+from ....trainer.data.tokens.prepare import prepare, tokenized
 from ....trainer.errors import UserError
 from ....trainer.parallel.world import World
 from ....trainer.run.corpus import Split

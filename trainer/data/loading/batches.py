@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,14 @@ class Batch:
     # True at each document's last token, and given only where the tokens do not show that: in packed conversations, and
     # under context parallelism. It covers whole sequences, even if the rank holds only a part of each.
     ends: Tensor | None = None
+
+    # It was released as a named pair, and these four keep it usable as one.
+
+    def __len__(self) -> int:
+        return 2
+
+    def _replace(self, **changes: Tensor) -> "Batch":
+        return replace(self, **changes)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.tokens, self.targets))
