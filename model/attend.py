@@ -1,4 +1,4 @@
-"""Causal attention, by the fastest route for the device."""
+"""Causal attention, by the fastest route for the device. decoder.py explains the letters in the shapes."""
 
 import torch
 import torch.nn.functional as F
@@ -6,29 +6,45 @@ from torch import Tensor
 
 from .shape import SHORT_CONTEXT
 
-_STRIP = 64  # queries
+_QUERIES_PER_STRIP = 64
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """For queries that stand at the end of the keys."""
-    rows, length, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    mask = torch.full((rows, length), -torch.inf, dtype=q.dtype).triu(length - rows + 1).repeat(group, 1)
-    queries = q.reshape(-1, group * rows, q.shape[3])  # those of one key head, stacked
-    weights = torch.baddbmm(mask, queries, k.flatten(0, 1).mT, alpha=scale).softmax(dim=-1)
-    return (weights @ v.flatten(0, 1)).view(q.shape)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:  # [B, H or fewer, T, K] -> [B, H, T, K]
-    length, dtype = q.shape[2], q.dtype
-    if q.device.type == "cpu" and length <= SHORT_CONTEXT:
-        if dtype == torch.bfloat16:
-            return _by_products(q, k, v, scale)
-        if dtype == torch.float32 and torch.compiler.is_compiling():
-            # In strips, which leave out most of the masked half. Only compiled do they beat the fused kernel.
-            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-            strips = [(slice(start, start + _STRIP), slice(start + _STRIP)) for start in range(0, length, _STRIP)]
-            return torch.cat([_by_products(q[:, :, a], k[:, :, b], v[:, :, b], scale) for a, b in strips], dim=2)
-    if q.device.type == "cpu":  # its 16-bit backward is slower than fp32's
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Causal attention of queries [B, H, T, K] over keys and values [B, G, T, K]. Returns [B, H, T, K]."""
+    dtype = q.dtype
+    if q.device.type == "cpu":
+        is_short = q.shape[2] <= SHORT_CONTEXT
+        if is_short and dtype == torch.bfloat16:
+            return _attend_by_matmuls(q, k, v, scale)
+        if is_short and dtype == torch.float32 and torch.compiler.is_compiling():
+            return _attend_in_strips(q, k, v, scale)  # only when compiled does this beat the fused kernel
+        # On a CPU, the fused kernel's backward is slower in 16 bits than in fp32.
         q, k, v = q.float(), k.float(), v.float()
     grouped = q.shape[1] > k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped).to(dtype)
+
+
+def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Attention written out. There may be fewer queries (Q) than keys (T); they then stand at the last positions."""
+    _, heads, query_count, head_dim = q.shape
+    _, kv_heads, key_count, _ = k.shape
+    group = heads // kv_heads
+
+    # Minus infinity wherever the key comes after the query.
+    mask = torch.full((query_count, key_count), -torch.inf, dtype=q.dtype)
+    mask = mask.triu(key_count - query_count + 1).repeat(group, 1)  # [group * Q, T]
+
+    # The queries that share a key head are stacked, so the keys need no copies.
+    queries = q.reshape(-1, group * query_count, head_dim)  # [B * G, group * Q, K]
+    scores = torch.baddbmm(mask, queries, k.flatten(0, 1).mT, alpha=scale)  # [B * G, group * Q, T]
+    return (scores.softmax(dim=-1) @ v.flatten(0, 1)).view(q.shape)
+
+
+def _attend_in_strips(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Attention for a few queries at a time, over only the keys up to them. That skips most of the masked half."""
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    strips = []
+    for start in range(0, q.shape[2], _QUERIES_PER_STRIP):
+        stop = start + _QUERIES_PER_STRIP
+        strips.append(_attend_by_matmuls(q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop], scale))
+    return torch.cat(strips, dim=2)

@@ -1,6 +1,6 @@
 """A pre-norm decoder: RMSNorm, RoPE, grouped-query attention, SwiGLU.
 
-Shapes: B sequences, T positions, D width, H heads, K head size, V vocabulary.
+Shapes: B sequences, T positions, D width, H query heads, G key-value heads, K head size, M MLP width, V vocabulary.
 
 Each layer casts its weight to the dtype of its input. Under FSDP2 the gathered weight has that dtype
 already, so one rank and many ranks do the same arithmetic, with no autocast.
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import rope
-from .documents import Mask, attend_under, mask_between
+from .documents import Mask, attend_with_mask, mask_between
 from .fp8 import DelayedScaling
 from .loss import Scores, output_loss, softmax_rows
 from .parametrization import attention_scale, branch_scale, logit_scale
@@ -23,14 +23,20 @@ from .shape import Shape
 
 
 class Linear(nn.Linear):
+    """A linear layer that computes in the dtype of its input."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        weight = self.weight.to(x.dtype)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(x, weight, bias)
 
 
 class RMSNorm(nn.Module):
+    """RMSNorm with a learned gain, in the dtype of its input."""
+
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size))
@@ -43,20 +49,26 @@ class RMSNorm(nn.Module):
 def rope_tables(
     shape: Shape, length: int, device: torch.device, dtype: torch.dtype, first: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, each [T, 1, K/2], for the positions from `first` on."""
-    angles, gain = rope.angles(shape, first, length, device), rope.gain(shape)
+    """Return RoPE's cosines and sines, each [T, 1, K/2], for `length` positions from `first` on."""
+    angles = rope.angles(shape, first, length, device)
     cos, sin = angles.cos(), angles.sin()
+    gain = rope.gain(shape)
     if gain != 1:
         cos, sin = gain * cos, gain * sin
     return cos.to(dtype), sin.to(dtype)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [B, T, H, K] -> the same
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE to x [B, T, H, K]. Channel i is paired with channel i + K/2, as in transformers' Llama."""
+    x1, x2 = x.chunk(2, dim=-1)  # each [B, T, H, K/2]
+    y1 = x1 * cos - x2 * sin
+    y2 = x2 * cos + x1 * sin
+    return torch.cat((y1, y2), dim=-1)
 
 
 class Attention(nn.Module):
+    """Causal self-attention, in which groups of query heads share a key-value head."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
@@ -66,28 +78,43 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.out = Linear(shape.query_width, shape.width)
-        # A key-value cache, or context parallelism, puts its own here, to reach the positions that `x` lacks.
-        self.attend: Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor] = attend_under
+        # A key-value cache and context parallelism replace this function, to reach the positions that `x` lacks.
+        self.attend: Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor] = attend_with_mask
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None = None) -> Tensor:  # [B, T, D] -> same
-        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, dim=2)
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, K]
-        return self.out(self.attend(q, k, v, self.scale, mask).transpose(1, 2).flatten(2))
+        # One projection makes the queries, the keys and the values.
+        qkv = self.qkv(x).unflatten(-1, (-1, self.head_dim))  # [B, T, H + 2G, K]
+        q, k, v = qkv.split(self.head_counts, dim=2)  # [B, T, H, K], and twice [B, T, G, K]
+
+        # Normalize queries and keys, and rotate them by their positions.
+        q = rotate(self.q_norm(q), cos, sin)
+        k = rotate(self.k_norm(k), cos, sin)
+
+        # Attend, with heads before positions.
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        y = self.attend(q, k, v, self.scale, mask)  # [B, H, T, K]
+
+        # Put the heads side by side, and project back to the residual stream.
+        y = y.transpose(1, 2).flatten(2)  # [B, T, H * K]
+        return self.out(y)
 
 
 class MLP(nn.Module):
+    """A SwiGLU feed-forward layer. Its gate and up projections are stored as one matrix."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_up = Linear(shape.width, 2 * shape.mlp_width)
         self.down = Linear(shape.mlp_width, shape.width)
 
     def forward(self, x: Tensor) -> Tensor:  # [B, T, D] -> the same
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        gate, up = self.gate_up(x).chunk(2, dim=-1)  # each [B, T, M]
         return self.down(F.silu(gate) * up)
 
 
 class Block(nn.Module):
+    """One layer: attention and then the MLP, each reading a norm of the residual stream and adding to it."""
+
     def __init__(self, shape: Shape, recompute: Recompute) -> None:
         super().__init__()
         self.recompute = recompute
@@ -103,12 +130,17 @@ class Block(nn.Module):
         return self._branches(x, cos, sin, mask)
 
     def _branches(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None) -> Tensor:
+        # x + branch_scale * branch, in one kernel.
         x = x.add(self.attention(self.attention_norm(x), cos, sin, mask), alpha=self.branch_scale)
-        return x.add(self.mlp(self.mlp_norm(x)), alpha=self.branch_scale)
+        x = x.add(self.mlp(self.mlp_norm(x)), alpha=self.branch_scale)
+        return x
 
 
 class Decoder(nn.Module):
-    """Its weights start empty: see `init.initial_rows`. `dtype` is that of the arithmetic."""
+    """The language model: an embedding, the blocks, a last norm and the output head.
+
+    Its weights start empty, and `init.initial_rows` gives their values. `dtype` is that of the arithmetic.
+    """
 
     def __init__(self, shape: Shape, dtype: torch.dtype = torch.float32, recompute: Recompute = False) -> None:
         super().__init__()
@@ -119,31 +151,46 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(shape.width, shape.norm_eps)
         # A tied model has no second name for the matrix, so nothing can untie it or count it twice.
         self.head = None if shape.tie_embeddings else nn.Parameter(torch.empty_like(self.embedding))
+        self._softmax = softmax_rows  # `compile_parts` replaces it
+
+        # The trainer sets these, for the features that need them.
         self.fp8: DelayedScaling | None = None
         self.document_end: int | None = None  # the token across which there is no attention
-        self.first_position = 0  # of the tokens that it is given
-        self._softmax = softmax_rows
+        self.first_position = 0  # where the given tokens begin; not 0 with a key-value cache or context parallelism
         self.head_unit: nn.Module | None = None  # gathers the head, where FSDP2 shards it apart from the embedding
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, ends: Tensor | None = None) -> Tensor | Scores:
-        """For tokens [B, T], logits [B, T, V] or the scores of targets [B, T]. `ends` marks where documents end."""
+        """Return the logits [B, T, V] for tokens [B, T] or, given targets [B, T], their losses.
+
+        `ends` [B, T] is true at each document's last token. By default, that is wherever `document_end` stands.
+        """
         shape = self.shape
-        x = F.embedding(tokens, self.embedding).to(self.dtype) * shape.input_mult
+
+        # Embed the tokens.
+        x = F.embedding(tokens, self.embedding).to(self.dtype) * shape.input_mult  # [B, T, D]
+
+        # All blocks share the rotations and the document mask.
         cos, sin = rope_tables(shape, tokens.shape[1], x.device, x.dtype, self.first_position)
         if ends is None and self.document_end is not None:
             ends = tokens == self.document_end
         mask = None if ends is None else mask_between(ends, fused=x.is_cuda)
-        for number, block in enumerate(self.blocks, 1):
+
+        # Run the blocks. One without RoPE rotates by zero, so that all blocks share one compiled graph.
+        for number, block in enumerate(self.blocks, start=1):
             if shape.no_rope_every and number % shape.no_rope_every == 0:
                 x = block(x, torch.ones_like(cos), torch.zeros_like(sin), mask)
             else:
                 x = block(x, cos, sin, mask)
+
+        # Project to the vocabulary. muP's factor on the logits is applied to x, which is much smaller.
         x = self.norm(x) * logit_scale(shape)
         if self.head_unit is not None:
             return self.head_unit(x, partial(self._output, targets=targets))
-        return self._output(x, self.embedding if self.head is None else self.head, targets)
+        head = self.embedding if self.head is None else self.head  # [padded V, D]
+        return self._output(x, head, targets)
 
     def _output(self, x: Tensor, head: Tensor, targets: Tensor | None) -> Tensor | Scores:
+        """Return the logits without the vocabulary's padding or, given targets, their losses."""
         shape = self.shape
         if targets is None:
             return F.linear(x, head.to(x.dtype))[..., : shape.vocab_size]

@@ -11,37 +11,52 @@ from .decoder import Attention, Decoder
 from .documents import Mask
 
 
-class _Remembering:
-    """One layer's attention. It takes a prompt at position 0, and then one token at a time."""
+class _CachedAttention:
+    """Stands in for one layer's `attend`. It takes a prompt at position 0, and then one token at a time."""
 
-    def __init__(self, model: Decoder, room: int) -> None:
-        self._model, self._room = model, room
+    def __init__(self, model: Decoder, capacity: int) -> None:
+        self._model = model
+        self._capacity = capacity
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, _: Mask | None) -> Tensor:  # as `attend`
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, _mask: Mask | None) -> Tensor:
+        batch, kv_heads, length, head_dim = k.shape
         start = self._model.first_position
-        stop = start + k.shape[2]
-        if start == 0:
-            self._keys, self._values = (k.new_empty(*k.shape[:2], self._room, k.shape[3]) for _ in range(2))
-        self._keys[:, :, start:stop], self._values[:, :, start:stop] = k, v
-        if start == 0:
+        stop = start + length
+        is_prompt = start == 0
+
+        # Store the new keys and values.
+        if is_prompt:
+            self._keys = k.new_empty(batch, kv_heads, self._capacity, head_dim)
+            self._values = k.new_empty(batch, kv_heads, self._capacity, head_dim)
+        self._keys[:, :, start:stop] = k
+        self._values[:, :, start:stop] = v
+        if is_prompt:
             return attend(q, k, v, scale)
-        # Plain products, since a fused kernel would plan anew for each length.
-        queries = q.reshape(*k.shape[:2], -1, q.shape[3])  # those of one key head, stacked
-        weights = ((queries * scale) @ self._keys[:, :, :stop].mT).softmax(dim=-1, dtype=torch.float32)
-        return (weights.to(v.dtype) @ self._values[:, :, :stop]).view(q.shape)
+
+        # One query sees all that is stored. These are plain matmuls: a fused kernel would plan anew for each length.
+        queries = q.reshape(batch, kv_heads, -1, head_dim)  # [B, G, H / G, K]
+        scores = (queries * scale) @ self._keys[:, :, :stop].mT  # [B, G, H / G, stop]
+        weights = scores.softmax(dim=-1, dtype=torch.float32).to(v.dtype)
+        return (weights @ self._values[:, :, :stop]).view(q.shape)
 
 
 @contextmanager
-def remembering(model: Decoder, room: int) -> Iterator[None]:
-    """For that many positions, with no document mask. The caller sets the model's `_first_position`."""
-    layers = {layer: layer.attend for layer in model.modules() if isinstance(layer, Attention)}
-    before = model.first_position, model.document_end
+def key_value_cache(model: Decoder, capacity: int) -> Iterator[None]:
+    """Within this context the model caches up to `capacity` positions, and has no document mask.
+
+    Before each call of the model, set its `first_position` to the number of positions that are cached.
+    """
+    usual_attend = {layer: layer.attend for layer in model.modules() if isinstance(layer, Attention)}
+    first_position = model.first_position
+    document_end = model.document_end
+
     model.document_end = None
-    for layer in layers:
-        layer.attend = _Remembering(model, room)
+    for layer in usual_attend:
+        layer.attend = _CachedAttention(model, capacity)
     try:
         yield
     finally:
-        model.first_position, model.document_end = before
-        for layer, own in layers.items():
-            layer.attend = own
+        model.first_position = first_position
+        model.document_end = document_end
+        for layer, function in usual_attend.items():
+            layer.attend = function

@@ -2,6 +2,9 @@
 
 Each chunk's gradients are computed while its logits exist, so the [tokens, vocabulary] matrix is never
 held whole and no matrix product is repeated in the backward pass.
+
+With Z the sum of exp(logits), a token's objective is log Z - logits[target] + z_loss * (log Z)^2. Its gradient for
+the logits is softmax * (1 + 2 * z_loss * log Z), less 1 at the target. In the shapes, N counts tokens.
 """
 
 from collections.abc import Callable
@@ -18,28 +21,34 @@ Softmax = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor, Tensor]]
 
 
 class Scores(NamedTuple):
+    """What the model returns when it is given targets."""
+
     objective: Tensor  # cross-entropy plus z-loss, summed over scored tokens; the one with a gradient
     token_loss: Tensor  # [B, T] cross-entropy, zero where not scored
     top_logit: Tensor  # [B, T] the largest logit, zero where not scored
 
 
 def softmax_rows(logits: Tensor, scored: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor]:
-    """For logits [N, V]: the largest [N], log Z [N], and the gradient of log Z + z log^2 Z [N, V]."""
+    """For logits [N, V], return the largest [N], log Z [N], and the gradient of log Z + z_loss * (log Z)^2 [N, V].
+
+    `scored` [N] is 1 or 0, and the gradient of a row that is not scored is zero.
+    """
     top = logits.amax(dim=1).float()
-    odds = logits.to(torch.float32, copy=True).sub_(top[:, None]).exp_()
+    odds = logits.to(torch.float32, copy=True).sub_(top[:, None]).exp_()  # in place, to hold one fp32 copy only
     total = odds.sum(dim=1)
     log_z = top + total.log()
-    weight = scored * (1 + 2 * z_loss * log_z) / total
-    return top, log_z, odds.mul_(weight[:, None]).to(logits.dtype)
+    row_factor = scored * (1 + 2 * z_loss * log_z) / total
+    d_logits = odds.mul_(row_factor[:, None]).to(logits.dtype)
+    return top, log_z, d_logits
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """total += a @ b, with total in fp32 and still empty if this is the `first`. Where it can, in one kernel."""
-    keep = 0 if first else 1
+    """Add a @ b to the fp32 `total`, in one kernel where there is one. The `first` product overwrites it."""
+    beta = 0 if first else 1
     if a.dtype == total.dtype:
-        total.addmm_(a, b, beta=keep)
-    elif a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
-        torch.addmm(total, a, b, total.dtype, beta=keep, out=total)
+        total.addmm_(a, b, beta=beta)
+    elif a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):  # it can sum 16-bit products into fp32
+        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     elif first:
         total.copy_(a @ b)
     else:
@@ -47,11 +56,17 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
 
 
 def _times(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Multiplied in fp32 and rounded once. In place if it can be, which autograd's version check allows only once."""
-    return torch.mul(x, factor.reshape(1), out=x if x.dtype == dtype else torch.empty_like(x, dtype=dtype))
+    """Return x * factor, multiplied in fp32 and rounded once to `dtype`.
+
+    It overwrites x if that has the dtype, so autograd's version check refuses a second backward pass.
+    """
+    out = x if x.dtype == dtype else torch.empty_like(x, dtype=dtype)
+    return torch.mul(x, factor.reshape(1), out=out)  # a factor with no dimension would not promote x to fp32
 
 
 class _OutputLoss(torch.autograd.Function):
+    """Computes the loss and its gradients in the forward pass. The backward pass only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -64,44 +79,56 @@ class _OutputLoss(torch.autograd.Function):
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         weight = head.to(hidden.dtype)
-        scored = (targets != IGNORE).float()
-        index = targets.clamp(min=0)[:, None]
-        loss, log_z, top = (torch.empty_like(scored) for _ in range(3))
+        scored = (targets != IGNORE).float()  # [N]
+        target_index = targets.clamp(min=0)[:, None]  # [N, 1]
+        loss = torch.empty_like(scored)
+        log_z = torch.empty_like(scored)
+        top = torch.empty_like(scored)
         if training:
-            d_hidden, d_head = torch.empty_like(hidden), torch.empty_like(head, dtype=torch.float32)
-        size = chunk_rows(len(head), hidden.device.type)
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            logits = hidden[rows] @ weight.T
+            d_hidden = torch.empty_like(hidden)
+            d_head = torch.empty_like(head, dtype=torch.float32)
+
+        chunk = chunk_rows(len(head), hidden.device.type)
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+
+            # This chunk's cross-entropy. The vocabulary's padding gets no probability.
+            logits = hidden[rows] @ weight.T  # [chunk, padded V]
             logits[:, vocab:] = -torch.inf
             top[rows], log_z[rows], d_logits = softmax(logits, scored[rows], z_loss)
-            loss[rows] = log_z[rows] - logits.gather(1, index[rows])[:, 0]
+            loss[rows] = log_z[rows] - logits.gather(1, target_index[rows])[:, 0]
             del logits
+
+            # This chunk's gradients. The target's entry is p - 1, which must be formed in fp32 before it is rounded.
             if training:
-                # The target's entry is p - 1, which must be formed in fp32 before it is rounded.
-                at_target = scored[rows] * ((-loss[rows]).exp() * (1 + 2 * z_loss * log_z[rows]) - 1)
-                d_logits.scatter_(1, index[rows], at_target[:, None].to(d_logits.dtype))
+                target_probability = (-loss[rows]).exp()
+                d_target = scored[rows] * (target_probability * (1 + 2 * z_loss * log_z[rows]) - 1)
+                d_logits.scatter_(1, target_index[rows], d_target[:, None].to(d_logits.dtype))
                 torch.mm(d_logits, weight, out=d_hidden[rows])
                 _add_product(d_head, d_logits.T, hidden[rows], first=start == 0)
             del d_logits
+
         if training:
             ctx.save_for_backward(d_hidden, d_head)
             ctx.head_dtype = head.dtype
-        loss, top = loss * scored, top * scored
+        loss = loss * scored
+        top = top * scored
         ctx.mark_non_differentiable(loss, top)
-        return loss.sum() + z_loss * (log_z.square() * scored).sum(), loss, top
+        objective = loss.sum() + z_loss * (log_z.square() * scored).sum()
+        return objective, loss, top
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_objective: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        scaled = _times(d_hidden, upstream, d_hidden.dtype), _times(d_head, upstream, ctx.head_dtype)
-        return *scaled, None, None, None, None, None
+        d_hidden = _times(d_hidden, d_objective, d_hidden.dtype)
+        d_head = _times(d_head, d_objective, ctx.head_dtype)
+        return d_hidden, d_head, None, None, None, None, None
 
 
 def output_loss(
     hidden: Tensor, head: Tensor, targets: Tensor, vocab: int, z_loss: float, softmax: Softmax = softmax_rows
 ) -> Scores:
-    """Score targets [B, T] under the logits hidden [B, T, D] x head, of which the first `vocab` are real."""
+    """Score targets [B, T] under the logits hidden [B, T, D] @ head.T. Rows of `head` from `vocab` on are padding."""
     objective, loss, top = _OutputLoss.apply(
         hidden.flatten(0, 1), head, targets.flatten(), vocab, z_loss, softmax, torch.is_grad_enabled()
     )

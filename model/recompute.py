@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-Recompute = bool | Literal["selective"]
+Recompute = bool | Literal["selective"]  # nothing, everything, or all but the matrix products
 
 _aten = torch.ops.aten
 # Selective recomputation keeps these results, so it repeats only norms, rotations and activations.
@@ -25,6 +25,7 @@ _keeping_products = partial(create_selective_checkpoint_contexts, _PRODUCTS)
 
 
 def recomputed(how: Recompute, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Return `function(*inputs)`, keeping few or none of its activations for the backward pass."""
     if how == "selective":
         return checkpoint(
             function, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=_keeping_products

@@ -31,17 +31,27 @@ Text = Annotated[str | None, Trait.TEXT]
 
 # Keys of `Shape` that say where a token stands. A run that goes on from another may change them, to read longer text.
 ROPE_KEYS = ("rope_base", "rope_scaling", "rope_factor", "rope_original_len", "rope_turns", "rope_gain")
+# The default `rope_turns`: the fewest and the most turns between which each kind of scaling blends. See rope.py.
 USUAL_TURNS = {"llama3": (1.0, 4.0), "yarn": (1.0, 32.0)}
 # Tensor cores want the output matrix's rows in whole tiles.
 VOCAB_MULTIPLE = 64
+# fp8 products need sizes that are multiples of this.
+MLP_MULTIPLE = 16
 # Up to this context, a CPU does bf16 attention faster by plain products than by the fused kernel.
 SHORT_CONTEXT = 512
 
+# A chunk of the loss fits the cache on a CPU, and on a GPU is large enough to keep the products efficient.
+_CPU_CHUNK_LOGITS = 2**21
+_GPU_CHUNK_LOGITS = 2**28
+_CHUNK_ROWS_MULTIPLE = 256
+_FEWEST_CHUNK_ROWS = 512
+
 
 def chunk_rows(vocab: int, device_type: str) -> int:
-    """Tokens in one chunk of the loss: cache-sized on a CPU, and on a GPU enough to keep the products efficient."""
-    logits = 2**28 if device_type == "cuda" else 2**21
-    return max(512, logits // vocab // 256 * 256)
+    """Return how many tokens the loss takes in one chunk."""
+    logits = _GPU_CHUNK_LOGITS if device_type == "cuda" else _CPU_CHUNK_LOGITS
+    rows = logits // vocab
+    return max(_FEWEST_CHUNK_ROWS, rows - rows % _CHUNK_ROWS_MULTIPLE)
 
 
 @dataclass(frozen=True)
@@ -82,8 +92,9 @@ class Shape:
     source: Text = None
 
     def __post_init__(self) -> None:
-        self._require_whole_rope()
-        if self.qk_norm + self.qkv_bias + bool(self.no_rope_every) > 1:
+        self._check_rope_keys()
+        family_features = [self.qk_norm, self.qkv_bias, bool(self.no_rope_every)]
+        if family_features.count(True) > 1:
             raise ValueError("no exported model could have two of model.qk_norm, qkv_bias and no_rope_every; use one")
         if self.base_depth and self.parametrization != "mup":
             raise ValueError("depth transfer (model.base_depth, sweep.depth) needs model.parametrization=mup")
@@ -91,15 +102,17 @@ class Shape:
             raise ValueError(f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs")
         if self.width % self.width_step:
             below = self.width // self.width_step * self.width_step
-            near = " or ".join(str(w) for w in (below, below + self.width_step) if w)
+            nearest = " or ".join(str(width) for width in (below, below + self.width_step) if width)
+            formula = "model.head_dim x model.kv_group"
+            if self.attention_ratio != 1:
+                formula += " / model.attention_ratio"
             raise ValueError(
-                f"model.width={self.width} must be a multiple of model.head_dim x model.kv_group "
-                f"{'' if self.attention_ratio == 1 else '/ model.attention_ratio '}= {self.width_step}; try {near}"
+                f"model.width={self.width} must be a multiple of {formula} = {self.width_step}; try {nearest}"
             )
 
-    def _require_whole_rope(self) -> None:
-        for key in () if self.rope_scaling else ("rope_factor", "rope_original_len", "rope_turns", "rope_gain"):
-            if getattr(self, key) is not None:
+    def _check_rope_keys(self) -> None:
+        for key in ("rope_factor", "rope_original_len", "rope_turns", "rope_gain"):
+            if not self.rope_scaling and getattr(self, key) is not None:
                 raise ValueError(f"model.{key} needs model.rope_scaling, such as yarn")
         if self.rope_scaling and not (self.rope_factor and self.rope_original_len):
             raise ValueError("model.rope_scaling needs model.rope_factor and model.rope_original_len")
@@ -110,8 +123,9 @@ class Shape:
 
     @property
     def width_step(self) -> int:
-        """A model widens by whole groups of heads."""
-        return (self.head_dim * self.kv_group / Fraction(self.attention_ratio).limit_denominator(2**16)).numerator
+        """The number that every width is a multiple of, since a model widens by whole groups of heads."""
+        ratio = Fraction(self.attention_ratio).limit_denominator(2**16)
+        return (self.head_dim * self.kv_group / ratio).numerator
 
     @property
     def heads(self) -> int:
@@ -119,6 +133,7 @@ class Shape:
 
     @property
     def query_width(self) -> int:
+        """The channels of all query heads together."""
         return round(self.width * self.attention_ratio)
 
     @property
@@ -131,12 +146,17 @@ class Shape:
         return self.heads // self.kv_group
 
     @property
+    def kv_width(self) -> int:
+        """The channels of all key heads together. The value heads have as many."""
+        return self.kv_heads * self.head_dim
+
+    @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
     def mlp_width(self) -> int:
-        return 16 * max(1, round(self.width * self.mlp_ratio / 16))
+        return MLP_MULTIPLE * max(1, round(self.width * self.mlp_ratio / MLP_MULTIPLE))
 
     @property
     def padded_vocab(self) -> int:
@@ -144,18 +164,25 @@ class Shape:
 
     @property
     def block_matmul_parameters(self) -> int:
+        """The weights in one block's matrices: q, k and v, attention's output, and the MLP's gate, up and down."""
         return self.width * (self.qkv_width + self.query_width + 3 * self.mlp_width)
 
     @property
     def parameters(self) -> int:
-        """Every stored weight, vocabulary padding included; a tied matrix counts once."""
-        gains = 2 * self.width + (2 * self.head_dim if self.qk_norm else 0)
-        tables = 1 if self.tie_embeddings else 2
-        blocks = self.depth * (self.block_matmul_parameters + gains + (self.qkv_width if self.qkv_bias else 0))
-        return blocks + self.width + tables * self.padded_vocab * self.width
+        """The number of stored weights, vocabulary padding included. A tied matrix counts once."""
+        block = self.block_matmul_parameters + 2 * self.width  # with its two norms
+        if self.qk_norm:
+            block += 2 * self.head_dim
+        if self.qkv_bias:
+            block += self.qkv_width
+        embedding = self.padded_vocab * self.width
+        head = 0 if self.tie_embeddings else embedding
+        last_norm = self.width
+        return embedding + self.depth * block + last_norm + head
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward. Padding and recomputation are not useful work, so they do not count."""
-        matmul = self.depth * self.block_matmul_parameters + self.vocab_size * self.width
-        return 6 * matmul + 12 * self.depth * self.query_width * self.seq_len
+        """A token's FLOPs, forward and backward. Padding and recomputation are not useful work, and do not count."""
+        matmul_parameters = self.depth * self.block_matmul_parameters + self.vocab_size * self.width
+        attention = 12 * self.depth * self.query_width * self.seq_len
+        return 6 * matmul_parameters + attention

@@ -13,10 +13,12 @@ def _transpose(source, target, rows, columns, tile: tl.constexpr):  # type: igno
     row = (tl.program_id(0) * tile + tl.arange(0, tile)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * tile + tl.arange(0, tile)).to(tl.int64)[None, :]
     inside = (row < rows) & (column < columns)
-    tl.store(target + column * rows + row, tl.load(source + row * columns + column, inside), inside)
+    values = tl.load(source + row * columns + column, inside)
+    tl.store(target + column * rows + row, values, inside)
 
 
-def transposed(x8: Tensor) -> Tensor:  # [M, K] -> [K, M]
+def transposed(x8: Tensor) -> Tensor:
+    """Return a contiguous copy [K, M] of the fp8 matrix [M, K]."""
     rows, columns = x8.shape
     out = torch.empty(columns, rows, dtype=x8.dtype, device=x8.device)
     tiles = (triton.cdiv(rows, _TILE), triton.cdiv(columns, _TILE))

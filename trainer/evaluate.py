@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..model.decoder import Decoder
-from ..model.kv_cache import remembering
+from ..model.kv_cache import key_value_cache
 from ..model.loss import IGNORE
 from .data.loading.batches import Batch, Sequences
 from .parallel import fsdp
@@ -94,7 +94,7 @@ def generate(
     room, top_k = min(model.shape.max_context, len(prompt) + length), min(vocab, top_k or vocab) if temperature else 1
     tokens = torch.tensor([prompt], device=world.device)
     unseen, seen = tokens[:, -room:], 0
-    with inference(model), remembering(model, room):
+    with inference(model), key_value_cache(model, room):
         for _ in range(length):
             if seen + unseen.shape[1] > room:
                 unseen, seen = tokens[:, -max(1, room // 2) :], 0

@@ -43,10 +43,11 @@ def test_the_gpus_document_mask_compiles_whole_and_trains_as_the_plain_one(tmp_p
     plain = train_here(tmp_path / "plain", lines, *options)
     torch.compiler.reset()
     # The GPU's route, with PyTorch's reference FlexAttention in place of the kernel.
-    monkeypatch.setattr(decoder, "_mask_between", lambda ends, fused: documents.mask_between(ends, fused=True))
+    monkeypatch.setattr(decoder, "mask_between", lambda ends, fused: documents.mask_between(ends, fused=True))
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    monkeypatch.setattr(documents, "_compiled", functools.cache(documents._compiled.__wrapped__))
+    uncached = documents._compiled_flex_attention.__wrapped__
+    monkeypatch.setattr(documents, "_compiled_flex_attention", functools.cache(uncached))
     counters = torch._dynamo.utils.counters
     counters.clear()
     fused = train_here(tmp_path / "fused", lines, f"compile={compiled}", *options)

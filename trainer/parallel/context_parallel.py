@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...model.decoder import Attention, Decoder
-from ...model.documents import Mask, attend_under
+from ...model.documents import Mask, attend_with_mask
 from ..config import Config
 from .world import World
 
@@ -55,7 +55,7 @@ class _Exchanging:
         parts = [x.unflatten(1, (self._ranks, -1)).permute(1, 3, 0, 2, 4) for x in (q, k, v)]  # [N, T/N, B, H/N, K]
         whole = _exchange(torch.cat(parts, dim=3)).flatten(0, 1).permute(1, 2, 0, 3)  # [B, heads, T, K]
         q, k, v = whole.split([part.shape[3] for part in parts], dim=1)
-        y = attend_under(q, k, v, scale, mask).permute(2, 0, 1, 3).unflatten(0, (self._ranks, -1))
+        y = attend_with_mask(q, k, v, scale, mask).permute(2, 0, 1, 3).unflatten(0, (self._ranks, -1))
         return _exchange(y.contiguous()).permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
 
 
