@@ -16,9 +16,12 @@ from .run import phase
 from .run.corpus import Split
 from .run.phase import Phase
 
+_OPENING_PROMPT_TOKENS = 24
+
 
 @contextmanager
 def inference(model: Decoder) -> Iterator[None]:
+    """Run the model's forward passes without gradients or compilation, and free its gathered weights afterwards."""
     if model.fp8:
         model.fp8.begin_step()  # a resumed run may have no scales yet
     # Eager, because a second graph would take longer to compile than these passes take to run.
@@ -28,12 +31,12 @@ def inference(model: Decoder) -> Iterator[None]:
 
 
 def spread_ids(sequences: Sequences, most_tokens: int) -> np.ndarray:
-    """All of the split, or evenly spaced sequences of it if it is longer than `most_tokens`."""
+    """Return the ids of all sequences or, if they have more than `most_tokens`, of evenly spaced ones."""
     count = min(sequences.count, max(1, most_tokens // sequences.seq_len))
     return np.arange(count) * sequences.count // count
 
 
-def _summed_loss(model: Decoder, batch: Batch, world: World) -> float:
+def _summed_batch_loss(model: Decoder, batch: Batch, world: World) -> float:
     total = torch.zeros((), dtype=torch.float64, device=world.device)
     with inference(model):
         for inputs in batch.micro_batches():
@@ -42,20 +45,29 @@ def _summed_loss(model: Decoder, batch: Batch, world: World) -> float:
 
 
 def summed_loss(model: Decoder, sequences: Sequences, ids: np.ndarray, rows: int, world: World) -> float:
-    return _summed_loss(model, sequences.share(ids, rows, world).to(world.device), world)
+    """Return the loss summed over the tokens of those sequences. The ranks share them, and take `rows` in a pass."""
+    batch = sequences.share(ids, rows, world).to(world.device)
+    return _summed_batch_loss(model, batch, world)
 
 
 def batch_loss(model: Decoder, batch: Batch, world: World) -> float:
-    """The mean over the scored tokens, as a step reports it. It may be called between a step's backward and update."""
+    """Return the mean loss over the batch's scored tokens, as a step reports it.
+
+    It may be called between a step's backward and its update, so it leaves that step's fp8 maxima as they are.
+    """
     maxima = model.fp8.seen if model.fp8 else None
-    total = _summed_loss(model, batch, world)
+    total = _summed_batch_loss(model, batch, world)
     if model.fp8 and maxima is not None:
         model.fp8.seen = maxima
-    return total / max(1, world.sum((batch.targets != IGNORE).sum()).item())
+    scored_tokens = world.sum((batch.targets != IGNORE).sum()).item()
+    return total / max(1, scored_tokens)
 
 
 def validation_loss(model: Decoder, sequences: Sequences, most_tokens: int, rows: int, world: World) -> float:
-    return batch_loss(model, sequences.share(spread_ids(sequences, most_tokens), rows, world).to(world.device), world)
+    """Return the mean loss over at most `most_tokens` of the sequences."""
+    ids = spread_ids(sequences, most_tokens)
+    batch = sequences.share(ids, rows, world).to(world.device)
+    return batch_loss(model, batch, world)
 
 
 def validation_metrics(
@@ -66,13 +78,19 @@ def validation_metrics(
     world: World,
     splits: Sequence[Split] = (),
 ) -> dict[str, float]:
-    """Each source's loss, where there are several, and their mean by share: that of `splits`, if they are given."""
-    losses = {
-        split: validation_loss(model, one, most_tokens // len(sources), rows, world)
-        for split, one in zip(splits or [one.splits[0] for one in sources], sources, strict=True)
-    }
-    each = {f"val/loss/{split.name}": loss for split, loss in losses.items() if len(sources) > 1}
-    return {"val/loss": sum(split.share * loss for split, loss in losses.items()), **each}
+    """Return the sources' mean loss, weighted by their shares, and each source's own loss if there are several.
+
+    `splits`, if given, has the shares that are now in force, in place of the sources' own.
+    """
+    splits = splits or [source.splits[0] for source in sources]
+    losses = {}
+    for split, source in zip(splits, sources, strict=True):
+        losses[split] = validation_loss(model, source, most_tokens // len(sources), rows, world)
+
+    metrics = {"val/loss": sum(split.share * loss for split, loss in losses.items())}
+    if len(sources) > 1:
+        metrics |= {f"val/loss/{split.name}": loss for split, loss in losses.items()}
+    return metrics
 
 
 def generate(
@@ -86,29 +104,44 @@ def generate(
     top_k: int | None = None,
     stop: int | Collection[int] | None = None,
 ) -> list[int]:
-    """Up to `length` more tokens, drawn from the first `vocab` ids, and ending before any `stop`.
+    """Return up to `length` tokens that follow the prompt, drawn from the first `vocab` ids, and before any `stop`.
 
-    When the context is full, it goes on from the newer half.
+    A temperature of 0 takes the likeliest token. When the context is full, it goes on from the newer half.
     """
-    random, stops = torch.Generator(world.device).manual_seed(seed), [stop] if isinstance(stop, int) else stop
-    room, top_k = min(model.shape.max_context, len(prompt) + length), min(vocab, top_k or vocab) if temperature else 1
-    tokens = torch.tensor([prompt], device=world.device)
-    unseen, seen = tokens[:, -room:], 0
-    with inference(model), key_value_cache(model, room):
+    generator = torch.Generator(world.device).manual_seed(seed)
+    stop_tokens = [stop] if isinstance(stop, int) else stop
+    top_k = min(vocab, top_k or vocab)
+    if not temperature:
+        temperature, top_k = 1, 1
+    capacity = min(model.shape.max_context, len(prompt) + length)
+
+    tokens = torch.tensor([prompt], device=world.device)  # [1, all so far]
+    uncached = tokens[:, -capacity:]  # the tokens that the model reads next
+    cached = 0  # positions in the cache
+    with inference(model), key_value_cache(model, capacity):
         for _ in range(length):
-            if seen + unseen.shape[1] > room:
-                unseen, seen = tokens[:, -max(1, room // 2) :], 0
-            model.first_position, seen = seen, seen + unseen.shape[1]
-            logits = model(unseen)[:, -1, :vocab].float().nan_to_num(0, 0, 0)
-            logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
-            unseen = torch.multinomial((logits / (temperature or 1)).softmax(-1), 1, generator=random)
-            if stops and unseen.item() in stops:
+            if cached + uncached.shape[1] > capacity:
+                uncached = tokens[:, -max(1, capacity // 2) :]
+                cached = 0
+            model.first_position = cached
+            cached += uncached.shape[1]
+
+            # A diverged model's logits are not finite, and must still give a sample.
+            logits = model(uncached)[:, -1, :vocab].float().nan_to_num(0, 0, 0)  # [1, vocab]
+            lowest_kept = logits.topk(top_k).values[:, -1:]
+            logits[logits < lowest_kept] = -torch.inf
+            token = torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)  # [1, 1]
+            if stop_tokens and token.item() in stop_tokens:
                 break
-            tokens = torch.cat((tokens, unseen), dim=1)
+            tokens = torch.cat((tokens, token), dim=1)
+            uncached = token
     return tokens[0, len(prompt) :].tolist()
 
 
 def opening_prompt(sequences: Sequences) -> list[int]:
-    """A prompt from the first sequence: its first words, or a conversation up to the first answer."""
+    """Return a prompt from the first sequence: its first words, or a conversation up to the first answer."""
     tokens, targets, _ = sequences.example(0)
-    return tokens[: int(np.argmax(targets != IGNORE)) + 1 if sequences.splits[0].packed else 24].tolist()
+    if sequences.splits[0].packed:
+        first_scored = int(np.argmax(targets != IGNORE))
+        return tokens[: first_scored + 1].tolist()
+    return tokens[:_OPENING_PROMPT_TOKENS].tolist()

@@ -5,52 +5,64 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from .config import ProfileConfig
+from .parallel.world import World
 
-_WARM_STEPS = 3
-_COLLECT_EVERY = 100
-
-
-class _Rank(Protocol):
-    @property
-    def is_main(self) -> bool: ...
+_WARM_STEPS = 3  # that pass before a trace begins, since the first steps compile and allocate
+_COLLECT_EVERY = 100  # steps between collections of the young objects
+_FULL_COLLECT_EVERY = 1000
 
 
 @contextmanager
 def paced_collector() -> Iterator[Callable[[int], None]]:
-    """Collect garbage on the same steps on all ranks; one rank's own pause would stall all the others."""
+    """Turn automatic garbage collection off, and yield a function to call with each step's number.
 
-    def after(step: int) -> None:
-        if step % _COLLECT_EVERY == 0:
-            gc.collect(1 if step % (10 * _COLLECT_EVERY) else 2)
+    That function collects on the same steps on all ranks. One rank's own pause would stall all the others.
+    """
+
+    def collect_if_due(step: int) -> None:
+        if step % _FULL_COLLECT_EVERY == 0:
+            gc.collect(generation=2)
+        elif step % _COLLECT_EVERY == 0:
+            gc.collect(generation=1)
 
     gc.disable()
     try:
-        yield after
+        yield collect_if_due
     finally:
         gc.enable()
 
 
 def quiet_profiler(**options: Any) -> torch.profiler.profile:
+    """Return PyTorch's profiler with those options, and with its own logging off."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or else it prints a line at each start and stop
     return torch.profiler.profile(**options)
 
 
+def _steps_to_trace(steps: int | tuple[int, int], done: int, left: int) -> tuple[int, int]:
+    """Return how many of this launch's steps to skip, and how many then to trace, for a count or a [first, last]."""
+    if isinstance(steps, int):
+        skip = max(0, min(_WARM_STEPS, left - steps))
+        return skip, steps
+    first, last = steps
+    skip = max(0, first - 1 - done)
+    return skip, last - done - skip
+
+
 @contextmanager
-def tracing(settings: ProfileConfig, folder: Path, done: int, left: int, world: _Rank) -> Iterator[Callable[[], None]]:
-    """Trace rank 0 for `profile.steps`. Call what it yields after each step."""
+def tracing(settings: ProfileConfig, folder: Path, done: int, left: int, world: World) -> Iterator[Callable[[], None]]:
+    """Trace rank 0 for `profile.steps`, into `folder`. Call what it yields after each step.
+
+    `done` counts the steps before this launch, and `left` those that it will take.
+    """
     if not settings.steps or not world.is_main:
         yield lambda: None
         return
-    if isinstance(settings.steps, int):
-        count, skip = settings.steps, max(0, min(_WARM_STEPS, left - settings.steps))
-    else:
-        skip = max(0, settings.steps[0] - 1 - done)
-        count = settings.steps[1] - done - skip
+    skip, count = _steps_to_trace(settings.steps, done, left)
     if count < 1:  # a resumed run is past them
         yield lambda: None
         return

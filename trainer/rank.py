@@ -21,25 +21,29 @@ from .run import phase
 from .run.failure import report_failure
 from .run.folder import RunFolder
 
+_PARENT_POLL_SECONDS = 0.5
+_WRITER_LOCK_SECONDS = 10  # to wait for an earlier launch's rank 0 to let go of the folder
 
-def _exit_with(parent_id: int) -> None:
-    """A rank must not go on writing to a folder whose job was killed."""
+
+def _exit_with_parent(parent_id: int) -> None:
+    """End this process when the launcher ends. A rank must not go on writing after its job is killed."""
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_id)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
+            time.sleep(_PARENT_POLL_SECONDS)
     os._exit(1)
 
 
-def _report_to(reports: Path) -> None:
+def _report_status_in(reports: Path) -> None:
     """Keep this rank's phase in that folder, and dump its stack there on SIGUSR2, even if the interpreter is stuck."""
     stem = f"{os.environ.get('RANK', 0)}-{os.getpid()}"
     phase.publish_at(reports / f"{stem}.phase")
-    faulthandler.register(signal.SIGUSR2, os.open(reports / f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    stack_file = os.open(reports / f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.register(signal.SIGUSR2, stack_file)
 
 
 def _report_compiling() -> None:
-    """Any step may compile again, as when the batch grows, and that can take minutes."""
+    """Report each compilation as a phase, so that it is not taken for a hang. Any step may compile, for minutes."""
     from torch._dynamo import on_compile_end, on_compile_start
 
     compiling = ExitStack()
@@ -52,8 +56,9 @@ def _report_compiling() -> None:
 
 
 def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> None:
+    """Join the other ranks and run the trainer. A full disk or memory becomes a RunError that says what to do."""
     gc.disable()
-    # Imported here, so that the signal handlers stand before torch's seconds of loading.
+    # Imported here, so that the signal handlers are in place during the seconds that torch takes to load.
     import torch
 
     from .loop import Trainer
@@ -72,7 +77,8 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
         return signalled.is_set() or (world.is_main and folder.stop_request.exists())
 
     try:
-        with folder.locked("writer", wait=10) if world.is_main else nullcontext():
+        writer_lock = folder.locked("writer", wait=_WRITER_LOCK_SECONDS) if world.is_main else nullcontext()
+        with writer_lock:
             Trainer(config, folder, world, stop_requested).run()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -82,12 +88,15 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise RunError(out_of_memory_advice(config)) from error
         raise
+
     if world.size > 1:
         world.gather_bytes(b"")  # no rank may leave while another still needs it
         torch.distributed.destroy_process_group()
 
 
 def main() -> None:
+    """Train as one rank, and exit with 0, or with 1 after reporting why it failed."""
+    # A signal only asks for a stop. The ranks agree on it in their next step, and save before they leave.
     signalled = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: signalled.set())
@@ -97,23 +106,26 @@ def main() -> None:
         folder.requeue_request.touch()
         signalled.set()
 
-    signal.signal(signal.SIGUSR1, time_is_up)
+    signal.signal(signal.SIGUSR1, time_is_up)  # a scheduler's warning of its time limit
     if reports := os.environ.get(phase.REPORTS_VARIABLE):
-        _report_to(Path(reports))
-    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
-    code = 0
+        _report_status_in(Path(reports))
+    launcher_id = int(sys.argv[2])
+    threading.Thread(target=_exit_with_parent, args=(launcher_id,), daemon=True).start()
+
+    exit_code = 0
     try:
         _train(folder.config(), folder, signalled)
     except Exception as error:
         traceback.print_exc()
-        known = isinstance(error, RunError | UserError)
-        final = known and not isinstance(error, TokensError)
-        report_failure(str(error) if known else f"{type(error).__name__}: {error}", final=final)
-        code = 1
+        if isinstance(error, RunError | UserError):  # a restart would meet it again, unless it remakes the tokens
+            report_failure(str(error), final=not isinstance(error, TokensError))
+        else:
+            report_failure(f"{type(error).__name__}: {error}", final=False)
+        exit_code = 1
     sys.stdout.flush()
     sys.stderr.flush()
     # An ordinary exit joins threads, and after a failure one may be waiting for a rank that is gone.
-    os._exit(code)
+    os._exit(exit_code)
 
 
 if __name__ == "__main__":

@@ -37,39 +37,50 @@ from .tokenizer import start_ids
 
 
 def due(every: int | None, step: int) -> bool:
+    """Whether something that happens every so many steps happens at `step`. None and 0 mean never."""
     return bool(every and step % every == 0)
 
 
 class TrainingState:
-    """`loop.Trainer` adds the loop."""
+    """One rank's data, model, optimizer and bookkeeping. Its subclass `loop.Trainer` adds the loop."""
 
     def __init__(
         self, config: Config, folder: RunFolder, world: World, stop_requested: Callable[[], bool] = lambda: False
     ) -> None:
-        world = context_parallel.joined(world, config)
-        self.config, self.folder, self.world, self.stop_requested = config, folder, world, stop_requested
-        self._corpus = corpus = folder.corpus()
-        _, self.rows = micro_batch(config)
+        world = context_parallel.with_context_group(world, config)
+        self.config = config
+        self.folder = folder
+        self.world = world
+        self.stop_requested = stop_requested
+
+        # The data.
+        self._corpus = folder.corpus()
+        _, self.rows = micro_batch(config)  # sequences in one pass of validation
         self.tokenizer = folder.tokenizer()
-        end = self.tokenizer.end if config.data.mask_documents else None
-        sequences = partial(
-            Sequences, seq_len=config.model.seq_len, vocab_size=self.tokenizer.vocab_size, document_end=end
+        document_end = self.tokenizer.end if config.data.mask_documents else None
+        sequences_of = partial(
+            Sequences, seq_len=config.model.seq_len, vocab_size=self.tokenizer.vocab_size, document_end=document_end
         )
-        train = sequences(corpus.trains[0], more=corpus.trains[1:])
+        train = sequences_of(self._corpus.trains[0], more=self._corpus.trains[1:])
         self.loader = Loader(train, config.seed, partial(rows_at, config), world)
-        self.vals = [sequences(split) for split in corpus.vals]
+        self.vals = [sequences_of(split) for split in self._corpus.vals]  # one for each validation source
         self.val = self.vals[0]
+
+        # The model and the optimizer. `restore` gives them their values.
         self.model = build.empty_model(config, world)
-        self.model.document_end = end
+        self.model.document_end = document_end
         self.optimizer = build.build_optimizer(self.model, config)
         self.progress = Progress.at_start(config.precision)
+
+        # What records, watches and saves the run.
         self.record = Recorder(folder, active=world.is_main)
         self.history = History(folder, self.record, world)
         self.guard = Guard(config, self.model, self.loader, self.tokenizer, self.history, self.record, world)
         self.batching = Batching(config, NormProbe(self.model, self.optimizer, world), self.record, world.data_size)
         self._pace = Pace(self.model, world, self.record)
-        self.batch_size = config.train.batch_size  # of the step in hand
         self.saver = Saver(folder, config.checkpoint.keep, world)
+
+        self.batch_size = config.train.batch_size  # of the step in hand
         self.device_name = hardware.device_name(world.device.type)
         self.step_began = self.saved_at = time.perf_counter()
 
@@ -83,46 +94,56 @@ class TrainingState:
 
     @property
     def last_step(self) -> int:
-        """Of this launch."""
+        """The step at which this launch ends: the run's last, or `train.stop_after` if that comes sooner."""
         last = self.progress.last_step(self.config)
         return min(last, self.config.train.stop_after or last)
 
     def _must_keep(self, step: int) -> bool:
-        """Whether it is a milestone, or the last step before the cooldown."""
-        return is_milestone(self.config, step) or step == last_stable_step(
-            self.config, self.progress.sizes(self.config)
-        )
+        """Whether that step is saved and kept for good: a milestone, or the last step before the cooldown."""
+        config = self.config
+        return is_milestone(config, step) or step == last_stable_step(config, self.progress.sizes(config))
 
     @phase.during(Phase.SAVING)
     def save(self) -> None:
-        config, progress = self.config, self.progress
+        """Start writing a checkpoint of this step in the background."""
+        config = self.config
+        progress = self.progress
         self.saver.wait()
-        spare = self.guard.checkpoints_to_keep(progress, self.folder.checkpoint_steps())
-        spare += filter(None, [last_stable_step(config, progress.sizes(config))])
+
+        # These older checkpoints stay, whatever checkpoint.keep says.
+        spared_steps = self.guard.checkpoints_to_keep(progress, self.folder.checkpoint_steps())
+        if stable_step := last_stable_step(config, progress.sizes(config)):
+            spared_steps.append(stable_step)
+
         state = {"progress": asdict(progress), "noise": asdict(self.batching.noise), **self.guard.state(progress)}
         if is_milestone(config, progress.step):
             state["milestone"] = config.checkpoint.keep_as
-        self.saver.start(progress.step, tensors_of(self.model, self.optimizer), state, spare)
+        self.saver.start(progress.step, tensors_of(self.model, self.optimizer), state, spared_steps)
         self.saved_at = time.perf_counter()
 
     @phase.during(Phase.LOADING)
     def restore(self) -> bool:
         """Load the newest whole checkpoint. With none, begin from the run's origin and return False."""
-        config, step, state = self.config, self.history.newest_whole(), {}
+        config = self.config
+        step = self.history.newest_whole()
         if step is not None:
             state = self._load(Checkpoint(self.folder.checkpoint(step)))
         elif self.history.branched_at is not None:
             state = self._load(origin.verified("the branch's origin", self.folder.origin, self.world))
         else:
             self.progress = origin.begin(self.model, self.optimizer, config, self.world, self.folder.origin)
+            state = {}
+
         self.guard.restore(state, self.progress)
         self.batching.restore(state.get("noise"))
         if self._corpus.phases:
-            place = (self.progress.first_sample, self.history.recovery.skipped)
-            self.loader.follow(Order(self._corpus, config.model.seq_len, config.seed, *place))
+            skipped = self.history.recovery.skipped
+            order = Order(self._corpus, config.model.seq_len, config.seed, self.progress.first_sample, skipped)
+            self.loader.follow(order)
         return step is not None
 
     def _load(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Load the checkpoint's tensors and progress, and return all of its JSON state."""
         checkpoint.load(tensors_of(self.model, self.optimizer))
         state = checkpoint.state()
         self.progress = Progress(**state["progress"])
@@ -130,53 +151,74 @@ class TrainingState:
         return state
 
     def _begin(self) -> None:
-        """Restore the state, and record what a run's first launch records."""
-        config, resumed = self.config, self.restore()
-        self.record.begin_attempt(
-            *(("resume", self.progress.step, "resumed") if resumed else ("start", self.progress.step, "started"))
-        )
+        """Restore the state and record the launch. A new run also records its first loss and saves step 0."""
+        config = self.config
+        resumed = self.restore()
+        if resumed:
+            self.record.begin_attempt("resume", self.progress.step, "resumed")
+        else:
+            self.record.begin_attempt("start", self.progress.step, "started")
         if self.world.is_main and "unigram_loss" not in self.folder.summary():  # for the run's verdict
             self.record.summary(unigram_loss=self.guard.unigram_loss(self.progress))
         if resumed or self.history.branched_at is not None:
             return
+
         if config.model.init_from and not config.train.branch_from:
             with attention_kernels(config):
-                self.record.summary(initial_val_loss=(loss := self.validate()))
+                loss = self.validate()
+            self.record.summary(initial_val_loss=loss)
             self.record.event("initial_loss", 0, f"the validation loss before training is {loss:.4f}", val_loss=loss)
         if config.health.enabled and config.health.max_rewinds:
             self.save()  # something to go back to, and early proof that the disk takes a checkpoint
 
     def validate(self) -> float:
+        """Return the validation loss."""
         return self.validation_row()["val/loss"]
 
     @phase.during(Phase.EVALUATING)
     def validation_row(self) -> Row:
-        splits = self._corpus.vals_at(self.progress.tokens // self.config.model.seq_len)
-        row = evaluate.validation_metrics(self.model, self.vals, self.config.eval.tokens, self.rows, self.world, splits)
-        loss, step, target = row["val/loss"], self.progress.step, self.config.train.until_loss
-        if target is not None and due(self.config.eval.every, step):  # not the extra one at a stop
-            self.progress.under_target = self.progress.under_target + 1 if loss <= target else 0
-        self.record.summary(step=step, tokens=self.progress.tokens, val_loss=loss, val_step=step)
+        """Compute the validation metrics, and put the loss in the run's summary."""
+        config = self.config
+        progress = self.progress
+        splits = self._corpus.vals_at(progress.tokens // config.model.seq_len)
+        row = evaluate.validation_metrics(self.model, self.vals, config.eval.tokens, self.rows, self.world, splits)
+        loss = row["val/loss"]
+
+        # Only regular validations count towards train.until_loss, so that a stop and a resume change nothing.
+        target = config.train.until_loss
+        if target is not None and due(config.eval.every, progress.step):
+            progress.under_target = progress.under_target + 1 if loss <= target else 0
+        self.record.summary(step=progress.step, tokens=progress.tokens, val_loss=loss, val_step=progress.step)
         return row
 
     @phase.during(Phase.EVALUATING)
     def sample(self) -> dict[str, str]:
-        settings, tokenizer, data = self.config.eval, self.tokenizer, self.config.data
-        chat = ChatTokenizer(tokenizer, data.chat_template, data.start_token) if self.val.splits[0].packed else None
-        if not settings.prompt:
+        """Return a prompt and the model's continuation of it, as text."""
+        config = self.config
+        tokenizer = self.tokenizer
+        chat = None
+        if self.val.splits[0].packed:  # the data is conversations
+            chat = ChatTokenizer(tokenizer, config.data.chat_template, config.data.start_token)
+
+        if not config.eval.prompt:
             prompt = evaluate.opening_prompt(self.val)
         elif chat:
-            prompt = chat.prompt([{"role": "user", "content": settings.prompt}])
+            prompt = chat.prompt([{"role": "user", "content": config.eval.prompt}])
         else:
-            prompt = [*start_ids(tokenizer, data.start_token), *tokenizer.encode(settings.prompt).tolist()]
-        options = (settings.sample_tokens, tokenizer.vocab_size, self.config.seed, self.world)
-        more = evaluate.generate(self.model, prompt, *options, stop=chat.turn_end if chat else None)
-        return {"prompt": tokenizer.decode(prompt), "sample": tokenizer.decode(more)}
+            prompt = [*start_ids(tokenizer, config.data.start_token), *tokenizer.encode(config.eval.prompt).tolist()]
+
+        stop = chat.turn_end if chat else None
+        continuation = evaluate.generate(
+            self.model, prompt, config.eval.sample_tokens, tokenizer.vocab_size, config.seed, self.world, stop=stop
+        )
+        return {"prompt": tokenizer.decode(prompt), "sample": tokenizer.decode(continuation)}
 
     def metrics(self, found: Measurement, lr: float, skipped: bool) -> Row:
-        config, progress = self.config, self.progress
+        """Return the row of metrics for the step that has just been measured."""
+        config = self.config
+        progress = self.progress
         tokens = self.batch_size * config.model.seq_len
-        speed = tokens / (time.perf_counter() - self.step_began)
+        tokens_per_s = tokens / (time.perf_counter() - self.step_began)
         row = {
             "train/loss": found.loss,
             "train/grad_norm": found.grad_norm,
@@ -187,25 +229,32 @@ class TrainingState:
             "train/top_logit": found.top_logit,
             "noise/batch_tokens": tokens,
             **self.batching.noise.metrics(),
-            "perf/tokens_per_s": speed,
-            "perf/mfu": hardware.mfu(speed, config.model.flops_per_token, self.device_name, self.world.size),
+            "perf/tokens_per_s": tokens_per_s,
+            "perf/mfu": hardware.mfu(tokens_per_s, config.model.flops_per_token, self.device_name, self.world.size),
             "perf/memory_bytes": hardware.peak_memory(self.world.device.type),
-            **self._pace.note(progress.step, found.rank_seconds),
+            **self._pace.end_step(progress.step, found.rank_seconds),
         }
         if config.precision == "fp16":
             row["train/loss_scale"] = progress.loss_scale
         if due(config.log.layers_every, progress.step) and not skipped:
-            row |= diagnostics.update_ratios(self.optimizer, found.survey.weight_norms)
+            row |= diagnostics.update_ratios(self.optimizer, found.statistics.weight_norms)
         return row
 
     def conclude(self, status: str, **more: object) -> None:
+        """Write the run's status and its counts to the summary, with any `more` keys."""
+        config = self.config
         progress = self.progress
-        counts = {
-            "spikes": progress.spikes,
-            "skipped_steps": progress.skipped,
-            "rewinds": self.history.recovery.rewinds,
-            "steps": progress.last_step(self.config),
-            "batch_tokens": progress.sizes(self.config).at(max(1, progress.step)) * self.config.model.seq_len,
-            "noise": (noise := self.batching.noise.best()) and noise._asdict(),
-        }
-        self.record.summary(status=status, step=progress.step, tokens=progress.tokens, **counts, **more)
+        noise = self.batching.noise.best()
+        last_batch_size = progress.sizes(config).at(max(1, progress.step))
+        self.record.summary(
+            status=status,
+            step=progress.step,
+            tokens=progress.tokens,
+            spikes=progress.spikes,
+            skipped_steps=progress.skipped,
+            rewinds=self.history.recovery.rewinds,
+            steps=progress.last_step(config),
+            batch_tokens=last_batch_size * config.model.seq_len,
+            noise=noise._asdict() if noise else None,
+            **more,
+        )

@@ -19,7 +19,7 @@ from .parallel.world import World
 from .run import phase
 from .run.phase import Phase
 
-_KERNELS = {
+_KERNELS = {  # the fastest first
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -28,17 +28,20 @@ _KERNELS = {
 
 
 def attention_kernels(config: Config) -> AbstractContextManager[object]:
-    """On a GPU, the kernel asked for, or the fastest that takes the shape."""
+    """Return a context in which a GPU uses the attention kernel asked for, or the fastest that takes the shape."""
     if config.launch.device != "cuda":
         return nullcontext()
     if config.train.attention != "auto":
         return _preferring([config.train.attention])
-    # cuDNN's backward pass is not repeatable.
-    return _preferring([name for name in _KERNELS if not (config.deterministic and name == "cudnn")])
+    names = list(_KERNELS)
+    if config.deterministic:
+        names.remove("cudnn")  # its backward pass is not repeatable
+    return _preferring(names)
 
 
 @contextmanager
 def _preferring(names: list[str]) -> Iterator[None]:
+    """Allow only those attention kernels, in that order of preference."""
     # Compiling fixes the kernel, but torch's cache key leaves it out: a warm cache would bring back an earlier run's.
     tag = " ".join([torch.compiler.config.cache_key_tag, *names])
     with (
@@ -57,36 +60,49 @@ class Losses(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """The same on every rank, so that every rank decides alike."""
+    """A step's numbers, on the host. They are the same on every rank, so that every rank decides alike."""
 
     loss: float  # mean cross-entropy over the scored tokens of the whole batch
-    top_logit: float
+    top_logit: float  # the mean of each token's largest logit
     grad_norm: float  # before clipping, without the loss scale
-    wishes: list[bool]  # whether any rank had each wish
-    survey: GradientStatistics
-    extra: list[float] = field(default_factory=list)  # the caller's own numbers, summed over ranks
-    rank_seconds: list[float] = field(default_factory=list)
+    wishes: list[bool]  # read it as `flags`
+    survey: GradientStatistics  # read it as `statistics`
+    extra: list[float] = field(default_factory=list)  # the caller's extra values, summed over ranks
+    rank_seconds: list[float] = field(default_factory=list)  # each rank's own compute time
+
+    @property
+    def flags(self) -> list[bool]:
+        """For each flag that `measure` was given, whether any rank set it."""
+        return self.wishes
+
+    @property
+    def statistics(self) -> GradientStatistics:
+        """The norms of the gradients and of the weights, which the optimizer's step takes too."""
+        return self.survey
 
 
 def accumulate(model: Decoder, batch: Batch, world: World, loss_scale: float = 1.0) -> Losses:
     """Add to each `.grad` the gradient of the whole batch's mean loss, times `loss_scale`."""
     phase.advance(Phase.FORWARD)
-    scored = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
-    weight = world.size * loss_scale / scored  # FSDP2 averages over ranks, and a sum is wanted
-    sums = []
+    # The mean is over all ranks' scored tokens, so it does not depend on how the batch is divided.
+    scored_tokens = world.sum((batch.targets != IGNORE).sum()).clamp(min=1)
+    loss_weight = world.size * loss_scale / scored_tokens  # FSDP2 averages over ranks, and a sum is wanted
     if model.fp8:
         model.fp8.begin_step()
+
+    sums_by_pass = []  # each [2, rows]: every sequence's summed loss, and its summed top logit
     for index, inputs in enumerate(batch.micro_batches()):
         fsdp.before_micro_batch(model, last=index == len(batch.tokens) - 1)
         phase.advance(Phase.FORWARD)
         scores = model(*inputs)
         phase.advance(Phase.BACKWARD)
-        (scores.objective * weight).backward()
-        sums.append(torch.stack((scores.token_loss, scores.top_logit)).sum(dim=2, dtype=torch.float64))
+        (scores.objective * loss_weight).backward()
+        sums_by_pass.append(torch.stack((scores.token_loss, scores.top_logit)).sum(dim=2, dtype=torch.float64))
         if model.fp8:
             model.fp8.after_pass()
-    by_row = torch.cat(sums, dim=1)
-    return Losses(by_row.sum(dim=1) / scored, by_row[0])
+
+    sums = torch.cat(sums_by_pass, dim=1)  # [2, passes * rows]
+    return Losses(means=sums.sum(dim=1) / scored_tokens, rows=sums[0])
 
 
 def measure(
@@ -97,26 +113,60 @@ def measure(
     extra: Tensor | None = None,
     rank_seconds: Tensor | None = None,
 ) -> Measurement:
-    """The step's one reduction of metrics, and its one host read. What follows `loss_scale` rides along."""
-    flags = [losses.means.new_full((1,), wish) for wish in wishes]
-    riders = [rider for rider in (rank_seconds, extra) if rider is not None]
-    survey = optimizer.survey(extra=torch.cat((losses.means, *flags, *riders)))
-    loss, top_logit, *rest = survey.extra
-    wished, rest = [count > 0 for count in rest[: len(wishes)]], rest[len(wishes) :]
-    ranks = 0 if rank_seconds is None else len(rank_seconds)
-    return Measurement(loss, top_logit, survey.grad_norm / loss_scale, wished, survey, rest[ranks:], rest[:ranks])
+    """Make the step's one reduction of metrics and its one host read.
+
+    The optimizer sums its gradient statistics over the ranks, and all else goes along in the same tensor: the losses,
+    this rank's flags (`wishes`), the `rank_seconds`, and any `extra` values.
+    """
+    sections = {
+        "means": [losses.means],
+        "flags": [losses.means.new_full((1,), flag) for flag in wishes],
+        "rank_seconds": [] if rank_seconds is None else [rank_seconds],
+        "extra": [] if extra is None else [extra],
+    }
+    statistics = optimizer.survey(extra=_pack(sections))
+    sums = _unpack(statistics.extra, sections)
+
+    loss, top_logit = sums["means"]
+    return Measurement(
+        loss=loss,
+        top_logit=top_logit,
+        grad_norm=statistics.grad_norm / loss_scale,
+        wishes=[ranks > 0 for ranks in sums["flags"]],
+        survey=statistics,
+        extra=sums["extra"],
+        rank_seconds=sums["rank_seconds"],
+    )
+
+
+def _pack(sections: dict[str, list[Tensor]]) -> Tensor:
+    """Join the vectors of all sections into one."""
+    return torch.cat([vector for vectors in sections.values() for vector in vectors])
+
+
+def _unpack(values: list[float], sections: dict[str, list[Tensor]]) -> dict[str, list[float]]:
+    """Cut the values of a packed vector into its sections again."""
+    unpacked = {}
+    start = 0
+    for name, vectors in sections.items():
+        stop = start + sum(vector.numel() for vector in vectors)
+        unpacked[name] = values[start:stop]
+        start = stop
+    return unpacked
 
 
 def remember_fp8_maxima(model: Decoder, world: World) -> None:
-    """Taken over all ranks, so that there is one history, whatever the rank count at a resume."""
+    """Add the step's maxima to the fp8 history. They are over all ranks, so a resume may change the rank count."""
     if model.fp8:
         model.fp8.remember(world.max(model.fp8.seen))
 
 
 def calibrate_fp8(model: Decoder, batch: Batch, world: World) -> None:
-    """Fill the empty history. It takes two passes: a branch's first projection gets a true gradient only
-    once its second has a scale."""
-    for _ in range(2 if model.fp8 else 0):
+    """Fill the empty history of delayed fp8 scaling, before the first step."""
+    if not model.fp8:
+        return
+    # It takes two passes: a branch's first projection gets a true gradient only once its second has a scale.
+    for _ in range(2):
         accumulate(model, batch, world)
         remember_fp8_maxima(model, world)
         model.zero_grad()

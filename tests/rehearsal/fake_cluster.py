@@ -50,7 +50,9 @@ def _replace_readings(loss):
 
     def plausible(spread, values, operation):
         found, weights = read(spread, values, operation), len(spread.shares)
-        if len(found) > 3 * weights + 1:  # a survey: two norms and a flag a weight, one flag, and then the loss
+        if (
+            len(found) > 3 * weights + 1
+        ):  # the gradient statistics: two norms and a flag a weight, one flag, and then the loss
             found[: 2 * weights] = [1.0] * (2 * weights)
             found[3 * weights + 1] = loss()
         return found

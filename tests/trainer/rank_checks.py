@@ -73,7 +73,7 @@ def uneven_batches_give_the_mean_over_scored_tokens(*layout):
             torch.testing.assert_close(whole(ours.grad), theirs.grad, atol=1e-5, rtol=1e-5)
 
 
-def the_noise_gauge_sees_each_part_of_the_batch(*layout):
+def the_norm_probe_sees_each_part_of_the_batch(*layout):
     options = ("model.tie_embeddings=true", "parallel.activation_checkpointing=true")
     options += tuple(word for word in layout if word.startswith("model."))
     config, plain = config_of(*HERE, *options, *layout), config_of(*options)
@@ -86,11 +86,11 @@ def the_noise_gauge_sees_each_part_of_the_batch(*layout):
         accumulate(model, batch, place)
         optimizer.step(lr=1e-9)  # for the second moments
         optimizer.zero_grad()
-        gauge = NormProbe(model, optimizer, place)
-        with gauge.watching((batch.targets != IGNORE).sum(dim=(1, 2)), preconditioned=True):
+        probe = NormProbe(model, optimizer, place)
+        with probe.watching((batch.targets != IGNORE).sum(dim=(1, 2)), preconditioned=True):
             losses = accumulate(model, batch, place)
-        found = measure(optimizer, losses, extra=gauge.sums())
-        readings.append([term for sample in gauge.samples(found.extra, found.grad_norm) for term in sample])
+        found = measure(optimizer, losses, extra=probe.sums())
+        readings.append([term for sample in probe.samples(found.extra, found.grad_norm) for term in sample])
     assert readings[0] == pytest.approx(readings[1], rel=1e-3)
 
 
@@ -180,8 +180,10 @@ def split_sequences_give_one_ranks_gradients_noise_and_samples(degree, source, *
         numbers = [trainer.validate(), *(one[key] for one in worst for key in ("loss", "sequence"))]
         sample = trainer.sample() if device == "cpu" else None
         trainer.update(losses)
-        measured = measure(trainer.optimizer, trainer.backward(), extra=trainer.batching.gauge.sums())
-        noise = [term for one in trainer.batching.gauge.samples(measured.extra, measured.grad_norm) for term in one]
+        measured = measure(trainer.optimizer, trainer.backward(), extra=trainer.batching.norm_probe.sums())
+        noise = [
+            term for one in trainer.batching.norm_probe.samples(measured.extra, measured.grad_norm) for term in one
+        ]
         found.append((gradients, numbers, sample, noise))
     torch.testing.assert_close(found[0][0], found[1][0], atol=1e-5, rtol=0)
     assert found[0][1] == pytest.approx(found[1][1], abs=1e-5) and found[0][2] == found[1][2]
@@ -282,7 +284,7 @@ if ranks == 2:
 for layout in LAYOUTS:
     uneven_batches_give_the_mean_over_scored_tokens(*layout)
     the_optimizer_is_one_optimizer(*layout)
-    the_noise_gauge_sees_each_part_of_the_batch(*layout)
+    the_norm_probe_sees_each_part_of_the_batch(*layout)
     muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout)
 validation_is_the_single_rank_answer()
 splitting = split_sequences_give_one_ranks_gradients_noise_and_samples

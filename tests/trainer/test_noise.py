@@ -25,15 +25,15 @@ def test_linear_regression_has_its_closed_form_noise_scale(parts):
     optimizer.step()
     error = torch.linspace(0.5, 0, size)
     model.weight.data.copy_(error)
-    gauge, averages = NormProbe(model, optimizer, World()), (Average(), Average())
+    probe, averages = NormProbe(model, optimizer, World()), (Average(), Average())
     for _ in range(3000):
         optimizer.zero_grad()
-        with gauge.watching(torch.tensor(parts), preconditioned=True):
+        with probe.watching(torch.tensor(parts), preconditioned=True):
             for count in parts:
                 labels = label_noise * torch.randn(count, 1, generator=generator)
                 misses = model(torch.randn(count, size, generator=generator)) - labels
                 (misses.square().sum() / 2 / sum(parts)).backward()
-        samples = gauge.samples(gauge.sums().tolist(), model.weight.grad.norm().item())
+        samples = probe.samples(probe.sums().tolist(), model.weight.grad.norm().item())
         for average, sample in zip(averages, samples, strict=True):
             average.add(sample, 3000)
     variances = error.square().sum() + error.square() + label_noise**2

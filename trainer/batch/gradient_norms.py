@@ -8,6 +8,7 @@ Ranks that split a sequence sum their gradients first, since its parts are not i
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from .noise import Sample, sample
 # Added to the second moment, as a share of its tensor's mean. A rare token's row has almost none, and
 # would swamp the norm, though Adam's real update of it is bounded.
 _FLOOR = 0.01
-_SMALL = 2**17  # on a CPU, one call is faster than BLAS up to here, and accurate enough
+_SMALL = 2**17  # elements; on a CPU, one call is faster than BLAS up to here, and accurate enough
 
 
 def _norm(gradient: Tensor) -> Tensor:
@@ -32,93 +33,152 @@ def _norm(gradient: Tensor) -> Tensor:
     return squared_norms([gradient], gradient.device)[0].sqrt()
 
 
+def _sum_of_squares(norms: list[Tensor]) -> Tensor:
+    return torch.stack(norms).double().square().sum()
+
+
+class _Place(NamedTuple):
+    """Where a weight is found during a pass: `getattr(module, attribute)`."""
+
+    name: str  # the optimizer's
+    module: nn.Module
+    attribute: str
+
+
+class _Sums(NamedTuple):
+    """The terms of `NormProbe.sums`, in their order, after the reduction. A part is one micro-batch on one rank."""
+
+    tokens: float
+    squared_tokens: float  # the sum over parts of the square of each one's tokens
+    parts: float  # the sum over parts of each one's squared gradient norm
+    adam_parts: float | None = None  # the same, with the gradients divided as Adam divides them
+    adam_whole: float | None = None  # and the squared norm of the whole batch's gradient, so divided
+
+
+def _places_by_unit(model: nn.Module, optimizer: AdamW) -> dict[nn.Module, list[_Place]]:
+    """Return the places of each FSDP2 unit's own weights. A model that is not sharded is one unit."""
+    names = {id(weight): name for name, weight in optimizer.parameters.items()}
+    owners: dict[str, tuple[nn.Module, str]] = {}
+    for unit in model.modules():  # inner units come later, and take their weights over
+        if unit is model or issubclass(type(unit), FSDPModule):
+            for path, weight in unit.named_parameters():
+                if id(weight) in names:
+                    owners[names[id(weight)]] = (unit, path)
+
+    places: dict[nn.Module, list[_Place]] = {}
+    for name, (unit, path) in owners.items():
+        module_path, _, attribute = path.rpartition(".")
+        places.setdefault(unit, []).append(_Place(name, unit.get_submodule(module_path), attribute))
+    return places
+
+
 class NormProbe:
+    """Measures what noise.py needs. Run a step's passes under `watching`, reduce `sums`, and then call `samples`."""
+
     def __init__(self, model: nn.Module, optimizer: AdamW, world: World) -> None:
-        self._model, self._optimizer, self._world = model, optimizer, world
-        # Each FSDP2 unit, and where its own weights stand. Inner units come later, and take theirs over.
-        names = {id(weight): name for name, weight in optimizer.parameters.items()}
-        owners: dict[str, tuple[nn.Module, str]] = {}
-        for unit in model.modules():
-            if unit is model or issubclass(type(unit), FSDPModule):
-                owners |= {names[id(w)]: (unit, path) for path, w in unit.named_parameters() if id(w) in names}
-        self._places: dict[nn.Module, list[tuple[str, nn.Module, str]]] = {}
-        for name, (unit, path) in owners.items():
-            inner, _, leaf = path.rpartition(".")
-            self._places.setdefault(unit, []).append((name, unit.get_submodule(inner), leaf))
+        self._model = model
+        self._optimizer = optimizer
+        self._world = world
+        self._places = _places_by_unit(model, optimizer)
         self.forget()
 
     def forget(self) -> None:
+        """Drop what the last step measured."""
         self._norms: list[Tensor] = []
-        self._gains: list[Tensor] = []  # this pass's gradients of them, which are measured together
+        self._vector_gradients: list[Tensor] = []  # of this pass's gains and biases, which are measured together
         self._adam_norms: list[Tensor] = []
         self._floors: dict[str, Tensor] = {}
 
     @contextmanager
     def watching(self, scored: Tensor, preconditioned: bool = False) -> Iterator[None]:
-        """Around a step's passes, which score `scored` [passes] tokens on this rank."""
+        """Measure the passes that run in this context, which score `scored` [passes] tokens on this rank.
+
+        With `preconditioned`, each gradient is also measured after division by the root of Adam's second moment.
+        """
         self.forget()
         self._scored = self._world.over_context(scored.double())
+        _, beta2 = self._optimizer.param_groups[0]["betas"]
+        self._bias_correction = 1 - beta2**self._optimizer.steps
+        preconditioned = preconditioned and self._bias_correction > 0  # before the first step there is no moment
+
         hooked: dict[str, Tensor] = {}
-        self._correction = 1 - self._optimizer.param_groups[0]["betas"][1] ** self._optimizer.steps  # Adam's, of bias
-        preconditioned = preconditioned and self._correction > 0
         with ExitStack() as hooks:
 
-            def attach(unit: nn.Module, _: object) -> None:
-                for name, module, leaf in self._places[unit]:
-                    if hooked.get(name) is not (weight := getattr(module, leaf)):
+            def hook_weights(unit: nn.Module, _: object) -> None:
+                for name, module, attribute in self._places[unit]:
+                    weight = getattr(module, attribute)
+                    if hooked.get(name) is not weight:
                         hooked[name] = weight
-                        hooks.enter_context(weight.register_hook(partial(self._see, name, preconditioned)))
+                        hooks.enter_context(weight.register_hook(partial(self._measure, name, preconditioned)))
 
             for unit in self._places:
-                hooks.enter_context(unit.register_forward_pre_hook(attach))
-            # Before the next pass adds to them in place.
-            hooks.enter_context(self._model.register_forward_pre_hook(lambda *_: self._measure_gains()))
+                hooks.enter_context(unit.register_forward_pre_hook(hook_weights))
+            # One pass's vectors must be measured before the next pass adds to them in place.
+            hooks.enter_context(self._model.register_forward_pre_hook(lambda *_: self._measure_vectors()))
             yield
-            self._measure_gains()
+            self._measure_vectors()
 
-    def _measure_gains(self) -> None:
-        if self._gains:
-            self._norms.append(_norm(self._world.over_context(torch.cat(self._gains))))
-            self._gains = []
+    def _measure_vectors(self) -> None:
+        if self._vector_gradients:
+            joined = self._world.over_context(torch.cat(self._vector_gradients))
+            self._norms.append(_norm(joined))
+            self._vector_gradients = []
 
-    def _see(self, name: str, preconditioned: bool, gradient: Tensor) -> None:
+    def _measure(self, name: str, preconditioned: bool, gradient: Tensor) -> None:
+        """The hook on each weight, which sees one pass's own gradient."""
+        is_matrix = gradient.dim() > 1
         if gradient.dim() == 1:
-            self._gains.append(gradient.detach())
-        if gradient.dim() > 1 or preconditioned:
+            self._vector_gradients.append(gradient.detach())
+        if is_matrix or preconditioned:
             gradient = self._world.over_context(gradient)
-        if gradient.dim() > 1:
+        if is_matrix:
             self._norms.append(_norm(gradient))
         if preconditioned:
-            second = self._optimizer.state[name]["exp_avg_sq"]
-            second = second.full_tensor() if isinstance(second, DTensor) else second
-            self._floors[name] = _FLOOR * second.mean() + torch.finfo(second.dtype).tiny
-            self._adam_norms.append(_norm(gradient * (second + self._floors[name]).rsqrt_()))
+            second_moment = self._optimizer.state[name]["exp_avg_sq"]
+            if isinstance(second_moment, DTensor):
+                second_moment = second_moment.full_tensor()
+            self._floors[name] = _FLOOR * second_moment.mean() + torch.finfo(second_moment.dtype).tiny
+            self._adam_norms.append(self._adam_norm(name, gradient, second_moment))
+
+    def _adam_norm(self, name: str, gradient: Tensor, second_moment: Tensor) -> Tensor:
+        return _norm(gradient * (second_moment + self._floors[name]).rsqrt_())
+
+    def _adam_norms_of_whole(self) -> list[Tensor]:
+        """Return the preconditioned norms of this rank's rows of the accumulated gradient. Replicas count once."""
+        norms = [self._scored.new_zeros(())]  # so that the list is never empty
+        for name, weight in self._optimizer.parameters.items():
+            if weight.grad is not None and fsdp.is_first_copy(weight, self._world):
+                second_moment = local(self._optimizer.state[name]["exp_avg_sq"])
+                norms.append(self._adam_norm(name, local(weight.grad), second_moment).double())
+        return norms
 
     @torch.no_grad()
     def sums(self) -> Tensor | None:
-        """This rank's terms, to be summed over ranks with the step's other numbers."""
+        """Return this rank's terms of `_Sums`, to be summed over ranks, or None if nothing was measured."""
         if not self._norms:
             return None
-        terms = [self._scored.sum(), self._scored.square().sum(), torch.stack(self._norms).double().square().sum()]
-        copies = self._world.context_size  # ranks that have the same terms, but for their own rows of the whole
+        # Ranks that split the same sequences have the same terms, so each gives its share of them.
+        copies = self._world.context_size
+        tokens = self._scored.sum()
+        squared_tokens = self._scored.square().sum()
+        parts = _sum_of_squares(self._norms)
+        terms = [tokens, squared_tokens, parts]
         if self._adam_norms:
-            whole = [self._scored.new_zeros(())]
-            for name, weight in self._optimizer.parameters.items():
-                if weight.grad is not None and fsdp.is_first_copy(weight, self._world):
-                    second = local(self._optimizer.state[name]["exp_avg_sq"])
-                    whole.append(_norm(local(weight.grad) * (second + self._floors[name]).rsqrt_()).double())
-            of_parts, of_whole = (torch.stack(norms).double().square().sum() for norms in (self._adam_norms, whole))
-            terms += [of_parts, copies * of_whole]
+            whole_norms = self._adam_norms_of_whole()
+            adam_parts = _sum_of_squares(self._adam_norms)
+            adam_whole = copies * _sum_of_squares(whole_norms)  # this one has no copies: each rank has its own rows
+            terms += [adam_parts, adam_whole]
         return torch.stack(terms) / copies
 
     def samples(
         self, sums: Sequence[float], grad_norm: float, loss_scale: float = 1.0
     ) -> tuple[Sample | None, Sample | None]:
-        """The plain and the preconditioned sample, from the reduced `sums` and the unscaled norm."""
-        tokens, squared_tokens, parts, *adam = sums
-        unscale = (self._world.size * loss_scale) ** -2  # see `accumulate`
-        plain = sample(grad_norm**2, parts * unscale, tokens, squared_tokens)
-        if not adam:
+        """Return the plain and the preconditioned sample, from the reduced `sums` and the unscaled gradient norm."""
+        total = _Sums(*sums)
+        unscale = (self._world.size * loss_scale) ** -2  # `step.accumulate` multiplies each part by these
+        plain = sample(grad_norm**2, total.parts * unscale, total.tokens, total.squared_tokens)
+        if total.adam_parts is None or total.adam_whole is None:
             return plain, None
-        whole = adam[1] * self._correction / loss_scale**2
-        return plain, sample(whole, adam[0] * self._correction * unscale, tokens, squared_tokens)
+        adam_whole = total.adam_whole * self._bias_correction / loss_scale**2
+        adam_parts = total.adam_parts * self._bias_correction * unscale
+        return plain, sample(adam_whole, adam_parts, total.tokens, total.squared_tokens)

@@ -12,20 +12,21 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_Z = 1.645  # a 90% band
-_FEWEST = 5  # samples before there is an estimate
+_Z = 1.645  # standard errors on each side of a 90% band
+_FEWEST_SAMPLES = 5  # before there is an estimate
+_CRITICAL_BATCH_BOUND = 100  # tokens in a batch, over the square root of the run's tokens
 FAR_ABOVE = 4  # a batch over this many times the band's top is probably wasteful, even for a proxy that reads low
 
 
 class Sample(NamedTuple):
-    """Unbiased, so either may be negative. Clamping one would bias the ratio."""
+    """One step's estimates of the two terms. They are unbiased, so either may be negative, and is not clamped."""
 
-    variance: float
-    signal: float
+    variance: float  # S
+    signal: float  # |G|^2
 
 
 class Estimate(NamedTuple):
-    """In tokens. `scale` and `high` are infinite while the signal cannot be told from zero."""
+    """The noise scale and its band, in tokens. `scale` and `high` are infinite while the signal may be zero."""
 
     scale: float
     low: float
@@ -38,15 +39,30 @@ def largest_useful_batch(run_tokens: float, noise_high: float | None = None) -> 
     It comes from the top of the noise scale's band. Before that is measured, it is a generous bound on the critical
     batch, which grows about as the square root of a run's tokens.
     """
-    return 100 * math.sqrt(run_tokens) if noise_high is None else FAR_ABOVE * noise_high
+    if noise_high is None:
+        return _CRITICAL_BATCH_BOUND * math.sqrt(run_tokens)
+    return FAR_ABOVE * noise_high
 
 
 def sample(whole: float, parts: float, tokens: float, squared_tokens: float) -> Sample | None:
-    """From the sum's squared norm, the sum of the parts' squared norms, sum n_i and sum n_i^2."""
+    """Solve the two equations above for S and |G|^2. Return None for a single part, or for a non-finite norm.
+
+    `whole` is |sum|^2, `parts` is sum |part_i|^2, `tokens` is N, and `squared_tokens` is sum n_i^2.
+    """
     if squared_tokens >= tokens**2 or not math.isfinite(whole + parts):
         return None
     signal = (whole - parts) / (1 - squared_tokens / tokens**2)
-    return Sample(tokens * (whole - signal), signal)
+    return Sample(variance=tokens * (whole - signal), signal=signal)
+
+
+class _Moments(NamedTuple):
+    """What `Average.means` holds, in its order. Here s is a sample's variance, and g is its signal."""
+
+    s: float
+    g: float
+    ss: float
+    gg: float
+    sg: float
 
 
 @dataclass
@@ -54,32 +70,43 @@ class Average:
     """Moving means of the two terms, of their squares and of their product. Its fields are plain JSON."""
 
     count: int = 0
-    means: list[float] = field(default_factory=lambda: [0.0] * 5)
-    squared_weights: float = 0.0
+    means: list[float] = field(default_factory=lambda: [0.0] * len(_Moments._fields))
+    squared_weights: float = 0.0  # the sum of the squares of the samples' weights: 1 / their effective number
 
     def add(self, new: Sample, memory: float) -> None:
-        """`memory` is in samples. It starts shorter, or the first steps' huge gradients would rule for long."""
+        """Take a sample into the means, which remember about `memory` samples."""
         self.count += 1
+        # At first only the latest quarter is remembered, or the first steps' huge gradients would rule for long.
         weight = max(1 / memory, 4 / (self.count + 3))
-        terms = (new.variance, new.signal, new.variance**2, new.signal**2, new.variance * new.signal)
+        s, g = new.variance, new.signal
+        terms = _Moments(s=s, g=g, ss=s**2, gg=g**2, sg=s * g)
         self.means = [mean + weight * (term - mean) for mean, term in zip(self.means, terms, strict=True)]
         self.squared_weights = (1 - weight) ** 2 * self.squared_weights + weight**2
 
     def estimate(self) -> Estimate | None:
-        """The band is Fieller's: the ratios r for which variance - r x signal could be zero."""
-        s, g, ss, gg, sg = self.means
-        if self.count < _FEWEST or s <= 0:
+        """Return the ratio of the two means with its band, or None while there is too little to go by."""
+        mean = _Moments(*self.means)
+        s, g = mean.s, mean.g
+        if self.count < _FEWEST_SAMPLES or s <= 0:
             return None
+
+        # The band is Fieller's: the ratios r for which s - r g lies within _Z standard errors of zero.
+        # Its ends are the roots of a r^2 - 2 b r + c.
         spread = _Z**2 * self.squared_weights / (1 - self.squared_weights)
-        a, b, c = g * g - spread * (gg - g * g), s * g - spread * (sg - s * g), s * s - spread * (ss - s * s)
+        a = g * g - spread * (mean.gg - g * g)
+        b = s * g - spread * (mean.sg - s * g)
+        c = s * s - spread * (mean.ss - s * s)
         root = math.sqrt(max(0.0, b * b - a * c))
+
+        scale = s / g if g > 0 else math.inf
         low = c / (b + root) if c > 0 and b + root > 0 else 0.0
-        return Estimate(s / g if g > 0 else math.inf, low, (b + root) / a if a > 0 and g > 0 else math.inf)
+        high = (b + root) / a if a > 0 and g > 0 else math.inf
+        return Estimate(scale, low, high)
 
 
 @dataclass
 class Noise:
-    """What a checkpoint keeps of the estimate."""
+    """The averages of the plain gradients and of those that Adam preconditions. A checkpoint stores this."""
 
     plain: Average = field(default_factory=Average)
     adam: Average = field(default_factory=Average)
@@ -90,12 +117,14 @@ class Noise:
         return cls(Average(**saved["plain"]), Average(**saved["adam"]), saved["far_above"])
 
     def best(self) -> Estimate | None:
-        """The preconditioned form where it is measured, since that is the noise which Adam sees."""
-        return (self.adam if self.adam.count else self.plain).estimate()
+        """Return the preconditioned estimate where it is measured, since Adam sees that noise, or else the plain."""
+        average = self.adam if self.adam.count else self.plain
+        return average.estimate()
 
     def metrics(self) -> dict[str, float]:
+        """Return both estimates and their bands, as metrics."""
         row: dict[str, float] = {}
         for prefix, average in (("noise/", self.plain), ("noise/adam_", self.adam)):
-            if found := average.estimate():
-                row |= {f"{prefix}{name}_tokens": value for name, value in found._asdict().items()}
+            if estimate := average.estimate():
+                row |= {f"{prefix}{name}_tokens": value for name, value in estimate._asdict().items()}
         return row

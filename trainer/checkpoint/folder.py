@@ -23,12 +23,14 @@ if TYPE_CHECKING:  # only loading needs torch, and a launcher does without
     from ..parallel.world import World
 
 VERSION = 1
-_WEIGHTS_VERSION = 2  # of the manifest of one with weights alone, which a reader of version 1 would try to resume from
+# The manifest's version in a checkpoint that has weights alone. A reader of version 1 would try to resume from it.
+_WEIGHTS_VERSION = 2
 _MANIFEST = "manifest.json"
 _STATE = "state.json"
 
 
 def fingerprint(path: Path) -> dict[str, Any]:
+    """Return the file's size and hash, as a manifest lists them."""
     with path.open("rb") as file:
         return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
@@ -44,20 +46,22 @@ class Checkpoint:
         return (self.path / _MANIFEST).is_file()
 
     def manifest(self) -> str:
-        """It tells this checkpoint from any other, even one of the same step."""
+        """Return the manifest's text, which tells this checkpoint from any other, even one of the same step."""
         return (self.path / _MANIFEST).read_text()
 
     def state(self) -> dict[str, Any]:
+        """Return all that it stores besides tensors."""
         return files.read_json(self.path / _STATE, VERSION)
 
     def progress(self) -> Progress:
         return Progress(**self.state()["progress"])
 
     def shard(self, rank: int) -> Path:
+        """Return the path of the file that this rank writes."""
         return self.path / f"shard-{rank:05}.safetensors"
 
     def draft(self) -> "Checkpoint":
-        """Where it is written, before it is published."""
+        """Return the hidden folder in which this checkpoint is written, before it is published."""
         return Checkpoint(self.path.with_name(f".{self.path.name}.partial"))
 
     def publish(self, shards: dict[str, Any], state: dict[str, Any]) -> None:
@@ -65,58 +69,75 @@ class Checkpoint:
         draft = self.draft().path
         files.write_json(draft / _STATE, VERSION, state)
         version = _WEIGHTS_VERSION if state.get("weights_only") else VERSION
-        files.write_json(draft / _MANIFEST, version, {"files": {**shards, _STATE: fingerprint(draft / _STATE)}})
+        listed = shards | {_STATE: fingerprint(draft / _STATE)}
+        files.write_json(draft / _MANIFEST, version, {"files": listed})
         files.sync(draft)
         draft.rename(self.path)
         files.sync(self.path.parent)
 
     def restate(self, state: dict[str, Any]) -> None:
-        """Of a private copy. Both files are replaced, so one that it was linked from stays as it is."""
+        """Replace the state of a private copy. Its files are replaced, so a hard-linked original stays as it is."""
         files.write_json(self.path / _STATE, VERSION, state)
-        listed = self._listed() | {_STATE: fingerprint(self.path / _STATE)}
+        listed = self._listed_files() | {_STATE: fingerprint(self.path / _STATE)}
         files.write_json(self.path / _MANIFEST, VERSION, {"files": listed})
 
     def corruption(self, world: "World | None" = None) -> str | None:
-        """What is wrong with it, if anything. The ranks of `world` share the hashing and agree on the answer."""
-        found, (rank, ranks) = "", (world.rank, world.size) if world else (0, 1)
+        """Return what is wrong with it, or None. The ranks of `world` share the hashing and agree on the answer."""
+        if world is None:
+            return self._problem_in_share(rank=0, ranks=1) or None
+        own_problem = self._problem_in_share(world.rank, world.size)
+        problems = {text.decode() for text in world.gather_bytes(own_problem.encode()) if text}
+        return "; ".join(sorted(problems)) or None
+
+    def _problem_in_share(self, rank: int, ranks: int) -> str:
+        """Check that rank's share of the files against the manifest. Return the last problem, or an empty string."""
+        problem = ""
         try:
-            for name, expected in list(self._listed().items())[rank::ranks]:
-                if not (self.path / name).is_file():
-                    found = f"{name} is missing"
-                elif (size := (self.path / name).stat().st_size) != expected["bytes"]:
-                    found = f"{name} has {size:,} bytes, not {expected['bytes']:,}"
-                elif fingerprint(self.path / name) != expected:
-                    found = f"{name} does not match its hash"
+            for name, expected in list(self._listed_files().items())[rank::ranks]:
+                path = self.path / name
+                if not path.is_file():
+                    problem = f"{name} is missing"
+                    continue
+                size = path.stat().st_size
+                if size != expected["bytes"]:
+                    problem = f"{name} has {size:,} bytes, not {expected['bytes']:,}"
+                elif fingerprint(path) != expected:
+                    problem = f"{name} does not match its hash"
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            found = f"{_MANIFEST} is missing or unreadable"
-        findings = [text.decode() for text in world.gather_bytes(found.encode())] if world else [found]
-        return "; ".join(sorted(set(findings) - {""})) or None
+            problem = f"{_MANIFEST} is missing or unreadable"
+        return problem
 
     def load(self, tensors: "dict[str, Tensor]") -> None:
         """Fill this rank's rows of each tensor, from whichever files hold them."""
         from .tensors import fill_from_shards
 
-        fill_from_shards(tensors, [self.path / name for name in self._listed().keys() - {_STATE}], self.path)
+        fill_from_shards(tensors, self._shard_paths(), self.path)
 
     def copied_to(self, path: Path) -> "Checkpoint":
-        """By hard links where it can. The copy outlives a live run's deleting the original."""
+        """Return a copy at `path`, which outlives a live run's deleting the original. It hard-links where it can."""
         copy = Checkpoint(path)
         if not path.exists():
-            shutil.rmtree(copy.draft().path, ignore_errors=True)
-            linkable = self.path.stat().st_dev == path.parent.stat().st_dev
-            shutil.copytree(self.path, copy.draft().path, copy_function=os.link if linkable else shutil.copy2)
-            copy.draft().path.rename(path)
+            draft = copy.draft().path
+            shutil.rmtree(draft, ignore_errors=True)
+            same_disk = self.path.stat().st_dev == path.parent.stat().st_dev
+            shutil.copytree(self.path, draft, copy_function=os.link if same_disk else shutil.copy2)
+            draft.rename(path)
         return copy
 
-    def _listed(self) -> dict[str, Any]:
+    def _listed_files(self) -> dict[str, Any]:
+        """Return the manifest's fingerprints, by file name."""
         return files.read_json(self.path / _MANIFEST, _WEIGHTS_VERSION)["files"]
 
+    def _shard_paths(self) -> list[Path]:
+        return [self.path / name for name in self._listed_files() if name != _STATE]
+
     def shapes(self) -> dict[str, list[int]]:
-        """Of its whole tensors, from the files' headers."""
+        """Return the shape of each whole tensor, by adding up the rows in the files' headers."""
         shapes: dict[str, list[int]] = {}
-        for shard in self._listed().keys() - {_STATE}:
-            with safe_open(self.path / shard, "np") as file:
+        for shard in self._shard_paths():
+            with safe_open(shard, "np") as file:
                 for name in file.keys():  # noqa: SIM118
-                    rows, *rest = file.get_slice(name).get_shape()
-                    shapes[name] = [rows + shapes.get(name, [0])[0], *rest]
+                    rows, *other_sizes = file.get_slice(name).get_shape()
+                    rows_so_far = shapes[name][0] if name in shapes else 0
+                    shapes[name] = [rows_so_far + rows, *other_sizes]
         return shapes

@@ -14,30 +14,45 @@ from .tensors import tensors_of, weights_of
 
 
 def verified(key: str, path: Path, world: World) -> Checkpoint:
-    if problem := (checkpoint := Checkpoint(path)).corruption(world):
+    """Return the checkpoint at `path`. If it is corrupt, raise a RunError that names the config `key` behind it."""
+    checkpoint = Checkpoint(path)
+    if problem := checkpoint.corruption(world):
         raise RunError(f"{key}: {path} is corrupt: {problem}")
     return checkpoint
 
 
 def begin(model: Decoder, optimizer: AdamW, config: Config, world: World, copy: Path | None = None) -> Progress:
-    """`copy` is the run's own, of the checkpoint that its config names."""
-    copy = copy if copy and copy.exists() else None
+    """Give the model and the optimizer their values for step 0, and return the progress to start from.
+
+    `copy` is where the run keeps its own copy of the checkpoint that its config names. If it exists, it is preferred.
+    """
+    if copy and not copy.exists():
+        copy = None
     if config.train.branch_from:
         checkpoint = verified("train.branch_from", copy or Path(config.train.branch_from), world)
         return _branch(checkpoint, model, optimizer, config)
+
     if config.model.init_from is None:
         build.initialise(model, config.seed)
-    elif ((source := Path(config.model.init_from)) / "config.json").exists():
-        pretrained.load(source, model)
     else:
-        verified("model.init_from", copy or source, world).load(weights_of(model))
-        for buffer in model.buffers():
-            buffer.zero_()
+        _load_weights(model, Path(config.model.init_from), copy, world)
     optimizer.forget()
     return Progress.at_start(config.precision)
 
 
+def _load_weights(model: Decoder, source: Path, copy: Path | None, world: World) -> None:
+    """Load weights alone, from a transformers folder or from one of our checkpoints."""
+    if (source / "config.json").exists():
+        pretrained.load(source, model)
+        return
+    checkpoint = verified("model.init_from", copy or source, world)
+    checkpoint.load(weights_of(model))
+    for buffer in model.buffers():
+        buffer.zero_()
+
+
 def _branch(checkpoint: Checkpoint, model: Decoder, optimizer: AdamW, config: Config) -> Progress:
+    """Take over another run's weights, moments and place in the data. The count of steps starts again from 0."""
     checkpoint.load(tensors_of(model, optimizer))
     for state in optimizer.state.values():
         if "exp_avg_sq" in state:

@@ -1,6 +1,7 @@
 """The tensors that a checkpoint holds, by name."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -14,11 +15,12 @@ from ..parallel import fsdp
 
 
 def weights_of(model: Decoder) -> dict[str, Tensor]:
+    """Return the model's live weights, under their names in a checkpoint."""
     return {f"model/{name}": weight for name, weight in model.named_parameters()}
 
 
 def tensors_of(model: Decoder, optimizer: AdamW) -> dict[str, Tensor]:
-    """The live tensors, under their names in a checkpoint."""
+    """Return the live weights, buffers and optimizer state, under their names in a checkpoint."""
     tensors = {f"model/{name}": weight for name, weight in optimizer.parameters.items()}
     tensors |= {f"buffer/{name}": buffer for name, buffer in model.named_buffers()}
     for name, state in optimizer.state.items():
@@ -28,16 +30,25 @@ def tensors_of(model: Decoder, optimizer: AdamW) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def fill_from_shards(tensors: dict[str, Tensor], shards: list[Path], checkpoint: Path) -> None:
-    filled = dict.fromkeys(tensors, 0)
+    """Fill this rank's rows of each tensor from a checkpoint's files, or raise a RunError if some are in none."""
+    filled_rows = dict.fromkeys(tensors, 0)
     for shard in shards:
         with safe_open(shard, "pt") as file:
             for name, first_row in file.metadata().items():
-                if name not in tensors:
-                    continue
-                stored, first, held = file.get_slice(name), int(first_row), fsdp.held_rows(tensors[name])
-                start, stop = max(first, held.start), min(first + stored.get_shape()[0], held.stop)
-                if start < stop:
-                    local(tensors[name])[start - held.start : stop - held.start] = stored[start - first : stop - first]
-                    filled[name] += stop - start
-    if short := [name for name, rows in filled.items() if rows != len(fsdp.held_rows(tensors[name]))]:
-        raise RunError(f"{checkpoint} does not hold all of {short[0]}: it was saved from a different model")
+                if name in tensors:
+                    filled_rows[name] += _copy_common_rows(tensors[name], file.get_slice(name), int(first_row))
+
+    for name, rows in filled_rows.items():
+        if rows != len(fsdp.held_rows(tensors[name])):
+            raise RunError(f"{checkpoint} does not hold all of {name}: it was saved from a different model")
+
+
+def _copy_common_rows(tensor: Tensor, stored: Any, first_row: int) -> int:
+    """Copy the rows that are both on this rank and in a file's slice, which begins at `first_row`. Return how many."""
+    held = fsdp.held_rows(tensor)
+    start = max(first_row, held.start)
+    stop = min(first_row + stored.get_shape()[0], held.stop)
+    if start >= stop:
+        return 0
+    local(tensor)[start - held.start : stop - held.start] = stored[start - first_row : stop - first_row]
+    return stop - start

@@ -1,4 +1,4 @@
-"""Why a step spiked, and how each layer is moving. Every rank must call those with tensors together."""
+"""Why a step spiked, and how each layer is moving. All ranks call the functions that take tensors together."""
 
 import math
 from collections import defaultdict
@@ -13,71 +13,95 @@ from ..optim import AdamW
 from ..parallel.world import World
 from ..tokenizer import Tokenizer
 
-_SHOWN = 3
-_EXCERPT = 200  # tokens
-_MEMORY = 0.7
-_COUNTED_TOKENS, _COUNTED_SEQUENCES = 2**20, 1024
+_SHOWN = 3  # layers, and sequences, in a spike's report
+_EXCERPT = 200  # tokens shown of each such sequence
+_MEMORY = 0.7  # the old value's weight in a layer's running mean
+# The unigram loss is counted over at most this much of the data.
+_COUNTED_TOKENS = 2**20
+_COUNTED_SEQUENCES = 1024
+
+
+def _layer_of(parameter: str) -> str:
+    """Return `blocks.3.mlp` for `blocks.3.mlp.down.weight`, and for `blocks.3.mlp_norm.weight` too."""
+    path = parameter.removesuffix(".weight").split(".")
+    return ".".join(path[:3]).removesuffix("_norm")
 
 
 def by_layer(norms: dict[str, float]) -> dict[str, float]:
-    """Norms by parameter, joined into `blocks.3.mlp` and the like."""
-    parts = defaultdict(list)
+    """Join norms by parameter into norms by layer, such as `blocks.3.mlp`."""
+    norms_in_layer = defaultdict(list)
     for name, norm in norms.items():
-        parts[".".join(name.removesuffix(".weight").split(".")[:3]).removesuffix("_norm")].append(norm)
-    return {layer: math.hypot(*values) for layer, values in parts.items()}
+        norms_in_layer[_layer_of(name)].append(norm)
+    return {layer: math.hypot(*values) for layer, values in norms_in_layer.items()}
 
 
 def follow_layers(usual: dict[str, float], now: dict[str, float]) -> dict[str, float]:
-    """The running mean of each layer's gradient norm, after one more reading."""
+    """Return the running mean of each layer's gradient norm, after one more reading."""
     return {layer: _MEMORY * usual.get(layer, norm) + (1 - _MEMORY) * norm for layer, norm in now.items()}
 
 
 def grown_layers(usual: dict[str, float], now: dict[str, float]) -> list[dict[str, Any]]:
-    growth = {
-        layer: (norm / usual[layer] if usual.get(layer) else 0.0) if math.isfinite(norm) else math.inf
-        for layer, norm in now.items()
-    }
+    """Return the layers whose gradient norms are now the most times their usual, from the worst."""
+    growth = {}
+    for layer, norm in now.items():
+        if not math.isfinite(norm):
+            growth[layer] = math.inf
+        elif usual.get(layer):
+            growth[layer] = norm / usual[layer]
+        else:
+            growth[layer] = 0.0
     worst = sorted(growth, key=lambda layer: -growth[layer])[:_SHOWN]
     return [{"layer": layer, "grad_norm": now[layer], "growth": growth[layer]} for layer in worst]
+
+
+def _scored_count(sequences: Sequences, index: int) -> int:
+    """Return how many of a sequence's tokens are scored: all of them, but in conversations."""
+    if sequences.split_of(index).packed:
+        return len(sequences.scored(index))
+    return sequences.seq_len
 
 
 def worst_sequences(
     row_losses: Tensor, ids: np.ndarray, sequences: Sequences, tokenizer: Tokenizer, world: World
 ) -> list[dict[str, Any]]:
-    """The batch's highest losses, from each rank's summed loss a row."""
+    """Describe the sequences with the highest mean loss in the batch `ids`, from the worst.
+
+    `row_losses` has the summed loss of each of this rank's rows, which may end with padding.
+    """
+    # Each rank fills in its own sequences, so that a sum gives every rank all of them.
+    own_rows = slice(world.data_rank, None, world.data_size)
+    counts = [_scored_count(sequences, index) for index in ids[own_rows].tolist()]
     losses = row_losses.new_zeros(len(ids))
-    own = losses[world.data_rank :: world.data_size]
-    counts = [
-        len(sequences.scored(index)) if sequences.split_of(index).packed else sequences.seq_len
-        for index in ids[world.data_rank :: world.data_size].tolist()
-    ]
-    own.copy_(row_losses[: len(own)] / row_losses.new_tensor(counts))
-    worst = world.sum(losses).nan_to_num(math.inf, math.inf).topk(min(_SHOWN, len(ids)))
-    return [
-        {
-            "sequence": (index := int(ids[row])),
-            "loss": loss,
-            "source": sequences.source(index),
-            "excerpt": tokenizer.decode(sequences.read(index)[:_EXCERPT]),
-        }
-        for loss, row in zip(worst.values.tolist(), worst.indices.tolist(), strict=True)
-    ]
+    losses[own_rows] = row_losses[: len(counts)] / row_losses.new_tensor(counts)
+    losses = world.sum(losses).nan_to_num(nan=math.inf, posinf=math.inf)
+
+    worst = losses.topk(min(_SHOWN, len(ids)))
+    described = []
+    for loss, row in zip(worst.values.tolist(), worst.indices.tolist(), strict=True):
+        index = int(ids[row])
+        excerpt = tokenizer.decode(sequences.read(index)[:_EXCERPT])
+        described.append({"sequence": index, "loss": loss, "source": sequences.source(index), "excerpt": excerpt})
+    return described
 
 
 def unigram_loss(loader: Loader, cursor: int) -> float:
-    """The entropy of the tokens' frequencies, in the sequences from that cursor on."""
+    """Return the entropy of the tokens' frequencies, in the sequences from that cursor on."""
     sequences = loader.sequences
     count = min(_COUNTED_SEQUENCES, sequences.count, math.ceil(_COUNTED_TOKENS / sequences.seq_len))
-    ids = loader.ids(cursor, count).tolist()
-    read = [sequences.scored(one) if sequences.split_of(one).packed else sequences.read(one) for one in ids]
-    counts = np.bincount(np.concatenate(read))
+    tokens = []
+    for index in loader.ids(cursor, count).tolist():
+        is_conversations = sequences.split_of(index).packed
+        tokens.append(sequences.scored(index) if is_conversations else sequences.read(index))
+    counts = np.bincount(np.concatenate(tokens))
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
 
 
 @torch.no_grad()
 def update_ratios(optimizer: AdamW, weight_norms: dict[str, float]) -> dict[str, float]:
-    """Each layer's last update over its weight, as metrics. Norm gains would swamp it, and are left out."""
-    updates, matrices = optimizer.update_norms(), [n for n, p in optimizer.parameters.items() if p.ndim > 1]
-    moved, size = (by_layer({name: norms[name] for name in matrices}) for norms in (updates, weight_norms))
-    return {f"update_ratio/{layer}": moved[layer] / size[layer] for layer in moved if size[layer]}
+    """Return the norm of each layer's last update over that of its weights, as metrics."""
+    update_norms = optimizer.update_norms()
+    matrices = [name for name, weight in optimizer.parameters.items() if weight.ndim > 1]  # gains would swamp them
+    updates = by_layer({name: update_norms[name] for name in matrices})
+    weights = by_layer({name: weight_norms[name] for name in matrices})
+    return {f"update_ratio/{layer}": updates[layer] / weights[layer] for layer in updates if weights[layer]}

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,75 +21,122 @@ from ..run.lines import Row
 from ..run.recorder import Recorder
 
 WINDOW = 20  # steps in one mean
-_LASTING_WINDOWS, _LASTING_SECONDS = 3, 5.0
-_SLOW_GPU, _SLOW_CPU = 1.15, 1.5  # of the other ranks' median; a CPU's times vary more
-_LEAST_COST = 0.02  # of a step
+# A rank is slow if it takes this many times the other ranks' median. A CPU's times vary more.
+_SLOW_GPU = 1.15
+_SLOW_CPU = 1.5
+_LEAST_COST = 0.02  # the share of the steps' time that it must also cost
+# It is named once it has been slow for this long.
+_LASTING_WINDOWS = 3
+_LASTING_SECONDS = 5.0
+
+
+@dataclass
+class _Suspect:
+    """The rank that was slow in the latest windows."""
+
+    rank: int
+    since: float
+    windows: int = 0
 
 
 class Pace:
+    """Times this rank's own work in each step, and names a rank that is lastingly slower than the others."""
+
     def __init__(self, model: Decoder, world: World, record: Recorder) -> None:
-        self._world, self._record, self._on_gpu = world, record, world.device.type == "cuda"
-        self._marks: list[Any] = []  # of each block's start and end: CUDA events, or the clock
-        self._timing, self._waited, self._seconds = False, 0.0, 0.0
-        self._steps: list[list[float]] = []
-        self._began = time.perf_counter()
-        self._suspect: tuple[int, int, float] | None = None  # the rank, its slow windows, and since when
-        self._named: set[int] = set()
+        self._world = world
+        self._record = record
+        self._on_gpu = world.device.type == "cuda"
         self._hosts = [name.decode() for name in world.gather_bytes(socket.gethostname().encode())]
-        for block in model.blocks if world.size > 1 else ():
-            block.register_forward_pre_hook(self._mark)
-            block.register_forward_hook(self._mark, prepend=True)  # inside FSDP2's hooks
+
+        # This rank's timing of the step in hand.
+        self._is_timing = False
+        self._batch_wait = 0.0
+        self._marks: list[Any] = []  # each block's start and end in turn: CUDA events, or readings of the clock
+        self._last_step_seconds = 0.0
+
+        # All ranks' times, over the window in hand.
+        self._window: list[list[float]] = []  # by step, then by rank
+        self._window_began = time.perf_counter()
+        self._suspect: _Suspect | None = None
+        self._named_ranks: set[int] = set()
+
+        if world.size > 1:
+            for block in model.blocks:  # both hooks run inside FSDP2's
+                block.register_forward_pre_hook(self._mark)
+                block.register_forward_hook(self._mark, prepend=True)
 
     def _mark(self, *_: object) -> None:
-        if self._timing and self._on_gpu:
-            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+        if not self._is_timing:
+            return
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
             event.record()
-        elif self._timing:
+            self._marks.append(event)
+        else:
             self._marks.append(time.perf_counter())
 
     @contextmanager
     def timing(self, step_began: float) -> Iterator[None]:
-        """Around a step's passes, once its batch has come."""
-        self._timing, self._marks, self._waited = True, [], time.perf_counter() - step_began
+        """Time the passes that run in this context. The time since `step_began` counts as waiting for the batch."""
+        self._batch_wait = time.perf_counter() - step_began
+        self._marks = []
+        self._is_timing = True
         try:
             yield
         finally:
-            self._timing = False
+            self._is_timing = False
 
-    def own(self) -> Tensor | None:  # [ranks]
-        """The last step's seconds in this rank's place, to ride along in this step's reduction."""
+    def own_seconds(self) -> Tensor | None:
+        """Return zeros [ranks] with the last step's seconds in this rank's place, for this step's reduction to sum."""
         if self._world.size == 1:
             return None
         seconds = torch.zeros(self._world.size, dtype=torch.float64, device=self._world.device)
-        seconds[self._world.rank].fill_(self._seconds)
+        seconds[self._world.rank].fill_(self._last_step_seconds)
         return seconds
 
-    def note(self, step: int, seconds: list[float]) -> Row:
-        """After the step's host read, so its events are done and asking them waits for nothing."""
-        pairs = zip(self._marks[::2], self._marks[1::2], strict=False)
-        self._seconds = self._waited + sum(a.elapsed_time(b) / 1000 if self._on_gpu else b - a for a, b in pairs)
+    def end_step(self, step: int, rank_seconds: list[float]) -> Row:
+        """Take in all ranks' times. At the end of a window, return each rank's mean as metrics.
+
+        Call it after the step's host read. The CUDA events are then done, and reading them waits for nothing.
+        """
+        self._last_step_seconds = self._batch_wait + self._seconds_in_blocks()
         self._marks = []
-        self._steps += [seconds] if any(seconds) else []
-        if step % WINDOW or not self._steps:
+        if any(rank_seconds):  # a launch's first step has none to report
+            self._window.append(rank_seconds)
+        if step % WINDOW or not self._window:
             return {}
-        means = [statistics.fmean(own) for own in zip(*self._steps, strict=True)]
-        slowest = means.index(max(means))
-        usual = statistics.median(means[:slowest] + means[slowest + 1 :])
-        began, count, self._began, self._steps = self._began, len(self._steps), time.perf_counter(), []
-        matters = (means[slowest] - usual) * count > _LEAST_COST * (self._began - began)
-        is_slow = matters and means[slowest] > usual * (_SLOW_GPU if self._on_gpu else _SLOW_CPU)
-        self._follow(step, slowest if is_slow else None, means[slowest] / max(usual, 1e-9), began)
+
+        now = time.perf_counter()
+        means = [statistics.fmean(of_one_rank) for of_one_rank in zip(*self._window, strict=True)]
+        self._look_for_straggler(step, means, now)
+        self._window = []
+        self._window_began = now
         return {f"perf/rank_seconds/{rank}": round(mean, 6) for rank, mean in enumerate(means)}
 
-    def _follow(self, step: int, rank: int | None, ratio: float, began: float) -> None:
-        if rank is None:
+    def _seconds_in_blocks(self) -> float:
+        spans = zip(self._marks[::2], self._marks[1::2], strict=False)
+        if self._on_gpu:
+            return sum(start.elapsed_time(end) / 1000 for start, end in spans)
+        return sum(end - start for start, end in spans)
+
+    def _look_for_straggler(self, step: int, means: list[float], now: float) -> None:
+        """Judge the window that has just ended, by each rank's mean seconds in it."""
+        rank = means.index(max(means))
+        usual = statistics.median(means[:rank] + means[rank + 1 :])
+        lost_seconds = (means[rank] - usual) * len(self._window)
+        is_costly = lost_seconds > _LEAST_COST * (now - self._window_began)
+        is_slow = means[rank] > usual * (_SLOW_GPU if self._on_gpu else _SLOW_CPU)
+        if not (is_slow and is_costly):
             self._suspect = None
             return
-        _, windows, since = self._suspect if self._suspect and self._suspect[0] == rank else (rank, 0, began)
-        self._suspect = (rank, windows + 1, since)
-        if windows + 1 >= _LASTING_WINDOWS and self._began - since >= _LASTING_SECONDS and rank not in self._named:
-            self._named.add(rank)
-            message = (
-                f"rank {rank} on {self._hosts[rank]} takes {ratio:.2f} times as long as the others, who wait for it"
-            )
-            self._record.event("straggler", step, message, rank=rank, host=self._hosts[rank], ratio=ratio, alert=True)
+
+        if self._suspect is None or self._suspect.rank != rank:
+            self._suspect = _Suspect(rank, since=self._window_began)
+        self._suspect.windows += 1
+        has_lasted = self._suspect.windows >= _LASTING_WINDOWS and now - self._suspect.since >= _LASTING_SECONDS
+        if has_lasted and rank not in self._named_ranks:
+            self._named_ranks.add(rank)
+            host = self._hosts[rank]
+            ratio = means[rank] / max(usual, 1e-9)
+            message = f"rank {rank} on {host} takes {ratio:.2f} times as long as the others, who wait for it"
+            self._record.event("straggler", step, message, rank=rank, host=host, ratio=ratio, alert=True)

@@ -2,10 +2,17 @@
 
 from ..config import Config
 
+_FAR_ABOVE = 5  # times the usual learning rate
+# A model that learns beats guessing by the smaller of these.
+_LEAST_GAIN_NATS = 0.25
+_LEAST_GAIN_SHARE = 0.1
+
 
 def far_above_usual(config: Config, lr: float) -> bool:
-    return config.usual_lr is not None and lr > 5 * config.usual_lr
+    """Whether that learning rate is far above the usual one for this model and optimizer, where one is known."""
+    return config.usual_lr is not None and lr > _FAR_ABOVE * config.usual_lr
 
 
 def no_better_than(guessing: float, loss: float) -> bool:
-    return loss >= guessing - min(0.25, 0.1 * guessing)
+    """Whether `loss` is hardly lower than the loss of `guessing` each token by its frequency."""
+    return loss >= guessing - min(_LEAST_GAIN_NATS, _LEAST_GAIN_SHARE * guessing)

@@ -14,18 +14,20 @@ from ..data.loading.batches import Loader
 from ..parallel.world import World
 from ..run.recovery import Recovery
 
-_SEQUENCES = 16
+_FEWEST_SEQUENCES = 16
 _FEWEST_BATCHES = 3  # so that the median passes over one with rare text, which the model learns and forgets
 
 
 def worsening(
     model: Decoder, loader: Loader, scored: list[list[float]], sizes: Sizes, recovery: Recovery, world: World
 ) -> float:
-    """In nats, over the latest of those [step, loss] pairs."""
-    count = max(_FEWEST_BATCHES, math.ceil(_SEQUENCES / sizes.at(int(scored[-1][0]))))
+    """Return how many nats worse the model is now, in the median, on the latest batches of those [step, loss] pairs."""
+    last_step, _ = scored[-1]
+    batches = max(_FEWEST_BATCHES, math.ceil(_FEWEST_SEQUENCES / sizes.at(int(last_step))))
     changes = []
-    for step, then in scored[-count:]:
-        batch = loader.batch(recovery.first_sample(int(step), sizes), sizes.at(int(step)))
-        now = evaluate.batch_loss(model, batch, world)
-        changes.append(now - then if math.isfinite(now) else math.inf)
+    for step, loss_then in scored[-batches:]:
+        cursor = recovery.first_sample(int(step), sizes)
+        batch = loader.batch(cursor, sizes.at(int(step)))
+        loss_now = evaluate.batch_loss(model, batch, world)
+        changes.append(loss_now - loss_then if math.isfinite(loss_now) else math.inf)
     return median(changes)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .adamw import AdamW
-from .update import Hyper, Slot, Trace, adamw_stages
+from .update import Hyper, Slot, Trace, adamw_stages, momentum_stages
 
 
 class AdamL2(AdamW):
@@ -24,9 +24,9 @@ class Momentum(AdamW):
 
     @staticmethod
     def rule(before: Tensor, gradient: Tensor, slot: Slot, hyper: Hyper, step: int) -> Trace:
-        velocity, unused = hyper.beta1 * slot.first + gradient, slot.second.clone()
-        delta, decay = hyper.lr * velocity, (hyper.lr * hyper.weight_decay) * before
-        return Trace(before, gradient, unused, velocity, unused, velocity, unused, delta, decay, before - delta - decay)
+        velocity = hyper.beta1 * slot.first + gradient
+        unused = slot.second.clone()
+        return momentum_stages(before, gradient, velocity, velocity, unused, hyper)
 
     @staticmethod
     def delta(slot: Slot, hyper: Hyper, step: int) -> Tensor:

@@ -12,7 +12,7 @@ from .gradient_statistics import GradientStatistics
 
 
 class Transform(NamedTuple):
-    """g~ = (g / divisor) x scale. The divisor is 1 unless one uniform scale would underflow."""
+    """Makes g~ = (g / divisor) x scale. The divisor is 1 unless one uniform scale would underflow."""
 
     scale: float
     divisor: float = 1.0
@@ -27,14 +27,20 @@ class Transform(NamedTuple):
 def choose_transform(
     survey: GradientStatistics, scale: float, clip: float | None, dtype: torch.dtype, measure_peak: Callable[[], float]
 ) -> Transform:
-    """Multiply by `scale`, then bring the global norm down to `clip` if it is above."""
+    """Return the transform that multiplies by `scale`, and then brings the global norm down to `clip` if it is above.
+
+    `dtype` is the narrowest in which it is applied. `measure_peak` returns max |g|, and is called only if needed.
+    """
+    # The norm is peak x relative_norm. That product may overflow, so the two are kept apart.
     if clip is None or survey.peak * scale * survey.relative_norm <= clip:
         return Transform(scale)
-    uniform = clip / survey.relative_norm / survey.peak
-    if uniform >= torch.finfo(dtype).tiny:
-        return Transform(uniform, clipped=True)
+    uniform_scale = clip / survey.relative_norm / survey.peak
+    if uniform_scale >= torch.finfo(dtype).tiny:
+        return Transform(uniform_scale, clipped=True)
+
+    # That one factor would underflow, so the gradient is first divided by its largest entry.
     peak = measure_peak()
-    normalized = clip / (survey.relative_norm * (survey.peak / peak))
-    if rounded(normalized, dtype) == 0:
+    scale_after_division = clip / (survey.relative_norm * (survey.peak / peak))
+    if rounded(scale_after_division, dtype) == 0:
         raise ClipUnderflowError(f"clip {clip} over the gradient's relative norm rounds to zero in {dtype}")
-    return Transform(normalized, peak, clipped=True)
+    return Transform(scale_after_division, divisor=peak, clipped=True)

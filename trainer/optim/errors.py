@@ -2,7 +2,7 @@
 
 
 class OptimizerError(ValueError):
-    pass
+    """The base of every error that the optimizers raise."""
 
 
 class HyperparameterError(OptimizerError):
@@ -14,23 +14,23 @@ class PartitionError(OptimizerError):
 
 
 class EmptyNameError(PartitionError):
-    pass
+    """A name is the empty string."""
 
 
 class DuplicateNameError(PartitionError):
-    pass
+    """A name is given twice, or one tensor is given under two names."""
 
 
 class OverlapError(PartitionError):
-    pass
+    """A name is in both the decay and the no-decay group."""
 
 
 class MissingNameError(PartitionError):
-    pass
+    """A trainable parameter is in neither the decay nor the no-decay group."""
 
 
 class ExtraNameError(PartitionError):
-    pass
+    """A name belongs to no parameter."""
 
 
 class NameSetError(OptimizerError):

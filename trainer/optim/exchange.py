@@ -1,4 +1,8 @@
-"""Brings each sharded matrix whole to the rank that owns it, and returns the result's rows to all that hold them."""
+"""Muon's communication. Orthogonalizing needs a whole matrix, and each rank holds only some of its rows.
+
+So each piece has an owner, which cost/muon_owners.py chooses. An all-to-all brings the owner the rows, a second one
+returns the result's rows, and an all-gather passes them on to the other replicas.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -31,57 +35,75 @@ class Part(NamedTuple):
 
 
 def axes_of(name: str, parameter: Tensor) -> tuple[Axis, Axis]:
-    """The replicas and the shards of a parameter."""
+    """Return the two axes of a parameter's mesh: that of its replicas, and that of its shards."""
     if not isinstance(parameter, DTensor):
         return Axis(), Axis()
-    mesh, placements = parameter.device_mesh, parameter.placements
+    mesh = parameter.device_mesh
+    placements = parameter.placements
     replicas = [dim for dim, placement in enumerate(placements) if placement.is_replicate()]
     shards = [dim for dim, placement in enumerate(placements) if placement.is_shard(0)]
     if len(replicas) > 1 or len(shards) > 1 or len(replicas + shards) < mesh.ndim:
         raise OptimizerError(f"{name}: Muon needs a matrix sharded by rows, as FSDP2 does, and not as {placements}")
 
     def axis(dims: list[int]) -> Axis:
-        return Axis(mesh.size(dims[0]), mesh.get_local_rank(dims[0]), mesh.get_group(dims[0])) if dims else Axis()
+        if not dims:
+            return Axis()
+        (dim,) = dims
+        return Axis(mesh.size(dim), mesh.get_local_rank(dim), mesh.get_group(dim))
 
     return axis(replicas), axis(shards)
 
 
 class Exchange:
-    """For pieces that lie over the same ranks. With one rank, it only groups them by shape."""
+    """Transforms whole pieces that lie over the same ranks. With one rank, it only groups them by shape."""
 
     def __init__(
         self, pieces: list[Piece], replicas: Axis, shards: Axis, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._replicas, self._shards, self._device, self._dtype = replicas, shards, device, dtype
+        self._replicas = replicas
+        self._shards = shards
+        self._device = device
+        self._dtype = dtype
         self._rounds = rounds(pieces, replicas.size, shards.size)
 
     def run(self, fill: Callable[[Part], None], transform: Callable[[Tensor], Tensor]) -> Iterator[list[Part]]:
-        """`fill` writes a part's input, and `transform` takes a stack of whole pieces. Yields each round's results."""
-        shard, shards = self._shards.rank, self._shards.size
-        for owned in self._rounds:
-            in_replica = owned[self._replicas.rank]
-            own = in_replica[shard]
-            to_each = [elements_on(pieces, shard, shards) for pieces in in_replica]
-            from_each = [elements_on(own, other, shards) for other in range(shards)]
-            by_replica = [list(chain(*replica)) for replica in owned]
-            # Padded, since an all-gather takes as much from each replica.
-            longest = max(elements_on(pieces, shard, shards) for pieces in by_replica)
+        """Yield this rank's parts of the transformed pieces, one round at a time.
+
+        `fill` writes a part's input. `transform` takes a stack [count, rows, columns] of whole pieces.
+        """
+        replica = self._replicas.rank
+        shard = self._shards.rank
+        shards = self._shards.size
+        for pieces_by_owner in self._rounds:
+            pieces_by_shard = pieces_by_owner[replica]
+            own_pieces = pieces_by_shard[shard]
+            pieces_by_replica = [list(chain(*owners)) for owners in pieces_by_owner]
+            # The elements that this rank sends to each owner in its replica, and that it gets from each shard.
+            to_each = [elements_on(pieces, shard, shards) for pieces in pieces_by_shard]
+            from_each = [elements_on(own_pieces, other, shards) for other in range(shards)]
+
+            # Fill in this rank's rows. The buffer is padded, since an all-gather takes as much from each replica.
+            longest = max(elements_on(pieces, shard, shards) for pieces in pieces_by_replica)
             padded = torch.empty(longest, dtype=self._dtype, device=self._device)
             rows = padded[: sum(to_each)]
-            for part in self._parts(rows, by_replica[self._replicas.rank], shard):
+            for part in self._parts(rows, pieces_by_replica[replica], shard):
                 fill(part)
+
+            # Send them to their owners, transform this rank's own pieces, and get the results back in their place.
             if shards == 1:
-                self._transform([rows], own, transform)
+                self._transform([rows], own_pieces, transform)
             else:
                 whole = rows.new_empty(sum(from_each))
                 dist.all_to_all_single(whole, rows, from_each, to_each, self._shards.group)
-                self._transform(list(whole.split(from_each)), own, transform)
+                self._transform(list(whole.split(from_each)), own_pieces, transform)
                 dist.all_to_all_single(rows, whole, to_each, from_each, self._shards.group)
-            results = zip(self._from_all_replicas(padded), by_replica, strict=True)
+
+            # Add what the other replicas have computed.
+            results = zip(self._from_all_replicas(padded), pieces_by_replica, strict=True)
             yield [part for flat, pieces in results for part in self._parts(flat, pieces, shard)]
 
     def _parts(self, flat: Tensor, pieces: list[Piece], shard: int) -> Iterator[Part]:
-        """Views of a buffer that holds that shard's rows of the pieces, one after another."""
+        """Yield views of a flat buffer that holds that shard's rows of the pieces, one after another."""
         start = 0
         for piece in pieces:
             if rows := piece.rows_on(shard, self._shards.size):
@@ -90,19 +112,23 @@ class Exchange:
                 start += values.numel()
 
     def _transform(self, by_shard: list[Tensor], own: list[Piece], transform: Callable[[Tensor], Tensor]) -> None:
-        """In place. Pieces of one shape are stacked, so that they share their matrix products."""
-        blocks: dict[Piece, list[Tensor]] = {piece: [] for piece in own}
+        """Transform this rank's `own` pieces in place. `by_shard` has the flat buffer of their rows from each shard."""
+        row_blocks: dict[Piece, list[Tensor]] = {piece: [] for piece in own}
         for shard, flat in enumerate(by_shard):
             for part in self._parts(flat, own, shard):
-                blocks[part.piece].append(part.values)
+                row_blocks[part.piece].append(part.values)
+
+        # Pieces of one shape are stacked, so that they share their matrix products.
         by_shape: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
         for piece in own:
-            by_shape[piece.rows, piece.columns] += blocks[piece]
-        for (rows, columns), alike in by_shape.items():
-            result = transform(torch.cat(alike).view(-1, rows, columns)).reshape(-1, columns)
-            torch._foreach_copy_(alike, result.split([len(block) for block in alike]))
+            by_shape[piece.rows, piece.columns] += row_blocks[piece]
+        for (rows, columns), blocks in by_shape.items():
+            # The stack has no name, so that it is freed as soon as it has been transformed.
+            result = transform(torch.cat(blocks).view(-1, rows, columns)).reshape(-1, columns)
+            torch._foreach_copy_(blocks, result.split([len(block) for block in blocks]))
 
     def _from_all_replicas(self, padded: Tensor) -> Tensor:
+        """Return every replica's buffer, as [replicas, elements]."""
         if self._replicas.size == 1 or not len(padded):
             return padded.expand(self._replicas.size, -1)
         gathered = padded.new_empty(self._replicas.size * len(padded))

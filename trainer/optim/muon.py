@@ -1,7 +1,10 @@
 """Muon for hidden matrices and AdamW for the other parameters, in one all-or-nothing step.
 
-M = momentum M + (1 - momentum) G, and X = momentum M + (1 - momentum) G, orthogonalized. Then
-W = (1 - lr wd) W - lr sqrt(max(1, rows / columns)) X.
+For a matrix W with the gradient G:
+
+    M = momentum M + (1 - momentum) G
+    X = orthogonalize(momentum M + (1 - momentum) G)        with Nesterov's look-ahead, or else orthogonalize(M)
+    W = (1 - lr wd) W - lr sqrt(max(1, rows / columns)) X
 """
 
 import math
@@ -20,13 +23,13 @@ from .clipping import Transform
 from .errors import HyperparameterError, OptimizerError
 from .exchange import Axis, Exchange, Part, axes_of
 from .newton_schulz import POLAR_EXPRESS, Coefficients, orthogonalize
-from .update import Hyper, Slot, Trace
+from .update import Hyper, Slot, Trace, momentum_stages
 
-_FIRST_MOMENTUM = 0.85
+_FIRST_MOMENTUM = 0.85  # from which its warm-up starts
 
 
 class Muon(AdamW):
-    """It keeps the contract of `AdamW`, which also explains the arguments that they share.
+    """Muon, with the guarantees of `AdamW`, whose docstring explains the arguments that they share.
 
     `matrices` names the parameters that Muon trains. The others have AdamW's rule, at `adamw_lr_mult` times `lr`.
     `splits` gives the rows of each part of a fused matrix, such as queries, keys and values, which are orthogonalized
@@ -54,48 +57,61 @@ class Muon(AdamW):
         coefficients: Coefficients = POLAR_EXPRESS,
         dtype: torch.dtype | None = None,
     ) -> None:
-        given, splits, factors = checks.by_name(named_parameters), splits or {}, dict(factors or {})
-        named = checks.known(matrices, given, "matrices")
-        checks.known(splits.keys(), named, "splits")
-        if not named:
+        # Check the arguments that AdamW does not know.
+        given = checks.by_name(named_parameters)
+        splits = splits or {}
+        factors = dict(factors or {})
+        matrix_names = checks.known(matrices, given, "matrices")
+        checks.known(splits.keys(), matrix_names, "splits")
+        if not matrix_names:
             raise OptimizerError("matrices is empty, which would leave every parameter to AdamW")
         if not coefficients or not all(isinstance(step, Sequence) and len(step) == 3 for step in coefficients):
             raise HyperparameterError("coefficients holds a triple for each step, as in [(a, b, c)] * 5")
         if not 0 <= momentum < 1:
             raise HyperparameterError(f"momentum must be in [0, 1), not {momentum}")
-        self._pieces = {
-            name: _pieces(name, given[name], splits.get(name)) for name in sorted(named) if given[name].requires_grad
-        }
-        for name in given.keys() - named:
-            own = factors.get(name, Factors())
-            factors[name] = own._replace(lr=own.lr * adamw_lr_mult)
-        self.steps, self._warmup, self._nesterov, self._coefficients = 0, momentum_warmup, nesterov, tuple(coefficients)
+
+        # AdamW's constructor calls methods that read these.
+        trainable = [name for name in sorted(matrix_names) if given[name].requires_grad]
+        self._pieces = {name: _checked_pieces(name, given[name], splits.get(name)) for name in trainable}
+        self.steps = 0
+        self._warmup = momentum_warmup
+        self._nesterov = nesterov
+        self._coefficients = tuple(coefficients)
+
+        for name in given.keys() - matrix_names:
+            factor = factors.get(name, Factors())
+            factors[name] = factor._replace(lr=factor.lr * adamw_lr_mult)
         super().__init__(given.items(), lr, betas, eps, weight_decay, no_decay, decay=decay, factors=factors)
-        for group in self.param_groups:
+        for group in self.param_groups:  # a matrix's beta1 is Muon's momentum
             if group["param_names"][0] in self._pieces:
                 group["betas"] = (momentum, betas[1])
         self._exchanges = self._plan_exchanges(dtype)
-        self._directions: dict[str, Tensor] = {}  # during a step that is taken stage by stage
+        self._directions: dict[str, Tensor] = {}  # each matrix's, during a step that is taken stage by stage
         self._norms: dict[Piece, Tensor] = {}  # of this rank's rows of the last step's X
 
     def _has_second_moment(self, name: str) -> bool:
         return name not in self._pieces
 
     def _hypers(self, lr: float | None) -> dict[str, Hyper]:
+        """Return each parameter's hyperparameters, with the matrices' momentum lowered during its warm-up."""
         hypers = super()._hypers(lr)
         if self.steps < self._warmup:
+            warmup_left = 1 - self.steps / self._warmup
             for name in self._pieces:
-                shortfall = max(0.0, hypers[name].beta1 - _FIRST_MOMENTUM) * (1 - self.steps / self._warmup)
-                hypers[name] = hypers[name]._replace(beta1=hypers[name].beta1 - shortfall)
+                momentum = hypers[name].beta1
+                shortfall = max(0.0, momentum - _FIRST_MOMENTUM) * warmup_left
+                hypers[name] = hypers[name]._replace(beta1=momentum - shortfall)
         return hypers
 
     def _plan_exchanges(self, dtype: torch.dtype | None) -> list[Exchange]:
-        alike: dict[tuple[Axis, Axis, torch.device, torch.dtype], list[Piece]] = defaultdict(list)
+        """Return an exchange for each set of pieces that share their ranks, device and dtype. Usually there is one."""
+        pieces_by_place: dict[tuple[Axis, Axis, torch.device, torch.dtype], list[Piece]] = defaultdict(list)
         for name, pieces in self._pieces.items():
             parameter = self.parameters[name]
-            usual = torch.bfloat16 if parameter.is_cuda else self.state[name]["exp_avg"].dtype
-            alike[*axes_of(name, parameter), parameter.device, dtype or usual] += pieces
-        return [Exchange(pieces, *where) for where, pieces in alike.items()]
+            replicas, shards = axes_of(name, parameter)
+            default_dtype = torch.bfloat16 if parameter.is_cuda else self.state[name]["exp_avg"].dtype
+            pieces_by_place[replicas, shards, parameter.device, dtype or default_dtype] += pieces
+        return [Exchange(pieces, *place) for place, pieces in pieces_by_place.items()]
 
     def _update(
         self,
@@ -107,12 +123,14 @@ class Muon(AdamW):
         keep_gradients: bool,
     ) -> dict[str, Trace]:
         if trace or any(name not in proven for name in self._pieces):
+            # The careful way: orthogonalize first, and then AdamW tries and writes every step through `_stages`.
             try:
                 self._directions, norms = self._find_directions(slots, transform, hypers)
                 traces = super()._update(slots, transform, hypers, proven, trace, keep_gradients)
             finally:
                 self._directions = {}
         else:
+            # The fast way: AdamW takes its own parameters, and the matrices are updated in place.
             others = {name: slot for name, slot in slots.items() if name not in self._pieces}
             traces = super()._update(others, transform, hypers, proven, trace, keep_gradients)
             norms = self._update_in_place(slots, transform.scale, hypers)
@@ -120,33 +138,39 @@ class Muon(AdamW):
         return traces
 
     def _orthogonalized(self, fill: Callable[[Part], None], norms: dict[Piece, Tensor]) -> Iterator[Part]:
-        """This rank's rows of every X. Their norms are added to `norms`."""
+        """Yield this rank's rows of every X, and put their norms in `norms`. `fill` writes what is orthogonalized."""
+        transform = partial(orthogonalize, coefficients=self._coefficients)
         for exchange in self._exchanges:
-            for parts in filter(None, exchange.run(fill, partial(orthogonalize, coefficients=self._coefficients))):
-                wide = torch.promote_types(parts[0].values.dtype, torch.float32)
-                sizes = torch._foreach_norm([part.values for part in parts], dtype=wide)
-                norms.update(zip([part.piece for part in parts], sizes, strict=True))
+            for parts in exchange.run(fill, transform):
+                if not parts:
+                    continue
+                norm_dtype = torch.promote_types(parts[0].values.dtype, torch.float32)
+                part_norms = torch._foreach_norm([part.values for part in parts], dtype=norm_dtype)
+                norms.update(zip([part.piece for part in parts], part_norms, strict=True))
                 yield from parts
 
     def _look_ahead(self, momentum: float) -> float:
-        """The gradient's weight in X, beside a weight of 1 on M. Only their ratio survives orthogonalization."""
+        """Return the gradient's weight in X, beside a weight of 1 on M. Only their ratio survives orthogonalizing."""
         return (1 - momentum) / momentum if self._nesterov and momentum else 0.0
 
     def _update_in_place(self, slots: dict[str, Slot], scale: float, hypers: dict[str, Hyper]) -> dict[Piece, Tensor]:
-        """The usual step, once the norms have proved it finite."""
-        by_hyper = defaultdict(list)
+        """Take the matrices' step, which the statistics have proved finite. Return the norms of this rank's X."""
+        # Update the momenta and decay the weights.
+        slots_by_hyper = defaultdict(list)
         for name in self._pieces:
-            by_hyper[hypers[name]].append(slots[name])
-        for hyper, alike in by_hyper.items():
-            firsts = [slot.first for slot in alike]
-            torch._foreach_mul_(firsts, hyper.beta1)
-            torch._foreach_add_(firsts, [slot.grad for slot in alike], alpha=(1 - hyper.beta1) * scale)
-            torch._foreach_mul_([slot.value for slot in alike], 1 - hyper.lr * hyper.weight_decay)
+            slots_by_hyper[hypers[name]].append(slots[name])
+        for hyper, batch in slots_by_hyper.items():
+            momenta = [slot.first for slot in batch]
+            torch._foreach_mul_(momenta, hyper.beta1)
+            torch._foreach_add_(momenta, [slot.grad for slot in batch], alpha=(1 - hyper.beta1) * scale)
+            torch._foreach_mul_([slot.value for slot in batch], 1 - hyper.lr * hyper.weight_decay)
 
         def fill(part: Part) -> None:
-            slot, weight = slots[part.piece.name], self._look_ahead(hypers[part.piece.name].beta1) * scale
-            torch.add(slot.first[part.rows], slot.grad[part.rows], alpha=weight, out=part.values)
+            slot = slots[part.piece.name]
+            gradient_weight = self._look_ahead(hypers[part.piece.name].beta1) * scale
+            torch.add(slot.first[part.rows], slot.grad[part.rows], alpha=gradient_weight, out=part.values)
 
+        # Orthogonalize, and subtract each result as it arrives.
         norms: dict[Piece, Tensor] = {}
         for piece, rows, values in self._orthogonalized(fill, norms):
             slots[piece.name].value[rows].sub_(values, alpha=hypers[piece.name].lr * _gain(piece))
@@ -155,10 +179,14 @@ class Muon(AdamW):
     def _find_directions(
         self, slots: dict[str, Slot], transform: Transform, hypers: dict[str, Hyper]
     ) -> tuple[dict[str, Tensor], dict[Piece, Tensor]]:
-        """What each matrix's learning rate multiplies. It writes nothing, so that the step can still be refused."""
+        """Return what each matrix's learning rate multiplies, and the norms of this rank's X.
+
+        It writes to no weight or state, so that the step can still be refused.
+        """
 
         def fill(part: Part) -> None:
-            slot, momentum = slots[part.piece.name], hypers[part.piece.name].beta1
+            slot = slots[part.piece.name]
+            momentum = hypers[part.piece.name].beta1
             gradient = transform.apply(slot.grad[part.rows].to(slot.first.dtype))
             first = momentum * slot.first[part.rows] + (1 - momentum) * gradient
             torch.add(first, gradient, alpha=self._look_ahead(momentum), out=part.values)
@@ -172,31 +200,35 @@ class Muon(AdamW):
     def _stages(self, name: str, slot: Slot, transform: Transform, hyper: Hyper) -> Trace:
         if name not in self._pieces:
             return super()._stages(name, slot, transform, hyper)
-        before, gradient, unused = slot.before(), transform.apply(slot.grad.to(slot.first.dtype)), slot.second
+        before = slot.before()
+        gradient = transform.apply(slot.grad.to(slot.first.dtype))
         first = hyper.beta1 * slot.first + (1 - hyper.beta1) * gradient
-        delta, decay = hyper.lr * self._directions[name], (hyper.lr * hyper.weight_decay) * before
-        return Trace(before, gradient, unused, first, unused, first, unused, delta, decay, before - delta - decay)
+        return momentum_stages(before, gradient, first, self._directions[name], slot.second, hyper)
 
     def _squared_delta(self, name: str, slot: Slot, hyper: Hyper) -> Tensor:
         if name not in self._pieces:
             return super()._squared_delta(name, slot, hyper)
-        sizes = [self._norms[piece] * (hyper.lr * _gain(piece)) for piece in self._pieces[name] if piece in self._norms]
-        return sum((size.double().square() for size in sizes), self._spread.shares.new_zeros(1))
+        held = [piece for piece in self._pieces[name] if piece in self._norms]  # those of which this rank has rows
+        norms = [self._norms[piece] * (hyper.lr * _gain(piece)) for piece in held]
+        zero = self._spread.shares.new_zeros(1)
+        return sum((norm.double().square() for norm in norms), start=zero)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_pieces", "_warmup", "_nesterov", "_coefficients", "_exchanges", "_directions", "_norms")
-        return super().__getstate__() | {key: getattr(self, key) for key in own}
+        keys = ("_pieces", "_warmup", "_nesterov", "_coefficients", "_exchanges", "_directions", "_norms")
+        return super().__getstate__() | {key: getattr(self, key) for key in keys}
 
 
 def _gain(piece: Piece) -> float:
-    """With it, an update changes a layer's outputs by as much whether the layer widens its input or not."""
+    """Return the factor with which an update changes a layer's outputs as much, whether it widens its input or not."""
     return math.sqrt(max(1.0, piece.rows / piece.columns))
 
 
-def _pieces(name: str, matrix: Tensor, splits: Sequence[int] | None) -> list[Piece]:
+def _checked_pieces(name: str, matrix: Tensor, splits: Sequence[int] | None) -> list[Piece]:
+    """Return the pieces into which `splits` cuts the matrix, or raise if Muon cannot train it so."""
     if matrix.ndim != 2 or not matrix.numel():
         raise OptimizerError(f"{name}: Muon trains matrices, and this has the shape {list(matrix.shape)}")
-    splits = (len(matrix),) if splits is None else splits
+    if splits is None:
+        splits = (len(matrix),)
     if not isinstance(splits, Sequence) or sum(splits) != len(matrix) or min(splits) < 1:
         raise OptimizerError(
             f"{name}: splits must list positive counts that add up to its {len(matrix)} rows, not {splits}"

@@ -22,15 +22,18 @@ _SMALLEST_NORM = 1e-12
 
 
 def orthogonalize(matrices: Tensor, coefficients: Coefficients = POLAR_EXPRESS) -> Tensor:
-    """Of a stack [count, rows, columns], in its own dtype."""
-    wide = torch.promote_types(matrices.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=wide)
+    """Return each matrix of a stack [count, rows, columns] orthogonalized, computing in the stack's own dtype."""
+    # Dividing by the Frobenius norm brings every singular value under 1.
+    norm_dtype = torch.promote_types(matrices.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=norm_dtype)  # [count, 1, 1]
     # A norm that overflowed must show in the result, and not turn it into zeros.
-    norms = norms.nan_to_num(math.nan, math.nan).clamp(min=_SMALLEST_NORM)
+    norms = norms.nan_to_num(nan=math.nan, posinf=math.nan).clamp(min=_SMALLEST_NORM)
     x = matrices / (_MARGIN * norms).to(matrices.dtype)
-    tall = x.shape[1] > x.shape[2]
+
+    is_tall = x.shape[1] > x.shape[2]
     for a, b, c in coefficients:
-        gram = x.mT @ x if tall else x @ x.mT  # on the short side, which is cheaper
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+        gram = x.mT @ x if is_tall else x @ x.mT  # on the short side, which is cheaper
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram^2
+        # a x, plus x times that polynomial
+        x = torch.baddbmm(x, x, polynomial, beta=a) if is_tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x

@@ -1,4 +1,4 @@
-"""FSDP2: how the model is laid over the ranks. One rank needs none of it."""
+"""FSDP2: plan the model is laid over the ranks. One rank needs none of it."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -22,7 +22,7 @@ _STRATEGIES: WeakKeyDictionary[nn.Module, Strategy] = WeakKeyDictionary()  # of 
 
 
 class _HeadUnit(nn.Module):
-    """FSDP2 gathers and reduces by module, and the head is a bare parameter. This stands for it."""
+    """A module around the head's matrix. FSDP2 gathers and reduces by module, and the head is a bare parameter."""
 
     def __init__(self, head: nn.Parameter) -> None:
         super().__init__()
@@ -32,44 +32,53 @@ class _HeadUnit(nn.Module):
         return output(x, self.weight)
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        """A state dict has the matrix once, as the decoder's `head`."""
+        """Do nothing, so that a state dict has the matrix only once, as the decoder's `head`."""
 
     _load_from_state_dict = _save_to_state_dict
 
 
-def shard(model: Decoder, config: Config, world: World) -> None:
-    if world.size == 1:
-        return
+def _device_mesh(config: Config, world: World) -> DeviceMesh:
+    """Return a mesh of shards or, if the ranks hold several copies of the model, of replicas by shards."""
     shards = shard_size(config)
     if shards == world.size:
-        mesh = init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
-    else:
-        sizes = (world.size // shards, shards)
-        mesh = init_device_mesh(world.device.type, sizes, mesh_dim_names=("replica", "shard"))
-        for group in mesh.get_all_groups():  # a new group does not inherit it
-            group.set_timeout(timedelta(seconds=config.launch.timeout))
-    how = _STRATEGIES[model] = strategy(config)
+        return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
+    replicas = world.size // shards
+    mesh = init_device_mesh(world.device.type, (replicas, shards), mesh_dim_names=("replica", "shard"))
+    for group in mesh.get_all_groups():  # a new group does not inherit the timeout
+        group.set_timeout(timedelta(seconds=config.launch.timeout))
+    return mesh
+
+
+def shard(model: Decoder, config: Config, world: World) -> None:
+    """Shard the model in place. Each block is one FSDP2 unit, an untied head is one, and all the rest is one."""
+    if world.size == 1:
+        return
+    mesh = _device_mesh(config, world)
+    plan = strategy(config)
+    _STRATEGIES[model] = plan
     policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
     for block in model.blocks:
         # Backward needs the last block at once, so freeing it would only cost a second gather.
-        reshard = how.reshard_after_forward and block is not model.blocks[-1]
+        reshard = plan.reshard_after_forward and block is not model.blocks[-1]
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     if model.head is not None:
-        # Apart from the embedding, it is gathered under the blocks' forward and reduced under their backward.
-        model.head_unit, model.head = _HeadUnit(model.head), None
+        # As a unit apart from the embedding, it is gathered during the blocks' forward and reduced in their backward.
+        model.head_unit = _HeadUnit(model.head)
+        model.head = None  # or the root unit would take it too
         fully_shard(model.head_unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     if isinstance(model.head_unit, _HeadUnit):
-        model.head = model.head_unit.weight
+        model.head = model.head_unit.weight  # so the parameter keeps its name
 
 
 def before_micro_batch(model: nn.Module, last: bool) -> None:
-    """The last pass reduces everything and frees the weights. Earlier ones do what the strategy says."""
+    """Set what FSDP2 does after this pass. The last reduces all and frees the weights; others follow the strategy."""
     if not isinstance(model, FSDPModule):
         return
-    if how := _STRATEGIES.get(model):
-        model.set_reshard_after_backward(last or how.reshard_after_backward)
-        model.set_requires_gradient_sync(last or how.reduce_each_micro_batch)
+    if plan := _STRATEGIES.get(model):
+        model.set_reshard_after_backward(last or plan.reshard_after_backward)
+        model.set_requires_gradient_sync(last or plan.reduce_each_micro_batch)
     model.set_requires_all_reduce(last)
 
 
@@ -80,16 +89,21 @@ def release(model: nn.Module) -> None:
             module.reshard()
 
 
+def shard_count(tensor: Tensor) -> int:
+    """Return the number of ranks over which one copy of the tensor is divided."""
+    return tensor.device_mesh.shape[-1] if isinstance(tensor, DTensor) else 1
+
+
 def held_rows(tensor: Tensor) -> range:
-    """The rows of the whole tensor that this rank holds."""
+    """Return the rows of the whole tensor that this rank holds. The last ranks may hold fewer, or none."""
+    rows = len(tensor)
     if not isinstance(tensor, DTensor):
-        return range(len(tensor))
-    mesh = tensor.device_mesh
-    each = math.ceil(len(tensor) / mesh.shape[-1])
-    start = each * mesh.get_local_rank("shard")
-    return range(min(start, len(tensor)), min(start + each, len(tensor)))
+        return range(rows)
+    rows_per_shard = math.ceil(rows / shard_count(tensor))
+    start = rows_per_shard * tensor.device_mesh.get_local_rank("shard")
+    return range(min(start, rows), min(start + rows_per_shard, rows))
 
 
 def is_first_copy(tensor: Tensor, world: World) -> bool:
-    """True on exactly one of the ranks that hold the same rows."""
-    return world.rank < (tensor.device_mesh.shape[-1] if isinstance(tensor, DTensor) else 1)
+    """Whether this rank is in the first replica. That is true on exactly one of the ranks that hold the same rows."""
+    return world.rank < shard_count(tensor)

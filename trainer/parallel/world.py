@@ -14,6 +14,8 @@ from ..errors import RunError
 
 @dataclass(frozen=True)
 class World:
+    """This rank's number and device, and the collectives over all ranks. `World()` is a single CPU process."""
+
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -33,39 +35,45 @@ class World:
 
     @property
     def data_size(self) -> int:
-        """The number of those parts."""
+        """The number of parts into which each batch is divided."""
         return self.size // self.context_size
 
     def own_positions(self, seq_len: int) -> slice:
+        """Return the positions of each sequence that this rank takes."""
         length = seq_len // self.context_size
-        return slice(self.rank % self.context_size * length, (self.rank % self.context_size + 1) * length)
+        start = self.rank % self.context_size * length
+        return slice(start, start + length)
 
     def over_context(self, values: Tensor) -> Tensor:
-        """Summed over the ranks that split the same sequences. The argument stays as it is."""
-        if self.context_size > 1:
-            dist.all_reduce(values := values.clone(memory_format=torch.contiguous_format), group=self.context_group)
-        return values
+        """Return the values summed over the ranks that split the same sequences. The argument stays as it is."""
+        if self.context_size == 1:
+            return values
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.context_group)
+        return total
 
     def claim_device(self) -> None:
-        """Call in each new thread, or CUDA opens a context on the first card."""
+        """Make this rank's GPU the current one. Call it in each new thread, or CUDA opens a context on the first."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
     def sum(self, values: Tensor) -> Tensor:
-        """In place, and with no host read."""
+        """Sum the values over all ranks, in place and with no host read, and return them."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
     def max(self, values: Tensor) -> Tensor:
+        """Take the values' maxima over all ranks, in place and with no host read, and return them."""
         if self.size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return values
 
     def gather_bytes(self, own: bytes) -> list[bytes]:
-        """Every rank's bytes, over the storage group."""
+        """Return every rank's bytes, in the order of the ranks. It uses the storage group, and no GPU."""
         if self.size == 1:
             return [own]
+        # Each rank fills its own place in a table of zeros, so a sum gathers: first the lengths, and then the bytes.
         lengths = torch.zeros(self.size, dtype=torch.int64)
         lengths[self.rank] = len(own)
         dist.all_reduce(lengths, group=self.storage_group)
@@ -76,6 +84,7 @@ class World:
 
 
 def join(launch: LaunchConfig) -> World:
+    """Connect this process to the other ranks of the launch, and return its place among them."""
     from accelerate import PartialState
 
     on_cpu = launch.device == "cpu"
@@ -86,9 +95,10 @@ def join(launch: LaunchConfig) -> World:
         state = PartialState(cpu=on_cpu)
     if state.num_processes != launch.ranks:
         raise RunError(f"{launch.ranks} ranks were launched, but this one sees {state.num_processes}")
-    # Accelerate's CPU device is cpu:0, which safetensors rejects.
+
+    # Accelerate's own CPU device is cpu:0, which safetensors rejects.
     device = torch.device("cpu") if on_cpu else torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    group = dist.new_group(backend="gloo", timeout=timeout) if launch.ranks > 1 else None
-    world = World(state.process_index, state.num_processes, device, group)
+    storage_group = dist.new_group(backend="gloo", timeout=timeout) if launch.ranks > 1 else None
+    world = World(state.process_index, state.num_processes, device, storage_group)
     world.claim_device()
     return world
