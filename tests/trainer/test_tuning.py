@@ -20,8 +20,9 @@ from widthwise._src.launch.tools.plan import describe_plan, plan
 from widthwise._src.trainer.cost import hardware, memory
 from widthwise._src.trainer.cost.hardware import CARDS, card_named
 from widthwise._src.trainer.cost.layout import micro_batch, rows_at
+from widthwise._src.trainer.cost.step_time import _stage_tokens
 from widthwise._src.trainer.cost.strategy import Strategy, recomputed_flops, stages, strategy
-from widthwise._src.trainer.cost.tuning import _stage_tokens, step_seconds, with_values
+from widthwise._src.trainer.cost.tuning import with_values
 from widthwise._src.trainer.errors import UserError
 from widthwise._src.trainer.run.folder import RunFolder
 
@@ -58,20 +59,118 @@ def test_the_big_run_takes_two_sequences_a_pass_and_plan_shows_the_choice():
     assert "all-gather 13.98 GB, reduce-scatter 223.65 GB, all-reduce 3.49 GB" in shown
 
 
+def seconds_from_first_principles(config, card):
+    """A step's time if traffic hides behind computing, and if none does. It calls none of the tuner's formulas.
+
+    The FLOPs run at half of the card's peak. Each collective goes round a ring, at the speed of its slowest link.
+    """
+    shape, launch, plan = config.model, config.launch, strategy(config)
+    passes, rows = micro_batch(config)
+    tokens = passes * rows * shape.seq_len // config.context_ranks  # on one rank, padding included
+
+    # A product takes 2 FLOPs for each weight, and backward takes twice what forward does.
+    attention_weights = shape.width * shape.head_dim * 2 * (shape.heads + shape.kv_heads)
+    block_weights = attention_weights + 3 * shape.width * shape.mlp_width
+    table_weights = shape.vocab_size * shape.width
+    block_forward = 2 * block_weights + 2 * 2 * shape.seq_len * shape.heads * shape.head_dim
+    flops = 3 * (shape.depth * block_forward + 2 * table_weights)
+    if plan.recompute is True:
+        flops += plan.recomputed_blocks * block_forward
+    computing = tokens * flops / (0.5 * card.tflops * 1e12)
+
+    def ring_seconds(size, ranks, crosses_nodes):
+        network = 200e9 / 8  # 200 Gbit/s for each GPU
+        return size * (ranks - 1) / ranks / (min(card.link, network) if crosses_nodes else card.link)
+
+    # Walk through the passes. Weights are gathered in bf16, and gradients are reduced in fp32.
+    weights = shape.depth * block_weights + table_weights * (1 if shape.tie_embeddings else 2)
+    among_shards, is_gathered = 0, False
+    for index in range(passes):
+        if not is_gathered:
+            among_shards += 2 * weights
+        if plan.reshard_after_forward:
+            among_shards += 2 * shape.depth * block_weights
+        if plan.reduce_each_micro_batch or index == passes - 1:
+            among_shards += 4 * weights
+        is_gathered = not plan.reshard_after_backward
+    shards = launch.nproc if config.parallel.sharding == "hybrid" else launch.ranks
+    sending = ring_seconds(among_shards, shards, crosses_nodes=shards > launch.nproc)
+    sending += 2 * ring_seconds(4 * weights / shards, launch.ranks // shards, crosses_nodes=True)
+
+    return max(computing, sending), computing + sending
+
+
+def assert_no_rival_is_much_faster(chosen, card):
+    room = card.memory_gib * 2**30
+    keys = ("train.micro_batch_size", "parallel.reshard_after_forward", "parallel.reshard_after_backward")
+    keys += ("parallel.reduce_each_micro_batch", "parallel.activation_checkpointing", "parallel.checkpointed_blocks")
+    grid = itertools.product(range(1, 5), *[(False, True)] * 3, (False, "selective", True), (1, 5, 12, 20, None))
+    rivals = [with_values(chosen, dict(zip(keys, values, strict=True))) for values in grid]
+    assert memory.fits(chosen, room) == any(memory.fits(rival, room) for rival in rivals)
+    overlapped, in_series = seconds_from_first_principles(chosen, card)
+    for rival in rivals:
+        if memory.fits(rival, room / 1.05):
+            # A real step lies between the two times, so a rival is surely faster only if it wins on both.
+            rival_overlapped, rival_in_series = seconds_from_first_principles(rival, card)
+            gain = min(overlapped / rival_overlapped, in_series / rival_in_series)
+            assert gain <= 1.021, (micro_batch(rival), strategy(rival))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_no_choice_that_fits_is_much_faster_than_the_one_taken(seed):
     draw = random.Random(seed)
     card, gpus = draw.choice([card for card in CARDS if card.has_bf16]), draw.choice([1, 2, 4, 8, 16, 64])
     asked = (f"model={draw.choice(['350m', '1b', '3b', '7b'])}", f"model.seq_len={draw.choice([2048, 4096, 16384])}")
     asked += (f"train.batch_size={gpus * draw.randint(1, 7)}", f"parallel.sharding={draw.choice(['full', 'hybrid'])}")
-    chosen, room = tuned(gpus, *asked, card=card), card.memory_gib * 2**30
-    keys = ("train.micro_batch_size", "parallel.reshard_after_forward", "parallel.reshard_after_backward")
-    keys += ("parallel.reduce_each_micro_batch", "parallel.activation_checkpointing", "parallel.checkpointed_blocks")
-    grid = itertools.product(range(1, 5), *[(False, True)] * 3, (False, "selective", True), (1, 5, 12, 20, None))
-    rivals = [with_values(chosen, dict(zip(keys, values, strict=True))) for values in grid]
-    assert memory.fits(chosen, room) == any(memory.fits(rival, room) for rival in rivals)
-    times = [step_seconds(rival, card) for rival in rivals if memory.fits(rival, room / 1.05)]
-    assert step_seconds(chosen, card) <= 1.021 * min(times, default=float("inf"))
+    assert_no_rival_is_much_faster(tuned(gpus, *asked, card=card), card)
+
+
+@pytest.mark.parametrize(
+    ("card", "gpus", "asked"),
+    [
+        ("h100", 64, "model=7b train.batch_size=1024"),
+        ("h100", 8, "model=7b train.batch_size=128"),
+        ("a100-40gb", 16, "model=3b train.batch_size=128"),
+        ("l40s", 8, "model=3b train.batch_size=64"),
+        ("rtx 4090", 4, "model=1b train.batch_size=48"),
+    ],
+)
+def test_nor_is_one_where_memory_must_be_traded_against_traffic(card, gpus, asked):
+    card = card_named(card)
+    assert_no_rival_is_much_faster(tuned(gpus, *asked.split(), card=card), card)
+
+
+def test_a_batch_that_fits_whole_takes_one_pass():
+    config = tuned(1, "model=350m", "train.batch_size=4")
+    assert micro_batch(config) == (1, 4) and not strategy(config).recompute
+
+
+def test_a_lone_gpu_takes_more_passes_rather_than_recompute():
+    # It has no traffic to save, and recomputing adds up to a third to the FLOPs.
+    config = tuned(1, "model=1b", "train.batch_size=64")
+    passes, rows = micro_batch(config)
+    assert passes > 1 and passes * rows == 64 and not strategy(config).recompute
+
+
+def test_long_sequences_go_one_at_a_time_rather_than_with_padding():
+    # Seven is prime, so any other micro-batch that fits computes at least eight rows, 14% more.
+    config = tuned(1, "model=1b", "model.seq_len=8192", "train.batch_size=7")
+    room = H100.memory_gib * 2**30 / 1.05
+    assert memory.fits(memory.with_micro_batch(config, 2), room)
+    assert not memory.fits(memory.with_micro_batch(config, 7), room)
+    assert micro_batch(config) == (7, 1)
+
+
+def test_a_small_model_on_pcie_is_gathered_and_reduced_once_a_step():
+    # Whole weights and gradients take 2 GB of a card's 44, and would take 0.1 s a pass to send.
+    config = tuned(8, "model=350m", "train.batch_size=512", card=card_named("l40s"))
+    assert micro_batch(config)[0] > 1 and strategy(config) == Strategy(False, False, False, False, 0)
+
+
+def test_products_are_not_recomputed_where_recomputing_the_rest_makes_room():
+    config = tuned(1, "model=1b", "model.seq_len=65536", "train.batch_size=1")
+    assert not memory.fits(with_values(config, {"parallel.activation_checkpointing": False}), H100.memory_gib * 2**30)
+    assert strategy(config).recompute == "selective"
 
 
 def test_a_slow_network_is_spared_at_the_price_of_recomputation():

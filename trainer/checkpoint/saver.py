@@ -47,7 +47,7 @@ class Saver:
             self.wait()
 
     def _write(self, step: int, parts: dict[str, Part], state: dict[str, Any], spare: Collection[int]) -> None:
-        """Write the checkpoint, in the writer's thread. `state["milestone"]` says how it is kept for good, if so."""
+        """Write the checkpoint, in the writer's thread. In a milestone, `state["milestone"]` says what is kept."""
         self._staging.wait()
         if state.get("milestone") == "weights":
             self._write_weights_milestone(step, parts, state)
@@ -113,7 +113,7 @@ class Saver:
                 self._folder.delete_checkpoint(step)
 
     def _is_milestone(self, step: int) -> bool:
-        """Whether that checkpoint's own state calls it a milestone, which outlives a change of checkpoint.keep_every."""
+        """Whether that checkpoint calls itself a milestone. Its word outlives a change of checkpoint.keep_every."""
         try:
             return Checkpoint(self._folder.checkpoint(step)).state().get("milestone") == "full"
         except (FileNotFoundError, ValueError):

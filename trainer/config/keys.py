@@ -18,6 +18,9 @@ Whole = Annotated[int, Ge(0)]
 Beta = Annotated[float, Ge(0), Lt(1)]
 Share = Annotated[float, Gt(0), Le(1)]
 
+_DEFAULT_BATCH_GROWTH = 8  # times the first batch, up to which a ramp follows the noise scale
+
+# A decorator that makes parsing refuse unknown keys and non-finite numbers, in that class and in those that it holds.
 strictly = with_config(ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True))
 
 
@@ -62,7 +65,7 @@ Sources = str | Annotated[tuple[str | Source, ...], MinLen(1)] | None
 @strictly
 @dataclass(frozen=True)
 class DataConfig:
-    """A resume or a branch may change where the data is, if its tokens stay the same."""
+    """The `data` section. A resume or a branch may change where the data is, if its tokens stay the same."""
 
     train: Annotated[Sources, Trait.TEXT | Trait.RESUME | Trait.BRANCH]
     val: Annotated[Sources, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL]
@@ -80,9 +83,10 @@ class DataConfig:
     split: Annotated[str, Trait.TEXT] = "train"
     val_split: Annotated[str, Trait.TEXT | Trait.RESUME | Trait.BRANCH | Trait.EVAL] = "validation"
     max_tokens: Annotated[Count | None, Trait.EVAL] = None
-    vocab_size: Annotated[int, Ge(258), Trait.FIXED] = 8192
+    vocab_size: Annotated[int, Ge(258), Trait.FIXED] = 8192  # of a tokenizer that is trained on the data
     end_token: Annotated[str | None, Trait.TEXT | Trait.FIXED] = None
     mask_documents: Annotated[bool, Trait.EVAL] = False
+    # Each phase is (where it begins, the sources' weights in order or by name).
     phases: tuple[tuple[Positive, tuple[NonNegative, ...] | dict[str, NonNegative]], ...] | None = None
     document_separator: Annotated[str | None, Trait.TEXT | Trait.EVAL] = None
     bad_characters: Annotated[_BadCharacters, Trait.EVAL] = "refuse"
@@ -105,6 +109,7 @@ class TrainConfig:
     branch_from: Annotated[str | None, Trait.TEXT | Trait.FIXED] = None
     branch_v_scale: Annotated[Positive, Trait.FIXED] = 1.0
     until_loss: float | None = None
+    # (first step, batch size) of the stages that a branch's parent went through.
     earlier_batches: Annotated[tuple[tuple[Count, Whole], ...] | None, Trait.FIXED] = None
     epochs: Positive | None = None
 
@@ -119,7 +124,7 @@ class NoiseConfig:
 
 @dataclass(frozen=True)
 class RampConfig:
-    schedule: tuple[tuple[Positive, Count], ...] | None = None
+    schedule: tuple[tuple[Positive, Count], ...] | None = None  # (tokens trained on, the batch size from then on)
     follow: bool = False
     multiple: Positive = 1.0
     max_batch_size: Count | None = None
@@ -144,10 +149,12 @@ class OptimConfig:
     adamw_lr_mult: Positive = 0.5
 
     def __post_init__(self) -> None:
-        if (product := self.lr * self.largest_lr_mult * self.weight_decay) >= 1:
+        product = self.lr * self.largest_lr_mult * self.weight_decay
+        if product >= 1:
             raise ValueError(f"optim.lr x optim.weight_decay is {product:g} and must be under 1; lower one")
-        for key in () if self.is_muon else ("muon_momentum", "adamw_lr_mult"):
-            if getattr(self, key) != getattr(OptimConfig, key):
+        for key in ("muon_momentum", "adamw_lr_mult"):
+            is_default = getattr(self, key) == getattr(OptimConfig, key)
+            if not self.is_muon and not is_default:
                 raise ValueError(f"optim.{key} has no effect on {self.algorithm}; add optim=muon, or leave it unset")
 
     @property
@@ -156,7 +163,11 @@ class OptimConfig:
 
     @property
     def largest_lr_mult(self) -> float:
-        return max(1.0, max(1.0, self.embedding_lr_mult) * (self.adamw_lr_mult if self.is_muon else 1.0))
+        """The largest factor that this section's keys put on any parameter's learning rate."""
+        mult = max(1.0, self.embedding_lr_mult)
+        if self.is_muon:
+            mult *= self.adamw_lr_mult
+        return max(1.0, mult)
 
 
 @dataclass(frozen=True)
@@ -166,6 +177,7 @@ class ScheduleConfig:
     floor: Annotated[float, Ge(0), Le(1)]
     decay_fraction: Share
     decay: Literal["linear", "sqrt"] = "linear"
+    # A branch's own warm-up: (its first step, its last step, the share of the peak rate that it starts from).
     rewarmup: Annotated[tuple[NonNegative, NonNegative, NonNegative] | None, Trait.FIXED] = None
 
     def __post_init__(self) -> None:
@@ -286,6 +298,8 @@ class LaunchConfig:
 @strictly
 @dataclass(frozen=True)
 class Config:
+    """All the settings of one run. `model` is a `Shape`, and each other section has its class above."""
+
     seed: Annotated[int, Ge(0), Lt(2**63)]
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], Trait.EVAL | Trait.SAMPLE | Trait.RETUNE]
     compile: Annotated[bool | Literal["auto"], Trait.RESUME | Trait.BRANCH | Trait.RETUNE]
@@ -311,15 +325,19 @@ class Config:
 
     @property
     def largest_batch(self) -> int:
+        """The most sequences that a batch of this run can have."""
         first = self.train.batch_size
         if self.ramp.follow:
-            return max(first, self.ramp.max_batch_size or 8 * first)
-        return max([first, *(size for _, size in self.ramp.schedule or ())])
+            return max(first, self.ramp.max_batch_size or _DEFAULT_BATCH_GROWTH * first)
+        scheduled = [size for _, size in self.ramp.schedule or ()]
+        return max([first, *scheduled])
 
     @property
     def usual_lr(self) -> float | None:
         """The size of a good learning rate. None is known for SGD, whose steps follow the gradient's size."""
-        return None if self.optim.algorithm in ("sgd", "momentum") else usual_rate(self.model, self.optim.is_muon)
+        if self.optim.algorithm in ("sgd", "momentum"):
+            return None
+        return usual_rate(self.model, self.optim.is_muon)
 
     @property
     def _hidden_rule(self) -> Rule:
@@ -338,18 +356,20 @@ class Config:
 
     @property
     def batch_varies(self) -> bool:
-        """If so, `train.steps` is a length in tokens, and not the number of the last step."""
+        """Whether the batch size changes. If so, `train.steps` is a length, and not the number of the last step."""
         return self.ramp.on or bool(self.train.earlier_batches)
 
     @property
     def data_ranks(self) -> int:
-        """The ranks that read different sequences, as `World.data_size` counts them."""
+        """The number of ranks that read different sequences, as `World.data_size` counts them."""
         return max(1, self.launch.ranks // self.context_ranks)
 
     @property
     def context_ranks(self) -> int:
+        """The number of ranks that split each sequence between them."""
         return self.parallel.context or 1
 
     @property
     def batch_tokens(self) -> int:
+        """The tokens in a batch of the first size."""
         return self.train.batch_size * self.model.seq_len

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -13,7 +13,8 @@ from ..errors import UserError
 from .keys import Config
 
 T = TypeVar("T")
-_NONE = Trait(0)
+_NO_TRAITS = Trait(0)
+# Names that other trainers use, and our key that is nearest in meaning.
 _ELSEWHERE_CALLED = {
     "learning_rate": "lr",
     "hidden_size": "width",
@@ -28,69 +29,92 @@ _ELSEWHERE_CALLED = {
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-def _declarations(kind: Any, prefix: str = "", inherited: Trait = _NONE) -> Iterator[tuple[str, Any, Trait]]:
-    """Each key's dotted name, default and traits, which include those of its section."""
-    for one in fields(kind):
-        declared, *notes = get_args(one.type) if get_origin(one.type) is Annotated else (one.type,)
+class _Declaration(NamedTuple):
+    key: str  # dotted
+    default: Any  # MISSING if it has none
+    traits: Trait  # its own and those of its section
+
+
+def _declarations(kind: Any, prefix: str = "", inherited: Trait = _NO_TRAITS) -> Iterator[_Declaration]:
+    """Yield each key that the dataclass `kind` declares, and those of the sections in it."""
+    for field in fields(kind):
+        field_type = field.type
         traits = inherited
-        for note in notes:
-            if isinstance(note, Trait):
-                traits |= note
-        if is_dataclass(declared):
-            yield from _declarations(declared, f"{prefix}{one.name}.", traits)
+        if get_origin(field_type) is Annotated:
+            field_type, *annotations = get_args(field_type)
+            for annotation in annotations:
+                if isinstance(annotation, Trait):
+                    traits |= annotation
+        if is_dataclass(field_type):
+            yield from _declarations(field_type, f"{prefix}{field.name}.", traits)
         else:
-            yield prefix + one.name, one.default, traits
+            yield _Declaration(prefix + field.name, field.default, traits)
 
 
 def keys_of(kind: Any, prefix: str = "") -> list[str]:
-    """The dotted keys of a config dataclass."""
-    return [key for key, _, _ in _declarations(kind, prefix)]
+    """Return the dotted keys of a config dataclass."""
+    return [declared.key for declared in _declarations(kind, prefix)]
 
 
 def keys_with(trait: Trait, kind: Any = Config) -> tuple[str, ...]:
-    return tuple(key for key, _, traits in _declarations(kind) if trait in traits)
+    """Return the dotted keys that have that trait."""
+    return tuple(declared.key for declared in _declarations(kind) if trait in declared.traits)
 
 
 def later_keys(kind: Any, prefix: str = "") -> dict[str, Any]:
-    """The keys that were added after the first release, with the values that mean its behaviour."""
+    """Return the keys that were added after the first release, with the values that give that release's behaviour."""
     return {key: default for key, default, _ in _declarations(kind, prefix) if default is not MISSING}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested values by their dotted keys."""
     flat = {}
     for key, value in values.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
-    """The message for a key that does not exist, with the nearest ones that do."""
+    """Return the message for a key that does not exist, with the nearest ones that do."""
     known = list(known)
     leaf = key.rpartition(".")[2]
     leaf = _ELSEWHERE_CALLED.get(leaf, leaf)
-    near = [k for k in known if k.rpartition(".")[2] == leaf] or difflib.get_close_matches(key, known, 1)
-    hint = f"did you mean {' or '.join(near)}?" if near else "`widthwise train --cfg job` lists the keys"
+    same_leaf = [other for other in known if other.rpartition(".")[2] == leaf]
+    nearest = same_leaf or difflib.get_close_matches(key, known, n=1)
+    hint = f"did you mean {' or '.join(nearest)}?" if nearest else "`widthwise train --cfg job` lists the keys"
     return f"there is no config key {key}; {hint}"
 
 
 def parse(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
-    """Plain values into the dataclass `kind`, or a UserError that names each bad key."""
+    """Return plain values as the dataclass `kind`, or raise a UserError that names each bad key."""
     try:
         return cast(T, _adapter(kind).validate_python(values))
     except ValidationError as invalid:
-        keys = keys_of(kind, prefix)
-        problems: dict[str, str] = {}
-        for error in invalid.errors():
-            path = prefix + ".".join(map(str, error["loc"]))
-            key = next((k for k in keys if path.startswith(f"{k}.")), path)  # drop a union's branch
-            if error["type"] == "unexpected_keyword_argument":
-                problems[key] = unknown_key(key, keys) if key == path else f"{key} has no option {error['loc'][-1]}"
-            elif error["type"] == "value_error":
-                problems[key] = str(error["ctx"]["error"])
-            elif error["type"] == "missing":
-                problems[key] = f"{key} is not set" if key == path else f"an entry of {key} lacks {error['loc'][-1]}"
+        raise UserError(_explain(invalid, keys_of(kind, prefix), prefix)) from None
+
+
+def _explain(invalid: ValidationError, keys: list[str], prefix: str) -> str:
+    """Put pydantic's errors in the user's terms, with one line for each bad key."""
+    problems: dict[str, str] = {}
+    for error in invalid.errors():
+        # The path may go on past a key, into a branch of its union or an entry of its list.
+        path = prefix + ".".join(map(str, error["loc"]))
+        key = next((known for known in keys if path.startswith(f"{known}.")), path)
+        is_within_key = key != path
+
+        if error["type"] == "unexpected_keyword_argument":
+            problems[key] = f"{key} has no option {error['loc'][-1]}" if is_within_key else unknown_key(key, keys)
+        elif error["type"] == "missing":
+            problems[key] = f"an entry of {key} lacks {error['loc'][-1]}" if is_within_key else f"{key} is not set"
+        elif error["type"] == "value_error":  # from a `__post_init__`, which has its own words
+            problems[key] = str(error["ctx"]["error"])
+        else:
+            wanted = error["msg"].removeprefix("Input ")
+            if key in problems:  # each branch of a union has its own error
+                problems[key] += f", or {wanted}"
             else:
-                wanted = error["msg"].removeprefix("Input ")
-                before = problems.get(key)
-                problems[key] = f"{before}, or {wanted}" if before else f"{key}={error['input']!r} {wanted}"
-        raise UserError("\n".join(problems.values())) from None
+                problems[key] = f"{key}={error['input']!r} {wanted}"
+    return "\n".join(problems.values())

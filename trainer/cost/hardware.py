@@ -10,6 +10,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Card:
+    """A kind of GPU."""
+
     name: str
     marks: tuple[str, ...]  # words in the name that the driver reports
     memory_gib: float  # as the driver reports it
@@ -46,19 +48,27 @@ CARDS = (
 
 
 def card_named(device_name: str) -> Card | None:
+    """Return the table's card for a name that a driver reports, or None if there is none."""
     words = set(device_name.upper().replace("-", " ").split())
-    # A MIG slice has an unknown share of its card.
-    return next((card for card in CARDS if words.issuperset(card.marks) and "MIG" not in words), None)
+    if "MIG" in words:  # a slice has an unknown share of its card
+        return None
+    return next((card for card in CARDS if words.issuperset(card.marks)), None)
 
 
 def mfu(tokens_per_s: float, flops_per_token: int, device_name: str, devices: int) -> float | None:
-    """Model FLOPs utilisation, or None for a device whose peak rate is not in the table."""
+    """Return the model FLOPs utilisation, or None for a device whose peak rate is not in the table."""
     card = card_named(device_name)
-    return tokens_per_s * flops_per_token / (card.tflops * 1e12 * devices) if card else None
+    if card is None:
+        return None
+    peak_flops = card.tflops * 1e12 * devices
+    return tokens_per_s * flops_per_token / peak_flops
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Return the number of CPU cores that this process may use."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def gpu_count() -> int:
@@ -76,16 +86,17 @@ def device_name(device_type: str) -> str:
 
 
 def installed_card() -> Card:
-    """This machine's first GPU, as its driver describes it. Its rate is 0 if it is not in the table."""
+    """Return this machine's first GPU, as its driver describes it. Its rate is 0 if it is not in the table."""
     import torch
 
-    found = torch.cuda.get_device_properties(0)
-    card = Card(found.name, (), found.total_memory / 2**30, 0, (found.major, found.minor))
-    known = card_named(found.name)
+    gpu = torch.cuda.get_device_properties(0)
+    card = Card(gpu.name, marks=(), memory_gib=gpu.total_memory / 2**30, tflops=0, capability=(gpu.major, gpu.minor))
+    known = card_named(gpu.name)
     return replace(card, tflops=known.tflops, link=known.link) if known else card
 
 
 def processor(threads: int) -> str:
+    """Describe this machine's CPU, for a report."""
     import torch
 
     return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, {threads} threads"
@@ -99,9 +110,10 @@ def has_bf16(device_type: str) -> bool:
 
 
 def peak_memory(device_type: str) -> int:
-    """Bytes at this process's peak: of tensors on a GPU, of resident memory on a CPU."""
+    """Return the most bytes that this process has held: of tensors on a GPU, or of resident memory on a CPU."""
     import torch
 
     if device_type == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

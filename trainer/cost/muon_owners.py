@@ -12,49 +12,61 @@ class Piece(NamedTuple):
     """Rows of a stored matrix that are orthogonalized together, such as the queries of a fused QKV matrix."""
 
     name: str
-    start: int
+    start: int  # its first row in the stored matrix
     rows: int
     columns: int
-    stored_rows: int
+    stored_rows: int  # of the whole stored matrix
 
     @property
     def flops(self) -> int:
-        """Of one Newton-Schulz step, which is three matrix products."""
+        """The FLOPs of one Newton-Schulz step on it, which is three matrix products."""
         short, long = sorted((self.rows, self.columns))
         return 4 * short * short * long + 2 * short**3
 
     def rows_on(self, shard: int, shards: int) -> range:
-        """Its rows among those that this shard holds of the stored matrix, counted from the shard's first."""
-        each = math.ceil(self.stored_rows / shards)
-        start, stop = (min(each, max(0, row - shard * each)) for row in (self.start, self.start + self.rows))
-        return range(start, stop)
+        """Return its rows among those that this shard holds of the stored matrix, counted from the shard's first."""
+        shard_rows = math.ceil(self.stored_rows / shards)
+        start = self.start - shard * shard_rows
+        stop = start + self.rows
+        return range(min(max(0, start), shard_rows), min(max(0, stop), shard_rows))
 
 
-Round = list[list[list[Piece]]]  # by the owner's replica, then by its shard
+Round = list[list[list[Piece]]]  # round[replica][shard] has the pieces which that rank owns
 
 
 def pieces_of(name: str, splits: Sequence[int], columns: int) -> Iterator[Piece]:
+    """Yield the pieces of the matrix `name`, whose rows `splits` divides."""
     for index, rows in enumerate(splits):
-        yield Piece(name, sum(splits[:index]), rows, columns, sum(splits))
+        yield Piece(name, start=sum(splits[:index]), rows=rows, columns=columns, stored_rows=sum(splits))
 
 
 def elements_on(pieces: Iterable[Piece], shard: int, shards: int) -> int:
+    """Return how many elements of the pieces that shard holds."""
     return sum(len(piece.rows_on(shard, shards)) * piece.columns for piece in pieces)
 
 
 def rounds(pieces: Iterable[Piece], replicas: int, shards: int) -> list[Round]:
-    """The costliest piece goes first, each to the rank that has the least work so far. All ranks find the same."""
-    ranks = range(replicas * shards)
-    work, number, taken = [0 for _ in ranks], [0 for _ in ranks], [0 for _ in ranks]
-    found: list[Round] = []
+    """Give each piece an owner and a round. All ranks find the same plan.
+
+    The costliest piece goes first, each to the rank that has the least work so far.
+    """
+    ranks = replicas * shards
+    work = [0] * ranks  # each rank's FLOPs so far
+    round_of = [0] * ranks  # the round that each rank is filling
+    elements_in_round = [0] * ranks
+    plan: list[Round] = []
     for piece in sorted(pieces, key=lambda piece: (-piece.flops, piece)):
-        owner, size = min(ranks, key=work.__getitem__), piece.rows * piece.columns
-        if taken[owner] and taken[owner] + size > ROUND:
-            number[owner], taken[owner] = number[owner] + 1, 0
-        if number[owner] == len(found):
-            found.append([[[] for _ in range(shards)] for _ in range(replicas)])
+        owner = work.index(min(work))
+        elements = piece.rows * piece.columns
+        if elements_in_round[owner] and elements_in_round[owner] + elements > ROUND:
+            round_of[owner] += 1
+            elements_in_round[owner] = 0
+        if round_of[owner] == len(plan):
+            plan.append([[[] for _ in range(shards)] for _ in range(replicas)])
+
         # Neighbours in this order go to different replicas, so that the replicas have equally much to send.
-        found[number[owner]][owner % replicas][owner // replicas].append(piece)
+        shard, replica = divmod(owner, replicas)
+        plan[round_of[owner]][replica][shard].append(piece)
         work[owner] += piece.flops
-        taken[owner] += size
-    return found
+        elements_in_round[owner] += elements
+    return plan

@@ -5,21 +5,25 @@ from typing import Literal, NamedTuple
 
 from ..config import Config
 from ..config.batch_sizes import last_step, planned, stage_sizes
-from .layout import rank_positions, reshards, rows_at, shard_size, tunable_degrees
+from .layout import rank_positions, reshards, rows_at, shard_size, tunable_degrees, value_bytes
+
+_GRADIENT_BYTES = 4  # gradients are reduced in fp32
 
 
 class Strategy(NamedTuple):
-    """The `parallel` section with nothing left open. What is unset and not tuned saves memory but repeats no work."""
+    """The `parallel` section of a config, with every key decided."""
 
-    reshard_after_forward: bool
-    reshard_after_backward: bool
-    reduce_each_micro_batch: bool
-    recompute: bool | Literal["selective"]
+    reshard_after_forward: bool  # free a block's gathered weights after its forward, and gather them again for backward
+    reshard_after_backward: bool  # free all gathered weights after each pass, and not only after a step's last
+    reduce_each_micro_batch: bool  # reduce the gradients after each pass, and not only after a step's last
+    recompute: bool | Literal["selective"]  # activation checkpointing
     recomputed_blocks: int
 
 
 def strategy(config: Config) -> Strategy:
-    asked, depth = config.parallel, config.model.depth
+    """Return the config's strategy. A key that is unset and was not tuned saves memory, but repeats no work."""
+    asked = config.parallel
+    depth = config.model.depth
     recompute = asked.activation_checkpointing
     if recompute is None:
         recompute = asked.checkpointed_blocks is not None
@@ -33,27 +37,38 @@ def strategy(config: Config) -> Strategy:
 
 
 def memory_savers(config: Config) -> list[tuple[str, int | str]]:
-    """The keys that could still be changed to save memory, and to what, from the one that costs the least time."""
-    how, sharded = strategy(config), shard_size(config) > 1
-    several = any(stage.passes > 1 for stage in stages(config))
-    savers: list[tuple[bool, str, int | str]] = [
-        (shard_size(config) < config.launch.ranks, "sharding", "full"),
-        (sharded and several and not how.reduce_each_micro_batch, "reduce_each_micro_batch", True),
-        (sharded and not how.reshard_after_forward, "reshard_after_forward", True),
-        (sharded and several and not how.reshard_after_backward, "reshard_after_backward", True),
-        (how.recompute is not True, "activation_checkpointing", True),
-        (0 < how.recomputed_blocks < config.model.depth, "checkpointed_blocks", config.model.depth),
-    ]
-    higher = [degree for degree in tunable_degrees(config) if degree > config.context_ranks]
-    savers += [(True, "context", degree) for degree in higher[:1]]
-    return [(f"parallel.{key}", value) for applies, key, value in savers if applies]
+    """Return the keys that could still be changed to save memory, and to what, from the cheapest in time."""
+    plan = strategy(config)
+    is_sharded = shard_size(config) > 1
+    accumulates = any(stage.passes > 1 for stage in stages(config))
+    higher_degrees = [degree for degree in tunable_degrees(config) if degree > config.context_ranks]
+
+    savers: list[tuple[str, int | str]] = []
+    if shard_size(config) < config.launch.ranks:
+        savers.append(("parallel.sharding", "full"))
+    if is_sharded and accumulates and not plan.reduce_each_micro_batch:
+        savers.append(("parallel.reduce_each_micro_batch", True))
+    if is_sharded and not plan.reshard_after_forward:
+        savers.append(("parallel.reshard_after_forward", True))
+    if is_sharded and accumulates and not plan.reshard_after_backward:
+        savers.append(("parallel.reshard_after_backward", True))
+    if plan.recompute is not True:
+        savers.append(("parallel.activation_checkpointing", True))
+    if 0 < plan.recomputed_blocks < config.model.depth:
+        savers.append(("parallel.checkpointed_blocks", config.model.depth))
+    if higher_degrees:
+        savers.append(("parallel.context", higher_degrees[0]))
+    return savers
 
 
 def recomputed_flops(config: Config) -> int:
-    """A token's, in matrix products that backward repeats."""
-    shape, how = config.model, strategy(config)
-    forward = 2 * shape.block_matmul_parameters + 4 * shape.query_width * shape.seq_len
-    return how.recomputed_blocks * forward if how.recompute is True else 0
+    """Return one token's FLOPs in the matrix products that backward repeats. Selective recomputation repeats none."""
+    shape = config.model
+    plan = strategy(config)
+    if plan.recompute is not True:
+        return 0
+    block_forward = 2 * shape.block_matmul_parameters + 4 * shape.query_width * shape.seq_len
+    return plan.recomputed_blocks * block_forward
 
 
 class Stage(NamedTuple):
@@ -64,49 +79,71 @@ class Stage(NamedTuple):
     rows: int
 
     def padding(self, ranks: int) -> float:
-        """The share of all rows that hold no sequence."""
+        """Return the share of all rows that hold no sequence, where that many ranks read different sequences."""
         return 1 - self.batch_size / (ranks * self.passes * self.rows)
 
 
 def stages(config: Config) -> list[Stage]:
-    """From the smallest batch to the largest; one, without a ramp."""
-    rows = {size: rows_at(config, size) for size in stage_sizes(config)}
-    return [Stage(size, math.ceil(size / (rows[size] * config.data_ranks)), rows[size]) for size in rows]
+    """Return the run's stages, from the smallest batch to the largest. Without a ramp there is one."""
+    result = []
+    for batch_size in stage_sizes(config):
+        rows = rows_at(config, batch_size)
+        passes = math.ceil(batch_size / (rows * config.data_ranks))
+        result.append(Stage(batch_size, passes, rows))
+    return result
 
 
 def padding(config: Config) -> float:
-    """Its share of the whole run's rows. A batch that follows the noise scale is taken to stay at its first size."""
-    sizes, by_size = planned(config), {stage.batch_size: stage for stage in stages(config)}
-    ends = [*(first for first, _ in sizes.stages[1:]), last_step(config, sizes) + 1]
-    steps = [(end - first, by_size[size]) for (first, size), end in zip(sizes.stages, ends, strict=True)]
-    rows = config.data_ranks * sum(count * stage.passes * stage.rows for count, stage in steps)
-    return 1 - sum(count * stage.batch_size for count, stage in steps) / rows
+    """Return the share of the whole run's rows that hold no sequence.
+
+    A batch that follows the noise scale is taken to stay at its first size.
+    """
+    sizes = planned(config)
+    stage_of = {stage.batch_size: stage for stage in stages(config)}
+    sequences = rows = 0
+    for first, end, batch_size in sizes.spans(last_step(config, sizes) + 1):
+        stage = stage_of[batch_size]
+        sequences += (end - first) * batch_size
+        rows += (end - first) * config.data_ranks * stage.passes * stage.rows
+    return 1 - sequences / rows
 
 
 class Traffic(NamedTuple):
-    """Bytes of the whole tensors in one rank's collectives, in one step."""
+    """The bytes of the whole tensors in one rank's collectives, in one step."""
 
-    all_gather: int
-    reduce_scatter: int
-    all_reduce: int
+    all_gather: int  # weights, among the shards
+    reduce_scatter: int  # gradients, among the shards
+    all_reduce: int  # each shard's gradients, among the replicas
 
 
 def traffic(config: Config, passes: int) -> Traffic:
-    shape, shards, how = config.model, shard_size(config), strategy(config)
-    between_replicas = 4 * shape.parameters // shards if shards < config.launch.ranks else 0
+    """Return FSDP2's traffic in a step of that many passes."""
+    shape = config.model
+    shards = shard_size(config)
+    plan = strategy(config)
+    has_replicas = shards < config.launch.ranks
+    all_reduce = _GRADIENT_BYTES * shape.parameters // shards if has_replicas else 0
     if shards == 1:
-        return Traffic(0, 0, between_replicas)
-    gathered = shape.parameters * (passes if how.reshard_after_backward else 1)
-    if how.reshard_after_forward:  # backward gathers all blocks but the last again
+        return Traffic(all_gather=0, reduce_scatter=0, all_reduce=all_reduce)
+
+    gathers = passes if plan.reshard_after_backward else 1
+    gathered = gathers * shape.parameters
+    if plan.reshard_after_forward:  # backward gathers all blocks but the last again
         gathered += passes * (shape.depth - 1) * shape.block_matmul_parameters
-    reduced = shape.parameters * (passes if how.reduce_each_micro_batch else 1)
-    return Traffic(gathered * (4 if config.precision == "fp32" else 2), 4 * reduced, between_replicas)
+    reductions = passes if plan.reduce_each_micro_batch else 1
+    return Traffic(
+        all_gather=value_bytes(config) * gathered,
+        reduce_scatter=_GRADIENT_BYTES * reductions * shape.parameters,
+        all_reduce=all_reduce,
+    )
 
 
 def exchanged(config: Config, stage: Stage) -> int:
-    """Bytes in one rank's all-to-alls around attention, in one step: forward, backward, and any recomputation."""
+    """Return the bytes in one rank's all-to-alls for context parallelism, in one step."""
     if config.context_ranks == 1:
         return 0
-    shape, size = config.model, 4 if config.precision == "fp32" else 2
-    times = 2 * shape.depth + strategy(config).recomputed_blocks
-    return stage.passes * stage.rows * rank_positions(config) * times * size * (shape.qkv_width + shape.query_width)
+    shape = config.model
+    tokens = stage.passes * stage.rows * rank_positions(config)
+    attentions = 2 * shape.depth + strategy(config).recomputed_blocks  # forward, backward, and any recomputation
+    width = shape.qkv_width + shape.query_width  # q, k and v go out, and the result comes back
+    return tokens * attentions * width * value_bytes(config)
