@@ -36,8 +36,9 @@ def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
     # The queries that share a key head are stacked, so the keys need no copies.
     queries = q.reshape(-1, group * query_count, head_dim)  # [B * G, group * Q, K]
-    scores = torch.baddbmm(mask, queries, k.flatten(0, 1).mT, alpha=scale)  # [B * G, group * Q, T]
-    return (scores.softmax(dim=-1) @ v.flatten(0, 1)).view(q.shape)
+    weights = torch.baddbmm(mask, queries, k.flatten(0, 1).mT, alpha=scale)  # [B * G, group * Q, T]
+    weights = weights.softmax(dim=-1)
+    return (weights @ v.flatten(0, 1)).view(q.shape)
 
 
 def _attend_in_strips(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -92,8 +92,7 @@ class _Projection(torch.autograd.Function):
         grad8 = _materialized(_cast(grad, grad_scale, E5M2))  # [M, N]
 
         # d_x = grad @ weight
-        weight8_t = _cast(weight.T, weight_scale, E4M3)
-        d_x = _matmul(grad8, weight8_t, grad_scale, weight_scale, grad.dtype, ctx.emulate)
+        d_x = _matmul(grad8, _cast(weight.T, weight_scale, E4M3), grad_scale, weight_scale, grad.dtype, ctx.emulate)
 
         # d_weight = grad.T @ x
         # A dynamic cast has a kernel to itself, which can write both layouts. A delayed one is fused, and cannot.
