@@ -3,10 +3,13 @@ BIN := .venv/bin
 REHEARSAL ?= .venv-rehearsal
 CLUSTER := tests/end_to_end/test_slurm.py tests/end_to_end/test_nodes.py
 
-.PHONY: train test cluster rehearse lowest lint
+.PHONY: train quick test cluster rehearse lowest lint
 
 train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
+
+quick: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (process or browser or hub or compile)' $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(CLUSTER)) $(ARGS)

@@ -48,7 +48,7 @@ def as_read(folder, world, steps=300, **changes):
     trainer.batching.noise, trainer.progress.step = Noise(), 1
     scale = trainer.progress.loss_scale
     for _ in range(steps):
-        found = measure(trainer.optimizer, trainer.backward(), scale, extra=trainer.batching.gauge.sums())
+        found = measure(trainer.optimizer, trainer.backward(), scale, extra=trainer.batching.norm_probe.sums())
         trainer.batching.note(found, scale)
         trainer.progress.cursor += trainer.batch_size
     return trainer.batching.noise.plain.estimate()

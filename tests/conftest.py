@@ -20,9 +20,34 @@ os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 SLOW_FILES = ("test_ranks", "test_survival", "test_use", "test_wandb", "test_dashboard", "test_studies", "test_life")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses by the marks
 def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture in {"hub", "browser"}.intersection(item.fixturenames):
+            item.add_marker(fixture)
     order = {name: place for place, name in enumerate(SLOW_FILES)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
+MARKS = {"process", "browser", "hub", "compile"}
+pythons_started = []
+
+
+def note_python(event, arguments):
+    if event == "subprocess.Popen" and any(str(word) == sys.executable for word in arguments[1]):
+        pythons_started.append(arguments[1])
+
+
+sys.addaudithook(note_python)
+
+
+@pytest.fixture(autouse=True)
+def marked_if_slow(request):
+    """Keeps `make quick` quick. A Python that imports torch costs more than ten tests that need none."""
+    pythons_started.clear()
+    yield
+    is_marked = any(mark.name in MARKS for mark in request.node.iter_markers())
+    assert is_marked or not pythons_started, "use the fixture in_process, or mark this test with `process`"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,6 +21,7 @@ from widthwise._src.launch.cli.table import COMMANDS
 from widthwise._src.trainer.data.loading.batches import Sequences
 
 
+@pytest.mark.process
 def test_the_import_loads_nothing_heavy():
     program = "import sys, widthwise; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
@@ -85,6 +86,7 @@ def test_a_command_composes_its_request_once(tmp_path, text, in_process, real_hy
     assert len(calls) == 3
 
 
+@pytest.mark.process
 def test_a_function_returns_what_json_prints(tmp_path, text, capsys):
     with ThreadPoolExecutor() as pool:  # as a notebook's background job would
         summary = pool.submit(widthwise.train, *tiny(f"data.train={text}", f"run.dir={tmp_path / 'run'}")).result()
@@ -101,7 +103,7 @@ def test_commands_can_be_called_from_several_threads(real_hydra):
     assert [config["seed"] for config in configs] == list(range(8))
 
 
-def test_errors_are_typed(tmp_path, text):
+def test_errors_are_typed(tmp_path, text, in_process):
     for call, said in (
         (lambda: widthwise.train("model.widht=8"), "did you mean model.width"),
         (lambda: widthwise.train(steps=5), "no option --steps"),

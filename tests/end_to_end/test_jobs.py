@@ -19,7 +19,8 @@ import pytest
 from support import CLI, config_of, events, new_run, ranks_among, tiny, train_here, trains_on, wait_for, widthwise
 from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.dashboard.library import Library
-from widthwise._src.launch.jobs import control, gpus, overview, supervisor
+from widthwise._src.launch.dashboard.listing import runs as list_runs
+from widthwise._src.launch.jobs import control, gpus, supervisor
 from widthwise._src.launch.jobs.nodes import follower, group
 from widthwise._src.launch.jobs.ranks import rank_command, rank_environment
 from widthwise._src.launch.jobs.record import JobRecord, read_record, write_record
@@ -28,9 +29,10 @@ from widthwise._src.trainer.run.folder import RunFolder
 
 
 def listing(root):
-    return overview.runs(str(root))["runs"]
+    return list_runs(str(root))["runs"]
 
 
+@pytest.mark.process
 def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_path, text):
     folder, secret = RunFolder(tmp_path / "runs" / "my run"), "0123456789abcdef" * 2
     here = {"cwd": tmp_path, "env": os.environ | {"LAB_API_KEY": secret}}
@@ -77,7 +79,7 @@ def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_pa
     finally:
         with suppress(psutil.NoSuchProcess):
             psutil.Process(read_record(folder).pid).kill()
-    wait_for(lambda: overview.runs(str(tmp_path))["runs"][0]["state"] == "failed")
+    wait_for(lambda: list_runs(str(tmp_path))["runs"][0]["state"] == "failed")
     assert Library(tmp_path).run("runs/my run")["events"][-1]["kind"] == "killed"
 
     command, machine, again, _ = map(json.loads, (folder.path / "launches.jsonl").read_text().splitlines())
@@ -87,6 +89,7 @@ def test_a_detached_job_is_listed_followed_stopped_resumed_and_found_dead(tmp_pa
     assert not any(secret.encode() in path.read_bytes() for path in folder.path.rglob("*") if path.is_file())
 
 
+@pytest.mark.process
 def test_a_job_on_another_machine_is_followed_through_its_folder(tmp_path, text):
     if subprocess.run(["unshare", "--uts", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to give a process a host name of its own")
@@ -114,6 +117,7 @@ def test_a_job_on_another_machine_is_followed_through_its_folder(tmp_path, text)
     assert summary["verdict"]["headline"] == "Recovered from 1 kill"
 
 
+@pytest.mark.process
 def test_a_process_that_took_over_the_jobs_id_is_not_the_job(tmp_path, text):
     folder = new_run(tmp_path / "run", text)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
@@ -161,6 +165,7 @@ def test_gpus_asked_for_by_an_option_are_not_left_idle(capsys):
     assert main([*words, "launch.nproc=8"]) == 0
 
 
+@pytest.mark.process
 def test_a_sigterm_to_the_launcher_leaves_the_ranks_to_save(tmp_path):
     (script := tmp_path / "rank.py").write_text(
         "import os, time\nopen(os.environ['RANK'], 'w')\nwhile not os.path.exists('go'): time.sleep(0.05)"

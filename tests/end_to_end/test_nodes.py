@@ -9,6 +9,8 @@ from cluster import inside, kill_all, processes, run, two_hosts
 from support import CLI, column, events, ranks_among, tiny, train_here, trains_on, wait_for, widthwise
 from widthwise._src.trainer.run.folder import RunFolder
 
+pytestmark = pytest.mark.process
+
 TIMEOUT = 40
 RUN = ("train.steps=100", "model.depth=1", "checkpoint.every=5", "optim.lr=1e-3")
 

@@ -14,6 +14,8 @@ from support import column, events, identical, ranks_among, stored, tiny, trains
 from widthwise._src.launch.jobs.record import read_record
 from widthwise._src.trainer.run.folder import RunFolder
 
+pytestmark = pytest.mark.process
+
 NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
 RUN = ("model.depth=1", "train.steps=240")
 

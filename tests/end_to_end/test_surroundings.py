@@ -36,6 +36,7 @@ from widthwise._src.trainer.run.folder import RunFolder
 from widthwise._src.trainer.run.phase import Phase
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("opened", [os.pipe, pty.openpty])
 def test_a_console_that_goes_away_costs_no_step(tmp_path, text, opened):
     folder, (reader, writer) = RunFolder(tmp_path), opened()
@@ -84,6 +85,7 @@ if os.environ.get("RANK") == "1" and "widthwise.trainer.rank" in sys.orig_argv a
 """
 
 
+@pytest.mark.process
 def test_a_slow_rank_and_then_a_hung_one_are_named_and_someone_is_told(tmp_path, text, webhook, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SICK.format(mark=str(tmp_path / "mark")))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -102,6 +104,7 @@ def test_a_slow_rank_and_then_a_hung_one_are_named_and_someone_is_told(tmp_path,
     assert not any(b"a-secret-path" in path.read_bytes() for path in folder.path.rglob("*") if path.is_file())
 
 
+@pytest.mark.process
 def test_a_failure_is_told_and_a_server_that_hangs_holds_nothing_up(tmp_path, text, webhook, monkeypatch):
     options = tiny(f"data.train={text}", "launch.nodes=2", "launch.timeout=0.1", "launch.address=127.0.0.1")
     widthwise("train", *options, f"run.dir={tmp_path / 'a'}", expect=1)
@@ -174,6 +177,7 @@ def test_a_rank_reports_each_phase_of_its_life(tmp_path, text, monkeypatch):
     }
 
 
+@pytest.mark.process
 def test_without_flock_a_lock_is_exclusive_and_dies_with_its_holder(tmp_path, monkeypatch):
     def no_flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from support import (
     CLI,
@@ -26,6 +27,8 @@ from support import (
     widthwise,
 )
 from widthwise._src.trainer.run.folder import RunFolder
+
+pytestmark = pytest.mark.process
 
 KILLS = int(os.environ.get("WIDTHWISE_KILLS", 2))
 

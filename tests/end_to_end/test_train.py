@@ -12,6 +12,8 @@ import pytest
 from support import column, events, tiny, wandb_history, widthwise
 from widthwise._src.trainer.run.folder import RunFolder
 
+pytestmark = pytest.mark.process
+
 REPOSITORY = Path(__file__).parents[2]
 
 
@@ -50,9 +52,12 @@ def test_an_installed_wheel_trains_each_job_of_a_multirun_without_wandb_or_datas
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     shipped = {path.relative_to(site / "widthwise") for path in (site / "widthwise").rglob("*.*")}
-    parts = [source / part for part in ("conf", "model", "trainer", "launch")]
-    top = {Path(path.name) for path in (source / "api").iterdir()}
-    assert shipped == top | {path.relative_to(source) for part in parts for path in part.rglob("*.*")}
+    places = {"api": "", "conf": "conf", "model": "_src/model", "trainer": "_src/trainer", "launch": "_src/launch"}
+    assert shipped == {
+        Path(place, path.relative_to(source / part))
+        for part, place in places.items()
+        for path in (source / part).rglob("*.*")
+    }
     for name in ("wandb", "datasets"):
         (site / f"{name}.py").write_text("raise SystemExit('must not be imported')")
 

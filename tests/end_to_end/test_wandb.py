@@ -34,6 +34,8 @@ from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.folder import RunFolder
 
+pytestmark = pytest.mark.process
+
 
 def records(folder, kind):
     found = []

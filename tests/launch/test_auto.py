@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from support import column, widthwise
-from widthwise._src.launch.config.compose import compose
+from widthwise._src.launch.config.compose import composed
 from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.studies.ladder.ladder import epoch_tokens
@@ -27,7 +27,7 @@ def dry(*words, expect=0):
 
 
 def designed(*words, **options):
-    brief, budget = brief_of(request := Request(words), compose(request))
+    brief, budget = brief_of(composed(Request(words)))
     return design(brief, budget, budget.flops, **options)
 
 

@@ -65,6 +65,7 @@ def test_a_forecast_holds_only_for_the_run_that_it_was_made_for(tmp_path, text, 
     )
 
 
+@pytest.mark.process
 def test_wandb_gets_the_band_once_and_an_alert(tmp_path, text):
     folder, curve = RunFolder(tmp_path / "run"), "forecast.curve=[[256,0.9,1.0,1.1],[5120,0.4,0.5,0.6]]"
     words = tiny(f"data.train={text}", f"run.dir={folder.path}", curve, "wandb.mode=offline", "train.stop_after=10")

@@ -6,6 +6,7 @@ from support import tiny, widthwise
 from widthwise._src.launch.tools.bench.report import describe_bench
 
 
+@pytest.mark.process
 def test_bench_reports_both_sides_and_a_large_vocabulary_costs_us_less_memory():
     shape = ("model.vocab_size=50304", "model.depth=1", "model.seq_len=256", "train.batch_size=6", "compile=false")
     quick = ("bench.rounds=1", "bench.warmup=1", "bench.compiled_baseline=false", "bench.optimizer_parameters=32000")

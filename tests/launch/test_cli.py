@@ -137,6 +137,7 @@ def test_multirun_is_the_product_of_its_lists():
     assert [job.overrides[:2] for job in jobs] == [(f"optim.lr={r}", f"seed={s}") for r in (0.1, 0.2) for s in (0, 1)]
 
 
+@pytest.mark.process
 def test_help_imports_no_torch():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "widthwise.launch.cli", "--help"], capture_output=True, text=True
@@ -144,6 +145,7 @@ def test_help_imports_no_torch():
     assert "train" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.process
 def test_the_shown_config_is_the_one_that_would_run_and_a_reader_may_leave(capsys):
     assert main(["train", "--cfg", "job", "train.tokens=1024000"]) == 0
     shown = yaml.safe_load(capsys.readouterr().out)
@@ -155,7 +157,7 @@ def test_the_shown_config_is_the_one_that_would_run_and_a_reader_may_leave(capsy
         assert process.stderr.read() == b"" and process.wait() == 0
 
 
-def test_a_saved_config_is_launched_again_as_a_new_run(tmp_path, text):
+def test_a_saved_config_is_launched_again_as_a_new_run(tmp_path, text, in_process):
     first = train_here(tmp_path / "first", text, "train.stop_after=5", "eval.prompt='\\${a} b'").folder
     again, _ = widthwise("train", "-cd", first.path, "-cn", "config", f"run.root={tmp_path}", "run.name=again")
     second = RunFolder(tmp_path / "again")
@@ -167,6 +169,7 @@ def test_a_saved_config_is_launched_again_as_a_new_run(tmp_path, text):
     assert (wider.model.width, wider.train.steps, wider.run.dir) == (16, 12, None)
 
 
+@pytest.mark.process
 def test_a_launcher_of_cpu_ranks_imports_no_torch(tmp_path, text):
     options = tiny(f"data.train={text}", f"run.dir={tmp_path}", "train.steps=2", "train.stop_after=1", "precision=auto")
     program = (

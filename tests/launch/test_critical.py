@@ -34,6 +34,7 @@ def test_steps_to_a_loss_are_read_off_the_trend():
     assert steps_to(1, steps, [2.0] * len(steps)) is None
 
 
+@pytest.mark.process
 def test_branches_are_runs_that_go_on_from_the_checkpoint_and_leave_the_parent_alone(tmp_path, text, in_process):
     steady = ("schedule.floor=1", "train.steps=30", "checkpoint.every=10", "model.depth=1", "eval.tokens=512")
     parent = train_here(tmp_path / "parent", text, *steady).folder

@@ -188,6 +188,7 @@ def test_a_queued_run_outlives_its_parent_and_the_page_shows_the_line(tmp_path, 
     assert drawn[0]["y"] == pytest.approx(losses[:20], rel=1e-5) and drawn[-1]["name"] == "branched"
 
 
+@pytest.mark.process
 def test_a_branch_on_other_ranks_has_the_same_losses_and_wandb_has_its_parents_curve(tmp_path, text, loud):
     parent = train_here(tmp_path / "parent", f"[{text},{loud}]", *KEPT, "data.phases=[[0.7,[1,9]]]").folder
     options = ("launch.nproc=3", "wandb.mode=offline", "checkpoint.keep_every=15", "checkpoint.keep_as=weights")
@@ -247,6 +248,7 @@ def test_a_mean_of_checkpoints_is_a_model_like_any_other(tmp_path, text, here):
     )
 
 
+@pytest.mark.process
 def test_milestones_are_scored_into_the_metrics_the_page_and_wandb(tmp_path, text):
     pytest.importorskip("lm_eval")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"start": "the old", "ends": [" qzxjv", " clock"], "right": 1}))

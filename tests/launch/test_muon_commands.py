@@ -19,7 +19,7 @@ def runs(tmp_path_factory, text):
     return {name: train_here(root / name, text, f"optim={name}", *options).folder for name in ("muon", "adamw")}
 
 
-def test_a_branch_repeats_its_parent(runs, tmp_path):
+def test_a_branch_repeats_its_parent(runs, tmp_path, in_process):
     widthwise("branch", runs["muon"].path, "--step", 10, f"run.dir={tmp_path / 'branch'}")
     branch = RunFolder(tmp_path / "branch")
     assert identical(stored(branch), stored(runs["muon"]))

@@ -124,6 +124,7 @@ def test_cards():
     assert not planned("model=1b", "plan.card=other", "plan.memory_gb=8", "plan.tflops=50")["fits"]
 
 
+@pytest.mark.process
 def test_out_of_memory_names_the_settings_and_train_warns_as_plan_does(tmp_path, text):
     options = tiny(f"data.train={text}", f"run.dir={tmp_path}", "model.vocab_size=10000000000000", "optim.clip=0")
     summary, shown = widthwise("train", *options, expect=1)

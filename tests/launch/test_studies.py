@@ -186,6 +186,7 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
         sweep(Request(tiny(*options, "model.qk_norm=true")))
 
 
+@pytest.mark.process
 def test_a_killed_sweep_goes_on_and_a_failed_trial_cannot_win(tmp_path, text):
     study = tmp_path / "a study"
     options = ("model.width=64", "sweep.width=32", "sweep.lrs=[0.001,0.01,0.0011]", "sweep.widen=0", "sweep.nproc=2")

@@ -85,6 +85,7 @@ def test_critical_batch_asks_for_a_third_size_keeps_the_two_and_reaches_the_runs
     assert any(second["finding"] in detail for detail in Library(tmp_path).run("parent")["verdict"]["details"])
 
 
+@pytest.mark.process
 def test_a_detached_study_shows_its_progress_and_is_killed_resumed_stopped_and_finished(study, tmp_path):
     started = study("sweep", "sweep.lrs=[0.003,0.01,0.001]", "sweep.widen=0", "launch.detach=true")
     folder = RunFolder(Path(started["dir"]))

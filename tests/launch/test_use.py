@@ -116,6 +116,7 @@ def test_eval_takes_another_held_out_share_and_says_what_that_means(tmp_path, te
     assert found["tokens"] == pytest.approx(len(text.read_bytes()) / 2, abs=33) and "may have trained on" in said
 
 
+@pytest.mark.process
 def test_the_harness_runs_a_local_task(tmp_path, text):
     pytest.importorskip("lm_eval")
     folder = train_here(tmp_path / "run", text, "train.steps=60").folder
@@ -134,7 +135,7 @@ def test_the_harness_runs_a_local_task(tmp_path, text):
     assert "longer than the model's context of 4" in said
 
 
-def test_a_run_goes_on_from_another_run_or_from_its_export(trained, tmp_path, text):
+def test_a_run_goes_on_from_another_run_or_from_its_export(trained, tmp_path, text, in_process):
     trainer, theirs, _ = trained
     small = [word for word in tiny("train.steps=2") if not word.startswith("model.") or "seq_len" in word]
     ids = trainer.val.read(0).tolist()
@@ -171,7 +172,7 @@ def test_an_architecture_that_differs_is_refused_by_its_field(tmp_path, capsys, 
     assert f"its {next(iter(field))} is" in capsys.readouterr().err
 
 
-def test_smollm2_has_transformers_loss_and_then_learns(tmp_path, hub):
+def test_smollm2_has_transformers_loss_and_then_learns(tmp_path, hub, in_process):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     path = hub(name, "config.json", "generation_config.json", "model.safetensors", *FILES)
     real_text = json.decoder.__file__

@@ -8,8 +8,8 @@ import pytest
 
 from support import TROUBLED, Troubled, events, new_run, tiny, train_here, widthwise
 from widthwise._src.launch.cli.shell import main
+from widthwise._src.launch.dashboard import listing
 from widthwise._src.launch.dashboard.library import Library
-from widthwise._src.launch.jobs import overview
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.recorder import Recorder
 
@@ -17,7 +17,7 @@ OFF = "health.enabled=false"
 
 
 def listed(folder):
-    return overview.runs(str(folder.path))["runs"][0]
+    return listing.runs(str(folder.path))["runs"][0]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ def test_the_page_and_runs_agree_on_what_is_wrong(tmp_path, text, options, healt
     assert advice in " ".join(page["details"])
 
 
+@pytest.mark.process
 def test_the_end_of_train_and_the_table_give_the_verdict(tmp_path, text, capsys):
     assert main(["train", *tiny(f"data.train={text}", f"run.dir={tmp_path / 'run'}", "optim.lr=3e-9")]) == 0
     assert "Health           Not learning\n" in capsys.readouterr().out
@@ -103,6 +104,7 @@ def test_a_run_has_not_recovered_until_it_is_past_the_divergence(tmp_path, text)
     assert seen[149]["health"] == "healthy" and seen[149]["verdict"]["headline"].startswith("Recovered")
 
 
+@pytest.mark.process
 def test_a_crash_is_survived_only_once_steps_follow(tmp_path, text):
     folder = train_here(tmp_path / "run", text, "train.steps=40", "train.stop_after=20").folder
     folder.update_summary(status="running")

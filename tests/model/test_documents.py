@@ -22,6 +22,7 @@ def test_packed_documents_score_and_learn_as_they_do_alone():
     )
 
 
+@pytest.mark.compile
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_fused_kernels_mask_is_the_plain_one():
     torch.manual_seed(0)

@@ -189,6 +189,7 @@ def does_the_work_of(name, tmp_path, text):
     return run_module(name, folder.path).returncode == 0 and offline_runs(folder.path)
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_each_module_that_could_be_run_still_does_its_work(name, tmp_path, text):
     assert does_the_work_of(name, tmp_path, text)

@@ -54,6 +54,7 @@ def test_a_version_1_run_goes_on_as_that_release_went_on(opened, in_process, cac
     assert folder.summary()["val_loss"] == pytest.approx(6.1492, abs=1e-4)
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(("name", "ranks", "event"), [("mixture", 2, "batch_size"), ("rewound", 1, "rewind")])
 def test_a_mixture_with_a_trained_bpe_and_a_ramp_and_a_rewound_run_both_go_on(opened, name, ranks, event):
     opened("v1-runs")

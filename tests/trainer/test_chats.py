@@ -244,7 +244,9 @@ def test_epochs_count_the_source_that_is_read_most_often(tmp_path, chats, text):
     assert "give one" in refusal("train", "train.epochs=1", "train.steps=5")
 
 
-def test_a_mixture_with_text_resumes_bit_for_bit_after_the_cache_and_the_template_are_gone(tmp_path, chats, text):
+def test_a_mixture_with_text_resumes_bit_for_bit_after_the_cache_and_the_template_are_gone(
+    tmp_path, chats, text, in_process
+):
     (template := tmp_path / "own.jinja").write_text("{% for m in messages %}>{{ m.content + eos_token }}{% endfor %}")
     options = (LONG, "train.steps=6", "train.batch_size=4", "data.mask_documents=true", "eval.sample_tokens=5")
     options += (

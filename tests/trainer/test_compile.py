@@ -6,6 +6,8 @@ import torch
 from support import column, train_here
 from widthwise._src.model import decoder, documents
 
+pytestmark = pytest.mark.compile
+
 
 def test_compiled_training_matches_eager_and_a_changing_rate_recompiles_nothing(tmp_path, text):
     options = ("train.micro_batch_size=3", "eval.every=7", "eval.sample_tokens=3", "model.z_loss=1e-4")

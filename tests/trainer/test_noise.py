@@ -127,6 +127,7 @@ def test_a_batch_far_above_the_estimate_is_warned_of_once(tmp_path, text):
     assert not events(small.folder, "large_batch")
 
 
+@pytest.mark.compile
 def test_a_compiled_ramp_reads_the_same_noise_and_recompiles_nothing(tmp_path, text, monkeypatch):
     options = ("ramp.schedule=[[0.3,16],[0.6,20]]", "train.steps=40", "noise.every=1", "model.depth=1")
     eager = train_here(tmp_path / "eager", text, *options, "train.micro_batch_size=4").folder

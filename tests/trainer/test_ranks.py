@@ -49,6 +49,7 @@ def notes(root, name):
     return [json.loads(path.read_text()) for path in (root / name).glob("seen-*.json")]
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("name", ["two", "four", "moved", "broken"])
 def test_any_ranks_train_as_one_does(root, alone, name):
     folder = RunFolder(root / name)
@@ -62,6 +63,7 @@ def test_any_ranks_train_as_one_does(root, alone, name):
         assert {rank["rate"] for rank in seen} == {rate}
 
 
+@pytest.mark.process
 def test_each_of_two_ranks_holds_half_the_state_and_a_tied_matrix_counts_once(root, alone):
     parameters = alone.config.model.parameters
     assert [note["state"] for note in notes(root, "two")] == [parameters, parameters]  # two moments, halved
@@ -69,6 +71,7 @@ def test_each_of_two_ranks_holds_half_the_state_and_a_tied_matrix_counts_once(ro
     assert "model/head" not in weights and sum(t.numel() for t in weights.values()) == parameters
 
 
+@pytest.mark.process
 def test_stopping_twice_in_the_second_epoch_changes_no_bit(root):
     unbroken, broken = RunFolder(root / "two"), RunFolder(root / "broken")
     assert 1 < column(broken, "train/epoch")[31] < column(broken, "train/epoch")[36] < 2
@@ -77,6 +80,7 @@ def test_stopping_twice_in_the_second_epoch_changes_no_bit(root):
     assert {row["attempt"] for row in broken.metrics.rows()} == {0, 1, 2}
 
 
+@pytest.mark.process
 def test_fp8_under_fsdp_follows_bf16_and_its_history_is_resumed(root, tmp_path, text):
     plain = train_here(tmp_path / "run", text, "precision=bf16", *FP8[2:]).folder
     for name in ("dynamic", "delayed"):
@@ -85,6 +89,7 @@ def test_fp8_under_fsdp_follows_bf16_and_its_history_is_resumed(root, tmp_path, 
     assert (whole["buffer/fp8.history"][:6] > 0).all() and identical(whole, stored(RunFolder(root / "again")))
 
 
+@pytest.mark.process
 def test_muon_trains_on_any_ranks_as_on_one_and_resumes_bit_for_bit(root, tmp_path, text):
     one = train_here(tmp_path / "run", text, *MUON).folder
     for name in ("muon", "muon-hybrid", "muon-moved"):
@@ -95,6 +100,7 @@ def test_muon_trains_on_any_ranks_as_on_one_and_resumes_bit_for_bit(root, tmp_pa
     assert [note["state"] for note in notes(root, "muon")] == [shape.parameters - shape.block_matmul_parameters / 2] * 2
 
 
+@pytest.mark.process
 def test_a_checkpoint_resumes_at_other_degrees_of_context_parallelism(root, tmp_path, text):
     moved, one = RunFolder(root / "split-moved"), train_here(tmp_path / "run", text, *SPLIT).folder
     assert column(moved, "train/loss") == pytest.approx(column(one, "train/loss"), abs=1e-4)
@@ -105,11 +111,13 @@ def test_a_checkpoint_resumes_at_other_degrees_of_context_parallelism(root, tmp_
     assert [lengths[step] for step in (3, 6, 9, 12)] == [8, 16, 16, 32]
 
 
+@pytest.mark.process
 def test_a_nan_on_one_rank_is_explained(root):
     (spike,) = events(RunFolder(root / "nan"), "spike")
     assert spike["step"] == 5 and spike["layers"][0]["layer"] == "embedding"
 
 
+@pytest.mark.process
 def test_two_ranks_skip_a_finite_spike_and_rewind_as_one_rank_does(root, tmp_path, text):
     two, one = RunFolder(root / "troubled"), train_here(tmp_path / "run", text, *TROUBLED, kind=Troubled).folder
     happened = [[(event["kind"], event["step"]) for event in run.events.rows()] for run in (two, one)]

@@ -32,6 +32,7 @@ def found_again(folder):
     return corpus_of(folder, folder.config(), folder.config())
 
 
+@pytest.mark.process
 def test_a_run_that_meets_zeroed_tokens_rebuilds_them_and_goes_on_as_if_it_had_not(tmp_path, text):
     whole = train_here(tmp_path / "whole", text).folder
     folder = train_here(tmp_path / "run", text, "train.stop_after=5", f"data.cache={tmp_path / 'cache'}").folder
@@ -61,6 +62,7 @@ def test_damage_is_named_at_the_read_and_repaired_only_from_the_same_text(tmp_pa
     assert bytes(Sequences(found_again(folder).train, 32).read(64).tolist()) == text.read_bytes()[2048:2081]
 
 
+@pytest.mark.process
 def test_a_moved_cache_needs_no_text(tmp_path, text):
     source = shutil.copy(text, tmp_path)
     folder = train_here(tmp_path / "run", source, "train.stop_after=18", f"data.cache={tmp_path / 'cache'}").folder
@@ -109,6 +111,7 @@ def test_a_touched_file_costs_nothing_and_an_edited_one_its_part(many, tmp_path,
     assert len(taken) < 25
 
 
+@pytest.mark.process
 def test_a_full_disk_and_a_lack_of_memory_are_called_what_they_are(tmp_path, text, monkeypatch):
     def limited():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -120,6 +120,7 @@ def test_a_killed_pass_goes_on_without_doing_its_work_again(tmp_path, monkeypatc
     assert 2 < kills < 9
 
 
+@pytest.mark.process
 def test_jobs_that_prepare_together_agree(tmp_path, text):
     command = [*CLI, "prepare", f"data.train={text}", "data.tokenizer=bpe", f"data.cache={tmp_path}", "--json"]
     jobs = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(3)]
