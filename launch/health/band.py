@@ -17,6 +17,8 @@ _IN_A_ROW = 2  # validations; one alone may have met a spike
 
 
 class Expected(NamedTuple):
+    """The validation loss that was forecast after so many tokens, with the ends of its band."""
+
     tokens: float
     low: float
     loss: float
@@ -24,7 +26,7 @@ class Expected(NamedTuple):
 
 
 def made_for(config: Config, corpus: Corpus) -> str:
-    """What a forecast depends on. The optimizer's settings are left out, since they are what it is to check."""
+    """A hash of what a forecast depends on. It leaves out the optimizer's settings, which the forecast is to check."""
     model, schedule = config.model, config.schedule
     facts = [
         [model.parameters, model.seq_len, config.train.steps * config.batch_tokens],
@@ -36,14 +38,14 @@ def made_for(config: Config, corpus: Corpus) -> str:
 
 
 def band_of(folder: RunFolder, config: Config) -> list[Expected]:
-    """By rising tokens. It is empty if the run has no forecast, or is not the run that was forecast."""
+    """The run's forecast, by rising tokens. It is empty if there is none, or this is not the run that was forecast."""
     if not config.forecast.curve or config.forecast.made_for not in (None, made_for(config, folder.corpus())):
         return []
     return sorted(Expected(*row) for row in config.forecast.curve)
 
 
 def band_rows(folder: RunFolder, config: Config) -> list[Row]:
-    """As rows of metrics. Under ramp.follow the steps are not known beforehand, and only the tokens are right."""
+    """The band as rows of metrics. Under ramp.follow the steps are not known beforehand: only the tokens are right."""
     sizes = planned(config)
     return [
         {"step": sizes.reaching(round(point.tokens / config.model.seq_len)), "tokens": point.tokens}
@@ -53,19 +55,24 @@ def band_rows(folder: RunFolder, config: Config) -> list[Row]:
 
 
 def expected_at(band: list[Expected], tokens: float) -> Expected | None:
-    """None before the band begins."""
+    """The band, interpolated in log tokens. None before it begins."""
     if not band or tokens < band[0].tokens:
         return None
-    known, *columns = np.array(band).T
-    return Expected(tokens, *(float(np.interp(np.log(tokens), np.log(known), column)) for column in columns))
+    known_tokens, *columns = np.array(band).T
+    low, loss, high = (float(np.interp(np.log(tokens), np.log(known_tokens), column)) for column in columns)
+    return Expected(tokens, low, loss, high)
 
 
-def _latest(history: History, config: Config, finished: bool) -> list[tuple[Row, Expected]]:
-    """The validations that decide, each with what was expected of it. None do until there are enough."""
-    if not (band := band_of(history.folder, config)):
+def _deciding_validations(history: History, config: Config, finished: bool) -> list[tuple[Row, Expected]]:
+    """The latest validations, each with what was expected of it. The list is empty until there are enough."""
+    band = band_of(history.folder, config)
+    if not band:
         return []
     count = 1 if finished else _IN_A_ROW
-    pairs = [(row, at) for row in history.validations[-count:] if (at := expected_at(band, row["tokens"]))]
+    pairs = []
+    for row in history.validations[-count:]:
+        if expected := expected_at(band, row["tokens"]):
+            pairs.append((row, expected))
     return pairs if len(pairs) == count else []
 
 
@@ -77,14 +84,17 @@ def _in_words(row: Row, expected: Expected) -> str:
 
 
 def above_band(history: History, config: Config, finished: bool) -> Finding | None:
-    if not (pairs := _latest(history, config, finished)) or any(row["val/loss"] <= at.high for row, at in pairs):
+    """A warning, if the latest validations all lie above the band."""
+    pairs = _deciding_validations(history, config, finished)
+    if not pairs or any(row["val/loss"] <= expected.high for row, expected in pairs):
         return None
     advice = "Check the learning rate, which may be too high or too low, and any other change since the forecast."
     return Finding("off_forecast", "warn", "The loss is above its forecast", f"{_in_words(*pairs[-1])} {advice}")
 
 
 def below_band(history: History, config: Config, finished: bool) -> str | None:
-    """Such a run needs nobody, so it gets a remark and no warning."""
-    if not (pairs := _latest(history, config, finished)) or any(row["val/loss"] >= at.low for row, at in pairs):
+    """A remark, if the latest validations all lie below the band. Such a run needs nobody, so it is no warning."""
+    pairs = _deciding_validations(history, config, finished)
+    if not pairs or any(row["val/loss"] >= expected.low for row, expected in pairs):
         return None
     return f"It is doing better than its forecast. {_in_words(*pairs[-1])}"

@@ -9,10 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO, cast
 
+_READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed terminal
+
 
 def printable(text: str) -> str:
     """Text from a corpus or a model, without the control characters that a terminal would obey."""
     return "".join(c if c in "\n\t" or unicodedata.category(c) != "Cc" else "\ufffd" for c in text)
+
+
+def _drop_further_output(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Forgiving:
@@ -29,8 +35,8 @@ class _Forgiving:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if error.errno in _READER_IS_GONE:
+                _drop_further_output(self._stream)
 
     def write(self, text: str) -> int:
         with self._dropping_errors():
@@ -43,22 +49,24 @@ class _Forgiving:
 
 
 def forgiving_stderr() -> TextIO:
+    """Standard error, as a stream that never raises."""
     return cast(TextIO, _Forgiving(sys.stderr))
 
 
 def say(message: str) -> None:
+    """Print a note or a warning, on standard error."""
     print(message, file=forgiving_stderr(), flush=True)
 
 
 def show(text: str, end: str = "\n", out: TextIO | None = None) -> None:
-    """A result. If its reader has gone, the rest is dropped without a word."""
+    """Print a result, on standard output. If its reader has gone, the rest is dropped without a word."""
     out = out or sys.stdout
     try:
         print(text, end=end, file=out, flush=True)
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.EIO):
+        if error.errno not in _READER_IS_GONE:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+        _drop_further_output(out)
 
 
 class _Notes(logging.Handler):
@@ -73,12 +81,15 @@ logging.getLogger("widthwise").propagate = False
 
 
 def format_duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+    """A duration in its largest fitting unit: "45 s", "12 min", "3.5 h" or "2.0 d"."""
+    for unit, size, decimals in (("d", 86400, 1), ("h", 3600, 1), ("min", 60, 0)):
         if seconds >= 1.5 * size:
-            return f"{seconds / size:.{int(size > 60)}f} {unit}"
+            return f"{seconds / size:.{decimals}f} {unit}"
     return f"{seconds:.0f} s"
 
 
 def format_bytes(count: float) -> str:
-    unit, size = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / size:.1f} {unit}"
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"

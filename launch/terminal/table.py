@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 _LINE_WIDTH = 110
+_LABEL_WIDTH = 15
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -23,9 +24,11 @@ def labelled(values: Mapping[str, str]) -> str:
 
 
 def with_reasons(rows: Iterable[Sequence[str]]) -> str:
-    """For rows of a label, a value and a reason. The reason stands under the value, and both are wrapped."""
+    """Lay out rows of a label, a value and a reason. The reason stands under the value, and both are wrapped."""
+    value_indent = " " * _LABEL_WIDTH
+    reason_indent = value_indent + "  "
     lines = []
     for label, value, reason in rows:
-        lines += textwrap.wrap(f"{label:<15}{value}", _LINE_WIDTH, subsequent_indent=" " * 15)
-        lines += textwrap.wrap(reason, _LINE_WIDTH, initial_indent=" " * 17, subsequent_indent=" " * 17)
+        lines += textwrap.wrap(f"{label:<{_LABEL_WIDTH}}{value}", _LINE_WIDTH, subsequent_indent=value_indent)
+        lines += textwrap.wrap(reason, _LINE_WIDTH, initial_indent=reason_indent, subsequent_indent=reason_indent)
     return "\n".join(lines)
