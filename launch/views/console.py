@@ -1,6 +1,7 @@
 """The terminal's view of a run: it follows the run folder, and draws on standard error."""
 
 import io
+import math
 import sys
 import time
 from typing import Any
@@ -11,15 +12,24 @@ from ...trainer.run.folder import RunFolder
 from ...trainer.run.recorder import BEGINNINGS
 from ..terminal.output import forgiving_stderr, printable, say
 
-_LINE_SECONDS = 15.0
+_LINE_SECONDS = 15.0  # between two lines of progress in a log file
+_LABEL_WIDTH = 17
 
 
 class _Nowhere(io.TextIOBase):
+    """Where the bar is drawn when standard error is no terminal."""
+
     def write(self, text: str) -> int:
         return len(text)
 
 
 class Console:
+    """A progress bar, and a line for each event.
+
+    With a ramp, `ramp_tokens` is the run's length, from which its last step is projected. With `replay`, what the
+    folder already holds is shown too.
+    """
+
     def __init__(
         self,
         folder: RunFolder,
@@ -28,20 +38,23 @@ class Console:
         replay: bool = False,
         stop_after: int | None = None,
     ) -> None:
-        """With a ramp, `ramp_tokens` is the run's length, from which its last step is projected."""
-        self._ramp_tokens, self._stop_after = ramp_tokens, stop_after
-        self._metrics, self._events = folder.metrics.from_now(), folder.events.from_now()
-        if replay:
-            self._metrics, self._events = folder.metrics, folder.events
-        self._steps, self._printed, self._line_step = steps, -_LINE_SECONDS, None
+        self._steps = steps
+        self._ramp_tokens = ramp_tokens
+        self._stop_after = stop_after
+        self._metrics = folder.metrics if replay else folder.metrics.from_now()
+        self._events = folder.events if replay else folder.events.from_now()
         self._bar: tqdm | None = None
         self._losses: dict[str, str] = {}
+        self._printed_at = -_LINE_SECONDS
+        self._printed_step = None
 
     def refresh(self) -> None:
-        """It keeps only the newest row that has each value, since a replay may be of millions."""
+        """Show what has been logged since the last call."""
+        # Only the newest row that has each value is kept, since a replay may be of millions.
         newest: dict[str, dict[str, Any]] = {}
-        for row in (row for row in self._metrics.new_rows() if "train/loss" in row):
-            newest |= {key: row for key in ("step", "train/loss", "val/loss") if row.get(key) is not None}
+        for row in self._metrics.new_rows():
+            if "train/loss" in row:
+                newest |= {key: row for key in ("step", "train/loss", "val/loss") if row.get(key) is not None}
         for event in self._events.new_rows():
             self._write(f"step {event['step']}: {event['message']}")
             if event["kind"] in BEGINNINGS:  # the last validation may be of steps that are now abandoned
@@ -76,18 +89,20 @@ class Console:
                 file=forgiving_stderr() if sys.stderr.isatty() else _Nowhere(),
             )
         if self._ramp_tokens:
-            self._bar.total = row["step"] - (row["tokens"] - self._ramp_tokens) // row["noise/batch_tokens"]
-        self._bar.total = min(self._bar.total, self._stop_after or self._bar.total)
+            tokens_left = self._ramp_tokens - row["tokens"]
+            self._bar.total = row["step"] + math.ceil(tokens_left / row["noise/batch_tokens"])
+        if self._stop_after:
+            self._bar.total = min(self._bar.total, self._stop_after)
         self._bar.set_postfix_str(facts, refresh=False)
         self._bar.update(row["step"] - self._bar.n)
-        if time.monotonic() - self._printed > _LINE_SECONDS:
+        if time.monotonic() - self._printed_at > _LINE_SECONDS:
             self._print_line()
 
     def _print_line(self) -> None:
         """A log file gets whole lines, and few."""
-        self._printed = time.monotonic()
-        if self._bar is not None and self._line_step != self._bar.n and not sys.stderr.isatty():
-            self._line_step = self._bar.n
+        self._printed_at = time.monotonic()
+        if self._bar is not None and self._printed_step != self._bar.n and not sys.stderr.isatty():
+            self._printed_step = self._bar.n
             say(str(self._bar))
 
     def close(self) -> None:
@@ -95,6 +110,25 @@ class Console:
         if self._bar is not None:
             self._print_line()
             self._bar.close()
+
+
+def _health_lines(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    if verdict := summary.get("verdict"):
+        lines.append(verdict["headline"])
+        lines += [detail for detail in verdict["details"] if detail != summary.get("message")]
+    spikes, skipped, rewinds = (summary.get(key, 0) for key in ("spikes", "skipped_steps", "rewinds"))
+    if spikes or skipped or rewinds:
+        lines.append(f"spikes {spikes}, skipped steps {skipped}, rewinds {rewinds}")
+    return lines
+
+
+def _noise_band(noise: dict[str, Any]) -> str:
+    if noise["high"]:
+        return f"{noise['low']:,.0f} to {noise['high']:,.0f}"
+    if noise["low"]:
+        return f"over {noise['low']:,.0f}"
+    return "very uncertain"
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -109,15 +143,12 @@ def describe(summary: dict[str, Any]) -> str:
     if scores := summary.get("tasks"):
         words = ", ".join(f"{key} {value:.4g}" for key, value in scores.items() if value is not None)
         lines.append(f"Tasks            {words} at step {summary['tasks_step']:,}")
-    health = []
-    if verdict := summary.get("verdict"):
-        health += [verdict["headline"], *(detail for detail in verdict["details"] if detail != summary.get("message"))]
-    if any(counts := [summary.get(key, 0) for key in ("spikes", "skipped_steps", "rewinds")]):
-        health.append("spikes {}, skipped steps {}, rewinds {}".format(*counts))
-    lines += [f"{'' if index else 'Health':17}{line}" for index, line in enumerate(health)]
-    if (noise := summary.get("noise")) and noise["scale"]:
-        band = f"{noise['low']:,.0f} to {noise['high']:,.0f}" if noise["high"] else f"over {noise['low']:,.0f}"
-        band = band if noise["high"] or noise["low"] else "very uncertain"
+    for index, line in enumerate(_health_lines(summary)):
+        label = "Health" if index == 0 else ""
+        lines.append(f"{label:{_LABEL_WIDTH}}{line}")
+    noise = summary.get("noise")
+    if noise and noise["scale"]:
+        band = _noise_band(noise)
         lines.append(
             f"Noise scale      {noise['scale']:,.0f} tokens ({band}) against a batch of {summary['batch_tokens']:,}; "
             "a proxy, see critical-batch"

@@ -7,4 +7,5 @@ _TOOLBAR = {"displaylogo": False, "showSendToCloud": False}
 
 
 def plot_html(figure: Any, **options: Any) -> str:
+    """The figure as HTML. `options` are those of Plotly's `to_html`."""
     return str(figure.to_html(config=_TOOLBAR, **options))

@@ -16,6 +16,7 @@ def extremes(values: np.ndarray, buckets: int) -> np.ndarray:
 
 
 def means(values: np.ndarray, buckets: int) -> np.ndarray:
+    """The mean of each bucket of consecutive values. A short curve is returned as it is."""
     if len(values) <= 2 * buckets:
         return values
     starts = np.arange(0, len(values), math.ceil(len(values) / buckets))

@@ -9,19 +9,18 @@ from typing import Any
 
 from ....trainer.config import WandbConfig
 from ....trainer.errors import RunError, UserError
+from ...processes import python_module
 from ...terminal.output import show
 from . import client as wandb_client
 
 ANSWER_SECONDS = 30
-_LOGGED_OUT = 3
+_LOGGED_OUT = 3  # an exit code of that process
 
 
 def default_entity() -> str:
-    """In a process of its own, because the client retries a dead server for ever."""
+    """The user's default entity. A process of its own asks, because the client retries a dead server for ever."""
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__], capture_output=True, text=True, timeout=ANSWER_SECONDS
-        )
+        done = subprocess.run(python_module(__name__), capture_output=True, text=True, timeout=ANSWER_SECONDS)
     except subprocess.TimeoutExpired:
         raise RunError(f"W&B did not answer within {ANSWER_SECONDS} s; nothing was sent") from None
     if done.returncode == _LOGGED_OUT:
@@ -32,14 +31,16 @@ def default_entity() -> str:
 
 
 def _layout(entity: str, project: str) -> Any:
-    wandb_client.client()
+    """The workspace's sections and panels."""
+    wandb_client.client()  # which turns off its error reports before anything else imports it
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as spaces
 
     def line(title: str, *keys: str, x: str = "step", **more: Any) -> Any:
         return panels.LinePlot(title=title, x=x, y=list(keys), **more)
 
-    losses, noise = ("train/loss", "val/loss"), [f"noise/{key}_tokens" for key in ("scale", "low", "high", "batch")]
+    losses = ("train/loss", "val/loss")
+    noise = [f"noise/{key}_tokens" for key in ("scale", "low", "high", "batch")]
     sections = {
         "Loss": [
             line("By step", *losses),
@@ -69,6 +70,7 @@ def _layout(entity: str, project: str) -> Any:
 
 
 def workspace(settings: WandbConfig) -> dict[str, Any]:
+    """Save the workspace in the user's project, and return its address and sections."""
     default = default_entity()
     layout = _layout(settings.entity or default, settings.project)
     try:

@@ -19,41 +19,57 @@ def _held_in(folder: Path) -> Path:
 
 
 def release(folder: Path) -> None:
-    """Once all has been sent."""
+    """Delete the held checkpoints and the client's staging files, once all has been sent."""
     for path in (_held_in(folder), folder / "wandb" / "staging"):
         shutil.rmtree(path, ignore_errors=True)
 
 
 class Artifacts:
-    def __init__(self, folder: RunFolder, run: Any, logged: list[str], again: bool) -> None:
-        """`again`: those that are still held may not have arrived."""
-        self._folder, self._run, self.logged = folder, run, list(logged)
+    """Logs the checkpoints that wandb.checkpoints asks for.
+
+    `logged` names those that earlier launches logged. With `resend`, those that are still held go again.
+    """
+
+    def __init__(self, folder: RunFolder, run: Any, logged: list[str], resend: bool) -> None:
+        self._folder = folder
+        self._run = run
         self._wanted = folder.config().wandb.checkpoints
-        for held in sorted(_held_in(folder.path).glob("[0-9]*")) if again else ():
-            self._log(held)
+        self.logged = list(logged)
+        if resend:
+            for held in sorted(_held_in(folder.path).glob("[0-9]*")):
+                self._log(held)
+
+    def _steps_due(self, last: bool) -> list[int]:
+        steps = self._folder.checkpoint_steps()
+        if self._wanted == "all":
+            return steps
+        if self._wanted == "last" and last and self._folder.summary()["status"] == "finished":
+            return steps[-1:]
+        return []
 
     def log_new(self, last: bool) -> None:
-        steps = self._folder.checkpoint_steps()
-        if self._wanted != "all":
-            is_due = self._wanted == "last" and last and self._folder.summary()["status"] == "finished"
-            steps = steps[-1:] if is_due else []
-        for step in filter(None, steps):
+        """Log the checkpoints that are due and new. `last` says that the job has ended."""
+        for step in self._steps_due(last):
+            if step == 0:
+                continue
             checkpoint = Checkpoint(self._folder.checkpoint(step))
             with suppress(FileNotFoundError, shutil.Error):  # it was retired meanwhile
-                # A step may be saved again after a rewind.
-                mark = f"{step}-{hashlib.sha256(checkpoint.manifest().encode()).hexdigest()[:8]}"
-                if mark not in self.logged:
+                # The name has a hash, since a step may be saved again after a rewind.
+                name = f"{step}-{hashlib.sha256(checkpoint.manifest().encode()).hexdigest()[:8]}"
+                if name not in self.logged:
                     _held_in(self._folder.path).mkdir(parents=True, exist_ok=True)
-                    self._log(checkpoint.copied_to(_held_in(self._folder.path) / mark).path)
-                    self.logged.append(mark)
+                    held = checkpoint.copied_to(_held_in(self._folder.path) / name)
+                    self._log(held.path)
+                    self.logged.append(name)
 
     def _log(self, held: Path) -> None:
         step = int(held.name.partition("-")[0])
         artifact = client().Artifact(f"checkpoint-{self._run.id}", "model", metadata={"step": step})
         name = f"checkpoints/{self._folder.checkpoint(step).name}"
         artifact.add_dir(str(held), name, skip_cache=True, policy="immutable")
-        for extra in (extra for extra in _EXTRAS if (self._folder.path / extra).exists()):
-            artifact.add_file(str(self._folder.path / extra), extra, skip_cache=True)
+        for extra in _EXTRAS:
+            if (self._folder.path / extra).exists():
+                artifact.add_file(str(self._folder.path / extra), extra, skip_cache=True)
         self._run.log_artifact(artifact, aliases=[f"step-{step}"])
         if not self._run.offline:
             threading.Thread(target=_release_once_sent, args=(artifact, held), daemon=True).start()

@@ -1,6 +1,16 @@
 """Copies a run folder's rows to W&B, as a process of its own, so that W&B can never stall a rank.
 
 It follows the folder until its standard input closes, which also happens if its parent is killed.
+
+The folder's wandb.json is a bookmark, by which all launches make one W&B run with no row dropped:
+
+    id, url           the W&B run's
+    metrics, events   the bytes of those files that have been handed to the client
+    rows              the next W&B step
+    artifacts         the checkpoints that have been logged
+    asked             the entity and project in the config
+    place             the entity and project that `wandb agent` chose instead, if it did
+    open_since        the two offsets at which this launch began; a clean end removes it
 """
 
 import itertools
@@ -27,26 +37,12 @@ from ...stored.ancestry import parent_of
 from ...stored.study_folder import is_trial
 from ...terminal.output import say
 from . import artifacts, client_files
-from .client import CUT_OFF, FLUSH_SECONDS, GAVE_UP, Sender, client, confine_to, start
+from .client import CUT_OFF, FLUSH_SECONDS, GAVE_UP, Sender, confine_to, start
+from .tables import changes_tables, tables_of
 
-VERSION = 1
-_TROUBLES = (
-    "spike",
-    "divergence",
-    "rewind",
-    "restart",
-    "damaged_checkpoint",
-    "diverged",
-    "failed",
-    "killed",
-    "rise",
-    "gradient_growth",
-    "shift",
-    "hard_data",
-    "straggler",
-    "requeue_failed",
-)
-_TABLE_ROWS = 10_000  # the most that W&B shows
+VERSION = 1  # of wandb.json
+_BOOKMARK = "wandb.json"
+_LONGEST_ALERT = 4000  # characters
 _TABLE_SECONDS = 60.0  # between two uploads of the tables, each of which is a new artifact
 _SPIKE_ALERT_SECONDS = 600
 _FRESH_SECONDS = 300  # an alert that a dying client may have lost goes again, if it is this new
@@ -62,7 +58,8 @@ class Mirror(Sender):
 
 
 def _bookmark(folder: RunFolder) -> Row:
-    path = folder.path / "wandb.json"
+    """The content of wandb.json, or a new id if there is none."""
+    path = folder.path / _BOOKMARK
     return files.read_json(path, VERSION) if path.exists() else {"id": uuid.uuid4().hex[:12]}
 
 
@@ -76,201 +73,248 @@ def is_behind(folder: RunFolder) -> bool:
 def was_cut_off(folder: RunFolder) -> bool:
     """Whether the client's files cannot be trusted: one was killed, or an earlier release wrote them."""
     saved = _bookmark(folder)
-    is_older = "metrics" in saved and "asked" not in saved and bool(client_files.unsent(folder.path))
-    return is_older or "open_since" in saved or (folder.path / CUT_OFF).exists()
+    from_earlier_release = "metrics" in saved and "asked" not in saved and bool(client_files.unsent(folder.path))
+    return from_earlier_release or "open_since" in saved or (folder.path / CUT_OFF).exists()
 
 
 def _rows_logged(bookmark: Row) -> int:
-    """Where no count was kept, no row is shorter than 50 bytes."""
+    """How many rows earlier launches logged. Where no count was kept, it is a bound: no row is under 50 bytes."""
     return bookmark.get("rows", (bookmark.get("metrics", 0) + bookmark.get("events", 0)) // 50)
 
 
-class _Copy:
-    """wandb.json's id and offsets make this one W&B run across launches, with no row dropped."""
+class _ClientWatch:
+    """Notices that the client has given up, or that its own process was killed. It says nothing of either."""
 
-    def __init__(self, folder: RunFolder, offline: bool, online: bool = False) -> None:
-        self._folder, self._path, self._config = folder, folder.path / "wandb.json", folder.config()
-        saved, lineage = _bookmark(folder), lineage_of(folder.path)
-        self._metrics = Lines(folder.metrics.path, saved.get("metrics", 0))
-        self._events = Lines(folder.events.path, saved.get("events", 0))
-        self._alerted, self._was_killed = self._events.offset, "open_since" in saved
-        self._asked = [self._config.wandb.entity, self._config.wandb.project]
-        if has_moved := saved.get("asked", self._asked) != self._asked:
-            client_files.set_aside(folder.path, client_files.unsent(folder.path))
-            saved = {"id": saved["id"]}
-            self._metrics.offset = self._events.offset = 0
-        if was_cut_off(folder):
-            (folder.path / CUT_OFF).touch()
-        unsent = client_files.unsent(folder.path)
-        (folder.path / "wandb").mkdir(exist_ok=True)
-        client_files.journal(folder).mend()
-        self.run = self._started(saved, "offline" if offline else "online" if online else self._config.wandb.mode)
-        self._is_online = not (self.run.offline or self.run.disabled)
-        # W&B drops a row whose own step goes back, and offline it starts each launch at zero. So its step only
-        # counts rows, and ours is an ordinary column.
-        self.run.log({}, commit=False)  # until something is logged, a resumed run gives its step as 0
-        self._count = max(self.run.step, _rows_logged(saved))
-        if again := self._is_online and bool(unsent or has_moved or (folder.path / CUT_OFF).exists()):
-            self._count = self.run.step  # the server knows what it has
-            client_files.rewind(folder, self._count, self._metrics, self._events)
-        elif "open_since" in saved:  # the client's file may lack its last rows
-            for lines, began in zip((self._metrics, self._events), saved["open_since"], strict=True):
-                lines.offset = max(began, lines.offset - _BUFFERED_BYTES)
-        self._count += 1  # a client that is ended may send the empty row above, and our first must not share its step
-        self._began, self._saved = [self._metrics.offset, self._events.offset], saved
-        self._artifacts = artifacts.Artifacts(folder, self.run, saved.get("artifacts", []), again)
-        self._keep_place()
-        if again:
-            client_files.set_aside(folder.path, unsent)
-            (folder.path / CUT_OFF).unlink(missing_ok=True)
-        self._client_log, self._client = Path(self.run.settings.log_internal), psutil.Process().children()
-        self._log_read, self._finishing = 0, False
-        self._tables_due, self._tables_at = False, -_TABLE_SECONDS
-        self._watch = verdict.Watch(folder)
-        for key in ("step", "tokens", "attempt", "time"):
-            self.run.define_metric(key, hidden=True)
-        self.run.define_metric("*", step_metric="step")
-        if not self._metrics.offset:  # a parent's curve, which leads into the branch's, and the forecast
-            for row in (*(lineage.curve if lineage else ()), *band_rows(folder, self._config)):
-                self.log(row | {"attempt": -1})
+    def __init__(self, log: Path, is_online: bool) -> None:
+        self._log = log
+        self._log_read = 0  # bytes
+        self._is_online = is_online
+        self._processes = psutil.Process().children()
+        self.finishing = False  # from then on, the client's process is meant to end
 
-    def _started(self, saved: Row, mode: Any) -> Any:
-        """Under `wandb agent`, a new run takes the agent's id and project, and keeps them."""
-        folder, described = self._folder, asdict(self._config)
-        confine_to(folder.path, own_id=self._path.exists() or is_trial(folder))
-        if lineage := lineage_of(folder.path):
-            parent = parent_of(folder)
-            parent_id = _bookmark(parent)["id"] if parent and (parent.path / "wandb.json").exists() else None
-            described["parent"] = {"name": Path(lineage.parent).name, "step": lineage.step, "wandb_id": parent_id}
-        entity, project = saved.get("place") or (self._config.wandb.entity, self._config.wandb.project)
-        settings = replace(self._config.wandb, mode=mode, entity=entity, project=project)
-        run = start(settings, folder.path, saved["id"], self._config.run.name, described)
-        self._place = [run.entity or None, run.project] if "WANDB_SWEEP_ID" in os.environ else saved.get("place")
-        return run
-
-    def _keep_place(self) -> None:
-        now = {"id": self.run.id if not self.run.disabled else self._saved["id"], "url": self.run.url}
-        now |= {"metrics": self._metrics.offset, "events": self._events.offset, "rows": self._count}
-        now |= {"artifacts": list(self._artifacts.logged), "asked": self._asked, "place": self._place}
-        if now != self._saved:
-            files.write_json(self._path, VERSION, now | {"open_since": self._began})
-            self._saved = now
-
-    def _trouble(self, running: bool = True) -> str | None:
-        """The client says nothing when it gives up, or when its own process is killed."""
-        if running and any(not one.is_running() or one.status() == psutil.STATUS_ZOMBIE for one in self._client):
-            return "the client's process has ended"
-        if self._is_online and self._client_log.exists():
-            with self._client_log.open("rb") as file:
-                file.seek(max(0, self._log_read - 200))
-                if found := GAVE_UP.search(text := file.read().decode(errors="replace")):
-                    return "the client gave up: " + text[found.start() :].split(" url=")[0][:200]
+    def trouble(self) -> str | None:
+        if not self.finishing:
+            for process in self._processes:
+                if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                    return "the client's process has ended"
+        if self._is_online and self._log.exists():
+            with self._log.open("rb") as file:
+                file.seek(max(0, self._log_read - 200))  # the last read may have ended inside the message
+                text = file.read().decode(errors="replace")
+                if match := GAVE_UP.search(text):
+                    return "the client gave up: " + text[match.start() :].split(" url=")[0][:200]
                 self._log_read = file.tell()
         return None
 
-    def end_at_trouble(self, finished: threading.Event) -> None:
-        """In a thread, since the client's calls may then never return. The job starts this process again."""
+    def exit_at_trouble(self, finished: threading.Event) -> None:
+        """Run this in a thread, since the client's calls may then never return. The job starts this process again."""
         while not finished.wait(0.5):
-            if trouble := self._trouble(running=not self._finishing):
+            if trouble := self.trouble():
                 say(trouble)
                 os._exit(1)
 
+
+class _Copy:
+    """One launch's part of the W&B run. It begins where the bookmark says, or where the server does.
+
+    W&B drops a row whose own step goes back, and offline it starts each launch at zero. So its step only counts
+    rows, and ours is an ordinary column.
+    """
+
+    def __init__(self, folder: RunFolder, offline: bool, online: bool = False) -> None:
+        self._folder = folder
+        self._path = folder.path / _BOOKMARK
+        self._config = folder.config()
+        saved = _bookmark(folder)
+        self._metrics = Lines(folder.metrics.path, saved.get("metrics", 0))
+        self._events = Lines(folder.events.path, saved.get("events", 0))
+        self._alerted_up_to = self._events.offset
+        self._was_killed = "open_since" in saved
+
+        # Another entity or project has none of the rows.
+        self._asked = [self._config.wandb.entity, self._config.wandb.project]
+        has_moved = saved.get("asked", self._asked) != self._asked
+        if has_moved:
+            client_files.set_aside(folder.path, client_files.unsent(folder.path))
+            saved = {"id": saved["id"]}
+            self._metrics.offset = self._events.offset = 0
+        self._saved = saved
+
+        # What earlier launches left behind.
+        cut_off_mark = folder.path / CUT_OFF
+        if was_cut_off(folder):
+            cut_off_mark.touch()
+        unsent = client_files.unsent(folder.path)
+        (folder.path / "wandb").mkdir(exist_ok=True)
+        client_files.journal(folder).mend()
+
+        # Open the run, and find the first row to send.
+        self.run = self._open_run(offline, online)
+        self._is_online = not (self.run.offline or self.run.disabled)
+        resend = self._is_online and bool(unsent or has_moved or cut_off_mark.exists())
+        self._next_step = self._seek(resend)
+        self._open_since = [self._metrics.offset, self._events.offset]
+        self._artifacts = artifacts.Artifacts(folder, self.run, saved.get("artifacts", []), resend)
+        self._save_bookmark()
+        if resend:  # only now that the bookmark has gone back
+            client_files.set_aside(folder.path, unsent)
+            cut_off_mark.unlink(missing_ok=True)
+
+        self.client_watch = _ClientWatch(Path(self.run.settings.log_internal), self._is_online)
+        self._verdict_watch = verdict.Watch(folder)
+        self._tables_due = False
+        self._tables_at = -_TABLE_SECONDS
+        for key in ("step", "tokens", "attempt", "time"):
+            self.run.define_metric(key, hidden=True)
+        self.run.define_metric("*", step_metric="step")
+        if not self._metrics.offset:
+            self._log_parent_and_forecast()
+
+    def _open_run(self, offline: bool, online: bool) -> Any:
+        """Start the client's run. Under `wandb agent`, a new run takes the agent's id and project, and keeps them."""
+        folder = self._folder
+        confine_to(folder.path, own_id=self._path.exists() or is_trial(folder))
+        described = asdict(self._config)
+        if lineage := lineage_of(folder.path):
+            parent = parent_of(folder)
+            parent_id = _bookmark(parent)["id"] if parent and (parent.path / _BOOKMARK).exists() else None
+            described["parent"] = {"name": Path(lineage.parent).name, "step": lineage.step, "wandb_id": parent_id}
+
+        self._place = self._saved.get("place")
+        entity, project = self._place or (self._config.wandb.entity, self._config.wandb.project)
+        settings = replace(self._config.wandb, entity=entity, project=project)
+        if offline or online:
+            settings = replace(settings, mode="offline" if offline else "online")
+        run = start(settings, folder.path, self._saved["id"], self._config.run.name, described)
+        if "WANDB_SWEEP_ID" in os.environ:
+            self._place = [run.entity or None, run.project]
+        return run
+
+    def _seek(self, resend: bool) -> int:
+        """Move both files to the first rows to send, and return the W&B step for the first."""
+        self.run.log({}, commit=False)  # until something is logged, a resumed run gives its step as 0
+        if resend:
+            step = self.run.step  # the server knows what it has
+            client_files.rewind(self._folder, step, self._metrics, self._events)
+        else:
+            step = max(self.run.step, _rows_logged(self._saved))
+            if "open_since" in self._saved:  # the last launch was killed, and the client's file may lack its last rows
+                for lines, began in zip((self._metrics, self._events), self._saved["open_since"], strict=True):
+                    lines.offset = max(began, lines.offset - _BUFFERED_BYTES)
+        return step + 1  # a client that is ended may send the empty row above, and our first must not share its step
+
+    def _log_parent_and_forecast(self) -> None:
+        """Log the curve that leads into a branch, and the forecast's band. They belong to no attempt."""
+        lineage = lineage_of(self._folder.path)
+        parent_rows = lineage.curve if lineage else []
+        for row in (*parent_rows, *band_rows(self._folder, self._config)):
+            self.log(row | {"attempt": -1})
+
+    def _save_bookmark(self) -> None:
+        bookmark = {
+            "id": self._saved["id"] if self.run.disabled else self.run.id,
+            "url": self.run.url,
+            "metrics": self._metrics.offset,
+            "events": self._events.offset,
+            "rows": self._next_step,
+            "artifacts": list(self._artifacts.logged),
+            "asked": self._asked,
+            "place": self._place,
+        }
+        if bookmark != self._saved:
+            files.write_json(self._path, VERSION, bookmark | {"open_since": self._open_since})
+            self._saved = bookmark
+
     def log(self, row: Row) -> None:
         values = {key: value for key, value in row.items() if value is not None and key not in ("version", "tasks")}
-        self.run.log(values, step=self._count, commit=True)
-        self._count += 1
+        self.run.log(values, step=self._next_step, commit=True)
+        self._next_step += 1
 
     def _next_rows(self) -> list[Row]:
-        """Noted in the journal before they are handed over."""
-        place = {"step": self._count, "metrics": self._metrics.offset, "events": self._events.offset}
+        """The next batch of metrics, which is noted in the journal before it is handed over."""
+        place = {"step": self._next_step, "metrics": self._metrics.offset, "events": self._events.offset}
         if rows := list(itertools.islice(self._metrics.new_rows(), _BATCH_ROWS)):
             client_files.journal(self._folder).append(place | {"count": len(rows)})
         return rows
 
     def catch_up(self, last: bool) -> None:
+        """Hand over all that is new in the run folder. `last` says that the job has ended."""
         while rows := self._next_rows():
             for row in rows:
                 self.log(row)
         for event in self._events.new_rows():
             self.log({"step": event["step"], "attempt": event["attempt"], f"events/{event['kind']}": 1})
-            self._tables_due |= event["kind"] in (*_TROUBLES, "sample", "finished")
-            may_be_lost = self._was_killed and time.time() - event["time"] < _FRESH_SECONDS
-            if (event.get("alert") or event["kind"] == "spike") and (
-                self._events.offset > self._alerted or may_be_lost
-            ):
-                # W&B sends one alert of a title in each wait, so a burst of spikes is one message.
-                wait = _SPIKE_ALERT_SECONDS if event["kind"] == "spike" else 0
-                self.run.alert(f"Widthwise: {event['kind']}", event["message"][:4000], "WARN", wait)
+            self._tables_due |= changes_tables(event)
+            self._alert_if_due(event)
         if self._tables_due and (last or time.monotonic() - self._tables_at > _TABLE_SECONDS):
             self._log_tables()
         self._artifacts.log_new(last)
-        self._keep_place()
+        self._save_bookmark()
+
+    def _alert_if_due(self, event: Row) -> None:
+        is_spike = event["kind"] == "spike"
+        is_new = self._events.offset > self._alerted_up_to
+        may_be_lost = self._was_killed and time.time() - event["time"] < _FRESH_SECONDS
+        if (event.get("alert") or is_spike) and (is_new or may_be_lost):
+            # W&B sends one alert of a title in each wait, so a burst of spikes is one message.
+            wait = _SPIKE_ALERT_SECONDS if is_spike else 0
+            self.run.alert(f"Widthwise: {event['kind']}", event["message"][:_LONGEST_ALERT], "WARN", wait)
 
     def show_verdict(self, now: bool = False) -> None:
-        if found := self._watch.look(now):
-            self.run.summary.update({"health": found["health"], "verdict": verdict.in_words(found)})
-            if self._watch.is_news(found):
-                self.run.alert(f"Widthwise: {found['health']}", verdict.in_words(found)[:4000], "WARN")
+        """Put the run's verdict into its summary, and send an alert if it is bad news."""
+        latest = self._verdict_watch.look(now)
+        if not latest:
+            return
+        words = verdict.in_words(latest)
+        self.run.summary.update({"health": latest["health"], "verdict": words})
+        if self._verdict_watch.is_news(latest):
+            self.run.alert(f"Widthwise: {latest['health']}", words[:_LONGEST_ALERT], "WARN")
 
     def finish(self, failed: bool) -> None:
-        self._finishing = True
+        """Wait until the client has sent all, and then mark the bookmark as cleanly closed."""
+        self.client_watch.finishing = True
         self.run.finish(exit_code=int(failed))
-        if trouble := self._trouble(running=False):
+        if trouble := self.client_watch.trouble():
             sys.exit(trouble)
         if self._is_online:
             artifacts.release(self._folder.path)
-        files.write_json(self._path, VERSION, self._saved)
+        files.write_json(self._path, VERSION, self._saved)  # without open_since
 
     def _log_tables(self) -> None:
-        """Whole, from the run folder, since a table does not outlive a launch."""
-        events, summary = self._folder.events.rows(), self._folder.summary()
-        troubles = [
-            [
-                e["step"],
-                e["attempt"],
-                e["kind"],
-                e["message"],
-                *(_worst(e).get(key, "") for key in ("source", "excerpt")),
-            ]
-            for e in events
-            if e["kind"] in _TROUBLES
-        ]
-        samples = [[one["step"], one["prompt"], one["sample"]] for one in (*events, summary) if one.get("sample")]
-        tables = {
-            "tables/troubles": (["step", "attempt", "kind", "message", "source", "text"], troubles),
-            "tables/samples": (["step", "prompt", "sample"], samples),
-        }
-        if filled := {key: client().Table(head, rows[-_TABLE_ROWS:]) for key, (head, rows) in tables.items() if rows}:
+        if tables := tables_of(self._folder):
             try:
-                self.log(filled)
+                self.log(tables)
             except Exception as error:  # the client asks the server about each table, and rows matter more
                 say(f"The tables were not sent: {error}")
-        self._tables_due, self._tables_at = False, time.monotonic()
-
-
-def _worst(event: Row) -> Row:
-    return (event.get("sequences") or [{}])[0]
+        self._tables_due = False
+        self._tables_at = time.monotonic()
 
 
 def follow(
     folder: RunFolder, figures: Callable[[RunFolder], Row] | None = None, offline: bool = False, online: bool = False
 ) -> None:
-    """`figures` gives what to log last. The other two overrule the run's wandb.mode."""
-    ended, finished = threading.Event(), threading.Event()
+    """Copy the run to W&B until standard input closes.
+
+    `figures` gives what to log last. `offline` and `online` overrule the run's wandb.mode.
+    """
+    job_ended = threading.Event()
+    finished = threading.Event()
 
     def watch_input() -> None:
         sys.stdin.buffer.read()
-        ended.set()
+        job_ended.set()
 
     threading.Thread(target=watch_input, daemon=True).start()
     copy = _Copy(folder, offline, online)
-    threading.Thread(target=copy.end_at_trouble, args=(finished,), daemon=True).start()
-    while not ended.is_set():
+    threading.Thread(target=copy.client_watch.exit_at_trouble, args=(finished,), daemon=True).start()
+    while not job_ended.is_set():
         copy.catch_up(last=False)
         copy.show_verdict()
-        ended.wait(2)
+        job_ended.wait(2)
+
     copy.catch_up(last=True)
-    if figures and (drawn := figures(folder)):
+    drawn = figures(folder) if figures else None
+    if drawn:
         copy.log(drawn)
         copy.catch_up(last=True)
     summary = folder.summary()

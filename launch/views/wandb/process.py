@@ -8,6 +8,7 @@ from . import mirror as wandb_mirror
 
 
 def figures(folder: RunFolder) -> dict[str, Any]:
+    """The charts that W&B's own panels cannot draw, by the key under which each is logged."""
     from plotly.graph_objects import Figure
 
     from ..charts import of_run
