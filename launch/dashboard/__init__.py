@@ -1,1 +1,5 @@
-"""All runs and studies at a glance: as a web page, served live or saved as a report, and as a table in the terminal."""
+"""All runs and studies at a glance.
+
+`library` reads a folder of them into JSON views. The page in static/ draws those, live from the `server` or from the
+one file that `page` writes. `listing` is the table in the terminal.
+"""

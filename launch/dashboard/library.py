@@ -5,12 +5,13 @@ from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...trainer.config import Config, flatten
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lineage import NAME as LINEAGE
+from ...trainer.run.lines import Row
 from ..health.history import History
 from ..jobs.overview import overviews
 from ..stored.ancestry import parent_of, was_studied
@@ -26,22 +27,51 @@ from .run_verdict import responses, verdict
 
 View = dict[str, Any]
 MOST_COMPARED = 24
+# The files that a view is made of. config.yaml comes first, which `Library._config` counts on.
 _READ = ("config.yaml", "summary.json", "job.json", "metrics.jsonl", "events.jsonl", "study.json", LINEAGE)
 _MOST_ROWS = 5_000_000  # held in memory, at about 250 bytes each
 _MOST_EVENTS = 500
 
 
 class NotFoundError(LookupError):
-    pass
+    """The page asked for a run or a study that is not in the library."""
 
 
-def _stamps(path: Path) -> list[Any]:
-    stamps: list[Any] = []
+class _Stamp(NamedTuple):
+    """What tells that a file has changed."""
+
+    name: str
+    inode: int
+    size: int
+    modified_ns: int
+    is_link: bool
+
+
+def _stamps(folder: Path) -> list[_Stamp]:
+    stamps = []
     for name in _READ:
         with suppress(OSError):
-            found = (path / name).lstat()
-            stamps.append((name, found.st_ino, found.st_size, found.st_mtime_ns, (path / name).is_symlink()))
+            status = (folder / name).lstat()
+            stamps.append(_Stamp(name, status.st_ino, status.st_size, status.st_mtime_ns, (folder / name).is_symlink()))
     return stamps
+
+
+def _path_of(paths: dict[str, Path], name: str) -> Path:
+    """The folder of that name among `paths`, if it is there and safe to read."""
+    if name not in paths:
+        raise NotFoundError(f"There is no {name} here.")
+    if links := [stamp.name for stamp in _stamps(paths[name]) if stamp.is_link]:
+        raise UserError(f"{links[0]} is a link, and links are not followed")
+    return paths[name]
+
+
+def _event_views(events: list[Row], indices: list[int]) -> list[View]:
+    """Those events, each with its index, and a spike with what was done about it."""
+    views = []
+    for index in indices:
+        done = responses(events, index) if events[index]["kind"] == "spike" else []
+        views.append({**events[index], "index": index, "done": done})
+    return views
 
 
 def _parent_or_none(run: RunFolder) -> RunFolder | None:
@@ -52,140 +82,167 @@ def _parent_or_none(run: RunFolder) -> RunFolder | None:
 
 
 class Library:
-    """`chosen` narrows it to those folders, wherever they are. Not for several threads at once."""
+    """The JSON views that the page draws, with caches of what they are read from. Not for several threads at once.
+
+    `chosen` narrows it to those folders, wherever they are.
+    """
 
     def __init__(self, root: Path, chosen: list[Path] | None = None) -> None:
-        self.root, self._chosen = root, chosen or [root]
+        self.root = root
+        self._chosen = chosen or [root]
+        self._studies: list[Path] = []  # as of the last walk
+        # The first two caches keep, beside each value, the stamps of the files that it was read from.
         self._listed: dict[Path, tuple[Any, View]] = {}
-        self._configs: dict[Path, tuple[Any, Config]] = {}
-        self._studies: list[Path] = []
-        self._series: OrderedDict[Path, Series] = OrderedDict()
+        self._configs: dict[Path, tuple[list[_Stamp], Config]] = {}
+        self._series: OrderedDict[Path, Series] = OrderedDict()  # the least recently used first
 
-    def _found(self, runs: bool) -> dict[str, Path]:
-        walked = [found for top in self._chosen for found in walk(top)]
+    def _walk(self) -> list[Path]:
+        """Look for runs and studies afresh. Returns the runs, and keeps the studies."""
+        walked = [entry for top in self._chosen for entry in walk(top)]
         self._studies = [path for path, is_run in walked if not is_run]
-        paths = (path for path, is_run in walked if is_run == runs)
+        return [path for path, is_run in walked if is_run]
+
+    def _by_name(self, paths: list[Path]) -> dict[str, Path]:
         return {path.name if path == self.root else str(path.relative_to(self.root)): path for path in paths}
 
-    def _path(self, found: dict[str, Path], name: str) -> Path:
-        if name not in found:
-            raise NotFoundError(f"There is no {name} here.")
-        if links := [stamp[0] for stamp in _stamps(found[name]) if stamp[-1]]:
-            raise UserError(f"{links[0]} is a link, and links are not followed")
-        return found[name]
+    def _run_paths(self) -> dict[str, Path]:
+        return self._by_name(self._walk())
+
+    def _study_paths(self) -> dict[str, Path]:
+        self._walk()
+        return self._by_name(self._studies)
 
     def _config(self, folder: RunFolder) -> Config:
         stamp = _stamps(folder.path)[:1]
-        if self._configs.get(folder.path, (None,))[0] != stamp:
-            self._configs[folder.path] = stamp, folder.config()
-        return self._configs[folder.path][1]
+        if folder.path in self._configs:
+            cached_stamp, config = self._configs[folder.path]
+            if cached_stamp == stamp:
+                return config
+        config = folder.config()
+        self._configs[folder.path] = stamp, config
+        return config
 
     def _metrics(self, path: Path) -> Series:
-        self._series[path] = series = (self._series.pop(path, None) or Series(RunFolder(path))).refresh()
-        while len(self._series) > 1 and sum(one.count for one in self._series.values()) > _MOST_ROWS:
+        series = self._series.pop(path, None) or Series(RunFolder(path))
+        self._series[path] = series.refresh()
+        while len(self._series) > 1 and sum(cached.count for cached in self._series.values()) > _MOST_ROWS:
             self._series.popitem(last=False)
         return series
 
-    def _overviews(self, found: dict[str, Path]) -> list[View]:
-        """A run with no job is read again only when its files change."""
-        stale, studies = {}, [*map(_stamps, self._studies)]  # a study's measurement enters a run's verdict
-        for name, path in found.items():
-            stamps, (known, run) = _stamps(path), self._listed.get(path, (None, {}))
-            if any(stamp[-1] for stamp in stamps):
-                self._listed[path] = (
-                    None,
-                    {
-                        "name": name,
-                        "state": "damaged",
-                        "health": "unknown",
-                        "last_event": "it holds links",
-                        "updated": 0,
-                    },
-                )
-            elif known != [stamps, studies] or run.get("alive"):
-                stale[str(path)] = stamps
-        for run in overviews(self.root, [Path(path) for path in stale], self._config):
-            self._listed[Path(run["dir"])] = [stale[run["dir"]], studies], run
-        return sorted((self._listed[path][1] for path in found.values()), key=lambda run: -run["updated"])
+    def _overviews(self, paths: dict[str, Path]) -> list[View]:
+        """An overview of each of those runs, newest first. One with no job is read again only when files change."""
+        study_stamps = [_stamps(study) for study in self._studies]  # a study's measurement enters a run's verdict
+        stale = {}
+        for name, path in paths.items():
+            stamps = _stamps(path)
+            cached_stamps, run = self._listed.get(path, (None, {}))
+            if any(stamp.is_link for stamp in stamps):
+                run = {
+                    "name": name,
+                    "state": "damaged",
+                    "health": "unknown",
+                    "last_event": "it holds links",
+                    "updated": 0,
+                }
+                self._listed[path] = None, run
+            elif cached_stamps != [stamps, study_stamps] or run.get("alive"):
+                stale[path] = stamps
+        for run in overviews(self.root, list(stale), self._config):
+            path = Path(run["dir"])
+            self._listed[path] = [stale[path], study_stamps], run
+        return sorted((self._listed[path][1] for path in paths.values()), key=lambda run: -run["updated"])
 
     def index(self) -> View:
+        """The list of all runs and studies."""
+        paths = self._study_paths()
         studies = []
-        for name in (found := self._found(runs=False)):
+        for name in paths:
             try:
-                study = self._study_heading(StudyFolder(self._path(found, name)))
+                study = self._study_heading(StudyFolder(_path_of(paths, name)))
                 studies.append({"name": name, **study, "finding": study["finding"][0]})
             except DAMAGE as error:
                 studies.append({"name": name, "kind": "damaged", "state": "damaged", "finding": str(error)})
-        return {"root": str(self.root), "runs": self._overviews(self._found(runs=True)), "studies": studies}
+        return {"root": str(self.root), "runs": self._overviews(self._run_paths()), "studies": studies}
 
     def version(self, names: list[str]) -> str:
-        """It changes whenever a view of those runs would."""
-        found = self._found(runs=True)
-        chosen = {name: found[name] for name in names if name in found}
-        states = [
-            [run["state"], run.get("verdict"), run.get("seconds_left") is None] for run in self._overviews(chosen)
-        ]
-        return json.dumps([states, len(found), [*map(_stamps, (*chosen.values(), *self._studies))]])
+        """A string that changes whenever a view of those runs would."""
+        paths = self._run_paths()
+        chosen = {name: paths[name] for name in names if name in paths}
+        runs = self._overviews(chosen)
+        states = [[run["state"], run.get("verdict"), run.get("seconds_left") is None] for run in runs]
+        stamps = [_stamps(path) for path in (*chosen.values(), *self._studies)]
+        return json.dumps([states, len(paths), stamps])
 
     def run(self, name: str, axis: charts.Axis = "step", span: charts.Span = None) -> View:
-        path = self._path(self._found(runs=True), name)
-        (run,), config, series = self._overviews({name: path}), self._config(RunFolder(path)), self._metrics(path)
-        summary = RunFolder(path).summary()
-        shown = [index for index, event in enumerate(series.events) if event["kind"] != "skip"]
-        killed = History(RunFolder(path)).kill() if run["state"] == "failed" else None
-        events = [
-            {
-                **series.events[i],
-                "index": i,
-                "done": responses(series.events, i) if series.events[i]["kind"] == "spike" else [],
-            }
-            for i in shown[-_MOST_EVENTS:]
-        ]
+        """All that the page shows of one run."""
+        path = _path_of(self._run_paths(), name)
+        folder = RunFolder(path)
+        [run] = self._overviews({name: path})
+        config = self._config(folder)
+        series = self._metrics(path)
+        summary = folder.summary()
+
+        listable = [index for index, event in enumerate(series.events) if event["kind"] != "skip"]
+        events = _event_views(series.events, listable[-_MOST_EVENTS:])
+        earlier_events = len(listable) - len(events)
+        killed = History(folder).kill() if run["state"] == "failed" else None
+        if killed:
+            events.append({**killed, "index": len(series.events), "done": []})
         return {
-            "run": run
-            | {key: summary.get(key) for key in ("prompt", "sample")}
-            | {"mfu": series.last("perf/mfu"), "parameters": config.model.parameters},
+            "run": {
+                **run,
+                "prompt": summary.get("prompt"),
+                "sample": summary.get("sample"),
+                "mfu": series.last("perf/mfu"),
+                "parameters": config.model.parameters,
+            },
             "family": self._family(path, run),
             "verdict": verdict(run, series, config, self._studies),
             "charts": charts.of_run(series, config, axis, span),
-            "events": [*events, *([{**killed, "index": len(series.events), "done": []}] if killed else [])],
-            "earlier_events": len(shown) - len(events),
+            "events": events,
+            "earlier_events": earlier_events,
             "config": flatten(asdict(config)),
         }
 
     def _family(self, path: Path, run: View) -> View:
-        """Its parent, its branches and the study that it is the target of, by their names here, if they are here."""
+        """The names of the run's parent, its branches and the study that it is the target of, if they are here."""
         folder = RunFolder(path)
-        names = {RunFolder(other): name for name, other in self._found(runs=True).items()}
+        names = {RunFolder(other): name for name, other in self._run_paths().items()}
         parent = _parent_or_none(folder) if run.get("parent") else None
         branches = {
             name: other.path
             for other, name in names.items()
             if (other.path / LINEAGE).exists() and _parent_or_none(other) == folder
         }
-        studies = self._found(runs=False)
+        studies = self._study_paths()
         return {
             "parent": names.get(parent) if parent else None,
-            "branches": [{"name": one["name"], "step": one.get("parent_step")} for one in self._overviews(branches)],
+            "branches": [
+                {"name": branch["name"], "step": branch.get("parent_step")} for branch in self._overviews(branches)
+            ],
             "study": next((name for name, study in studies.items() if StudyFolder(study).owns(folder)), None),
         }
 
     def comparison(self, names: list[str], axis: charts.Axis = "step", span: charts.Span = None) -> View:
+        """Those runs' curves on shared charts, and their settings."""
         if not 0 < len(names) <= MOST_COMPARED:
             raise UserError(f"compare 1 to {MOST_COMPARED} runs")
-        found, series, configs, damaged = self._found(runs=True), {}, {}, {}
+        paths = self._run_paths()
+        series, configs, damaged = {}, {}, {}
         for name in names:
             try:
-                config = self._config(RunFolder(path := self._path(found, name)))
-                series[name], configs[name] = self._metrics(path), flatten(asdict(config))
+                path = _path_of(paths, name)
+                settings = flatten(asdict(self._config(RunFolder(path))))
+                series[name] = self._metrics(path)
+                configs[name] = settings
             except (*DAMAGE, NotFoundError) as error:
                 damaged[name] = str(error)
         drawn = charts.overlaid(series, axis, span) if series else []
-        runs = self._overviews({name: found[name] for name in series})
+        runs = self._overviews({name: paths[name] for name in series})
         return {"charts": drawn, "configs": configs, "damaged": damaged, "runs": runs}
 
     def _study_heading(self, study: StudyFolder) -> View:
-        """Its state, its report or else how far it has come, and the command to type next."""
+        """A study's state, its report or else how far it has come, and the command to type next."""
         standing = study_standing(study)
         saved = study.saved()
         nothing: View = {"table": None, "facts": {}, "answered": False}
@@ -203,12 +260,13 @@ class Library:
         }
 
     def study(self, name: str, narrow: bool = False) -> View:
-        study = StudyFolder(self._path(self._found(runs=False), name))
-        runs = self._found(runs=True)
+        """All that the page shows of one study. `narrow` lays its figure out for a small screen."""
+        study = StudyFolder(_path_of(self._study_paths(), name))
+        runs = self._run_paths()
         trials = {trial: path for trial, path in runs.items() if path.parent == study.path}
 
         def trial_called(own_name: str) -> RunFolder:
-            return RunFolder(self._path({path.name: path for path in trials.values()}, own_name))
+            return RunFolder(_path_of({path.name: path for path in trials.values()}, own_name))
 
         saved = study.saved()
         figure = None

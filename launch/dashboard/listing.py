@@ -18,6 +18,7 @@ _LONGEST_REMARK = 70
 
 
 def runs(root: str = "runs") -> dict[str, Any]:
+    """An overview of each run under `root`, with its size on disk, and the standing of each study."""
     path = root_folder(root)
     run_paths, studies = [], []
     for folder, is_run in walk(path):
@@ -54,6 +55,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def _remark(run: dict[str, Any]) -> str:
+    """What is wrong with the run, unless its state says so already, and else its last event."""
     if run.get("verdict") and run["health"] not in ("healthy", "unknown", run["state"]):
         return in_words(run["verdict"])
     return run["last_event"] or ""

@@ -20,6 +20,7 @@ from .library import MOST_COMPARED, Library, View
 
 PAGE = Path(__file__).with_name("static")
 PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
+_LINKED_FILE = re.compile(r'<script src="(?P<script>.*?)"></script>|<link rel="stylesheet" href="(?P<style>.*?)">')
 
 
 def _or_error(view: Callable[[], View]) -> View:
@@ -40,41 +41,45 @@ def _home(index: View) -> list[str] | None:
 def _views(library: Library) -> dict[str, Any]:
     """All that the page could ask a server for, but for the finer curves of a zoom."""
     index = library.index()
-    runs, axes = [run["name"] for run in index["runs"]], get_args(Axis)
-    groups = [runs[at : at + MOST_COMPARED] for at in range(0, len(runs), MOST_COMPARED)]
+    runs = [run["name"] for run in index["runs"]]
+    studies = [study["name"] for study in index["studies"]]
+    axes = get_args(Axis)
+    groups = [runs[start : start + MOST_COMPARED] for start in range(0, len(runs), MOST_COMPARED)]
     return {
         "made": time.time(),
         "index": index,
         "home": _home(index),
-        "run": [[name, {x: _or_error(partial(library.run, name, x)) for x in axes}] for name in runs],
-        "compare": {x: [library.comparison(group, x) for group in groups] for x in axes},
+        "run": [[name, {axis: _or_error(partial(library.run, name, axis)) for axis in axes}] for name in runs],
+        "compare": {axis: [library.comparison(group, axis) for group in groups] for axis in axes},
         "study": [
-            [one["name"], [_or_error(partial(library.study, one["name"], narrow)) for narrow in (False, True)]]
-            for one in index["studies"]
+            [name, [_or_error(partial(library.study, name, narrow)) for narrow in (False, True)]] for name in studies
         ],
     }
 
 
 def _inlined(link: re.Match[str]) -> str:
-    text = (PAGE / (link[1] or link[2])).read_text("utf-8")
-    return f"<script>{text}</script>" if link[1] else f"<style>{text}</style>"
+    text = (PAGE / (link["script"] or link["style"])).read_text("utf-8")
+    return f"<script>{text}</script>" if link["script"] else f"<style>{text}</style>"
+
+
+def _standalone_page(views: dict[str, Any]) -> str:
+    """index.html with its scripts, its styles, Plotly and the views inside."""
+    data = json.dumps(files.finite(views), separators=(",", ":"))
+    data = data.replace("<", "\\u003c")  # or a run's text could close the script tag
+    scripts = f'<script type="application/json" id="views">{data}</script><script>{PLOTLY.read_text("utf-8")}</script>'
+    head, tail = (PAGE / "index.html").read_text("utf-8").split("<!-- views -->")
+    return _LINKED_FILE.sub(_inlined, head) + scripts + _LINKED_FILE.sub(_inlined, tail)
 
 
 def report(chosen: list[Path], out: str) -> dict[str, Any]:
-    """Of those runs, studies, or folders of them."""
+    """Write the dashboard of those runs, studies, or folders of them, as one HTML file."""
     path = Path(out).expanduser().absolute()
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{path} exists and is not a report; give --out a name that ends in .html")
     common = Path(os.path.commonpath(chosen))
     root = common.parent if StudyFolder(common).exists else common
     views = _views(Library(root, chosen))
-    data = json.dumps(files.finite(views), separators=(",", ":")).replace("<", "\\u003c")
-    head, tail = (PAGE / "index.html").read_text("utf-8").split("<!-- views -->")
-    head, tail = (
-        re.sub(r'<script src="(.*?)"></script>|<link rel="stylesheet" href="(.*?)">', _inlined, part)
-        for part in (head, tail)
-    )
+    page = _standalone_page(views)
     path.parent.mkdir(parents=True, exist_ok=True)
-    held = f'<script type="application/json" id="views">{data}</script><script>{PLOTLY.read_text("utf-8")}</script>'
-    files.write_text(path, head + held + tail)
+    files.write_text(path, page)
     return {"out": str(path), "runs": len(views["run"]), "studies": len(views["study"]), "bytes": path.stat().st_size}

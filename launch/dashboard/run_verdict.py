@@ -7,42 +7,51 @@ from typing import Any
 from ...trainer.config import Config
 from ...trainer.run.lines import Row
 from ..health.history import History
-from ..health.verdict import judge
+from ..health.verdict import CALM_STEPS, judge
 from ..health.waste import batch_note
 from ..views.series import Series
 
-_SETTLED = 5  # ordinary steps after a spike, as the detector asks
+_MOST_EVENTS_OF_A_SPIKE = 2000
 
 
 def verdict(run: dict[str, Any], series: Series, config: Config, studies: Iterable[Path] = ()) -> dict[str, Any]:
-    """`run` is its overview. The tone is good, warn, bad or idle. `studies` may hold a measurement of it."""
+    """The run's verdict, with more details. `run` is its overview, and `studies` may hold a measurement of it."""
     history = History(series.folder)
-    found = run.get("verdict") or judge(history, config, history.folder.summary() | run)
-    details = list(found["details"])
-    if lost := int(series.abandoned.sum()):
-        details.append(
-            f"{lost / series.count:.0%} of the logged steps were abandoned at a rewind, a restart or an extension."
-        )
-    if found["tone"] != "bad" and (note := batch_note(history, config, studies)) and note[1] not in details:
-        details.append(note[1])
-    return found | {"details": details}
+    brief = run.get("verdict") or judge(history, config, history.folder.summary() | run)
+    details = list(brief["details"])
+    if abandoned := int(series.abandoned.sum()):
+        share = abandoned / series.count
+        details.append(f"{share:.0%} of the logged steps were abandoned at a rewind, a restart or an extension.")
+    if brief["tone"] != "bad":
+        note = batch_note(history, config, studies)
+        if note and note.facts not in details:
+            details.append(note.facts)
+    return brief | {"details": details}
+
+
+def _as_sentence(message: str) -> str:
+    return message[:1].upper() + message[1:].removesuffix(".") + "."
 
 
 def responses(events: list[Row], index: int) -> list[str]:
-    """What was done about the spike at that index."""
-    spike, skipped, done = events[index], [], []
-    for event in events[index + 1 : index + 2000]:
+    """What was done about the spike at that index, in sentences."""
+    spike = events[index]
+    skipped = []
+    done = []
+    for event in events[index + 1 : index + _MOST_EVENTS_OF_A_SPIKE]:
         if event["kind"] == "skip":
             skipped.append(event["step"])
         elif event["kind"] in ("divergence", "rewind", "diverged"):
-            if event.get("onset", 0) > max([spike["step"], *skipped]) + _SETTLED:
+            began_after_the_spike = event.get("onset", 0) > max([spike["step"], *skipped]) + CALM_STEPS
+            if began_after_the_spike:
                 break
-            done.append(event["message"][:1].upper() + event["message"][1:].removesuffix(".") + ".")
+            done.append(_as_sentence(event["message"]))
         if event["kind"] in ("spike", "rewind", "resume", "diverged"):
             break
     if not skipped:
         return done or ["The step was taken, with its gradient clipped if the clip is on."]
-    steps = (
-        f"step {skipped[0]:,}" if len(skipped) == 1 else f"{len(skipped)} steps from {skipped[0]:,} to {skipped[-1]:,}"
-    )
+    if len(skipped) == 1:
+        steps = f"step {skipped[0]:,}"
+    else:
+        steps = f"{len(skipped)} steps from {skipped[0]:,} to {skipped[-1]:,}"
     return [f"Skipped {steps}, leaving the weights and moments as they were.", *done]

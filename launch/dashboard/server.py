@@ -24,20 +24,27 @@ _POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' 
 
 
 def _axis_and_span() -> tuple[Any, Span]:
-    axis, ends = request.args.get("x", "step"), [request.args.get(end, math.nan, float) for end in ("from", "to")]
+    """The x axis that the request asks for, and the part of it that is zoomed in on, if any."""
+    axis = request.args.get("x", "step")
     if axis not in get_args(Axis):
         flask.abort(400)
-    return axis, (ends[0], ends[1]) if ends[0] < ends[1] else None
+    start = request.args.get("from", math.nan, float)
+    end = request.args.get("to", math.nan, float)
+    span = (start, end) if start < end else None
+    return axis, span
 
 
 def application(root: Path) -> flask.Flask:
+    """The page, and the JSON views of the runs and studies under `root`."""
     app = flask.Flask(__name__, static_folder=PAGE, static_url_path="")
     # Or a web page could point a name of its own at this machine, and read the runs.
     app.config["TRUSTED_HOSTS"] = ["localhost", "127.0.0.1"]
     app.json.sort_keys = False  # type: ignore[attr-defined]
-    library, one_at_a_time = Library(root), threading.Lock()
+    library = Library(root)
+    one_at_a_time = threading.Lock()
 
     def answer(view: Callable[[], View], version: Callable[[], str] | None = None) -> Any:
+        """Respond with that view. With a `version`, a view that the page already has is not even computed."""
         try:
             with one_at_a_time:
                 tag = hashlib.sha256(version().encode()).hexdigest() if version else None
@@ -48,7 +55,10 @@ def application(root: Path) -> flask.Flask:
             return {"error": str(error)}, 404
         except (*DAMAGE, IndexError) as error:
             return {"error": f"This cannot be read: {error}"}, 422
-        response.set_etag(tag) if tag else response.add_etag()
+        if tag:
+            response.set_etag(tag)
+        else:
+            response.add_etag()
         return response.make_conditional(request)
 
     @app.get("/")
@@ -65,13 +75,15 @@ def application(root: Path) -> flask.Flask:
 
     @app.get("/api/run")
     def run() -> Any:
-        name, options = request.args["name"], _axis_and_span()
-        return answer(lambda: library.run(name, *options), lambda: library.version([name]))
+        name = request.args["name"]
+        axis, span = _axis_and_span()
+        return answer(lambda: library.run(name, axis, span), lambda: library.version([name]))
 
     @app.get("/api/compare")
     def compare() -> Any:
-        names, options = list(dict.fromkeys(request.args.getlist("run"))), _axis_and_span()
-        return answer(lambda: library.comparison(names, *options), lambda: library.version(names))
+        names = list(dict.fromkeys(request.args.getlist("run")))
+        axis, span = _axis_and_span()
+        return answer(lambda: library.comparison(names, axis, span), lambda: library.version(names))
 
     @app.get("/api/study")
     def study() -> Any:
@@ -79,7 +91,7 @@ def application(root: Path) -> flask.Flask:
         return answer(lambda: library.study(name, "narrow" in request.args))
 
     @app.after_request
-    def guard(response: flask.Response) -> flask.Response:
+    def add_security_headers(response: flask.Response) -> flask.Response:
         response.headers.update({"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff"})
         return response
 
@@ -87,7 +99,7 @@ def application(root: Path) -> flask.Flask:
 
 
 def serve(folder: str, port: int, ready: Callable[[str], None]) -> None:
-    """Until Ctrl-C. `ready` is given the address."""
+    """Serve the dashboard until Ctrl-C. `ready` is called with its address."""
     if not 0 <= port < 2**16:
         raise UserError(f"--port {port} should be from 0 to 65535")
     root = Path(folder).expanduser().resolve()
