@@ -25,8 +25,13 @@ from ..jobs.this_machine import on_this_machine
 from ..stored.checkpoints import whole_checkpoint
 from ..stored.find import find_run, names_a_model
 
-ONE_DEVICE = {"launch.device": "auto", "launch.nproc": 1, "launch.nodes": 1, "parallel.shard_size": None}
-ONE_DEVICE |= {"parallel.context": None}
+ONE_DEVICE = {
+    "launch.device": "auto",
+    "launch.nproc": 1,
+    "launch.nodes": 1,
+    "parallel.shard_size": None,
+    "parallel.context": None,
+}
 
 
 @dataclass(frozen=True)
@@ -44,41 +49,50 @@ class ChosenModel:
 
     @property
     def about(self) -> dict[str, Any]:
-        return {"dir": str(self.run.path), "step": step_of(self.path)} if self.run else {"dir": self.name, "step": None}
+        """The entries by which a command's result names this model."""
+        if self.run:
+            return {"dir": str(self.run.path), "step": step_of(self.path)}
+        return {"dir": self.name, "step": None}
 
-    def changed(self, changes: dict[str, Any], trait: Trait, command: str) -> Config:
-        """For this machine."""
+    def config_with(self, changes: dict[str, Any], trait: Trait, command: str) -> Config:
+        """Its config for one device of this machine, with the user's changes. Only keys with `trait` may change."""
         config = overridden(self.config, ONE_DEVICE | changes, keys_with(trait), f"in {command}")
-        return for_inference(config, "precision" in changes)
+        return for_inference(config, precision_asked="precision" in changes)
 
 
 def choose_model(name: str, step: int | None) -> ChosenModel:
-    """Only a name with an owner is asked of the hub, so that a mistyped run is not."""
+    """The model that a user names: a folder in transformers' format, a run at a step, or a model on the hub."""
     if names_a_model(name):
-        name = str(Path(name).expanduser().absolute())
-    else:
-        try:
-            run = find_run(name)
-        except UserError:
-            if not ("/" in name and hub.looks_like_name(name)):
-                raise
-        else:
-            return ChosenModel(name, run.config(), whole_checkpoint(run, step, "--step"), run)
+        return _open_model(str(Path(name).expanduser().absolute()), step)
+    try:
+        run = find_run(name)
+    except UserError:
+        # Only a name with an owner is asked of the hub, so that a mistyped run is not.
+        if "/" in name and hub.looks_like_name(name):
+            return _open_model(name, step)
+        raise
+    return ChosenModel(name, run.config(), whole_checkpoint(run, step, "--step"), run)
+
+
+def _open_model(name: str, step: int | None) -> ChosenModel:
     if step is not None:
         raise UserError(f"--step is for a run, and {name} is a model with no checkpoints")
     precision = "auto" if hardware.gpu_count() else "fp32"
-    config = with_weights(requested(Request((f"model.init_from={quoted(name)}", f"precision={precision}"))))
+    request = Request((f"model.init_from={quoted(name)}", f"precision={precision}"))
+    config = with_weights(requested(request))
     return ChosenModel(name, config, Path(config.model.init_from or name))
 
 
 def for_inference(config: Config, precision_asked: bool) -> Config:
-    """In the run's own precision, where this machine has it."""
-    config = on_this_machine(replace(config, compile=False, precision=config.precision.replace("fp8", "bf16")))  # type: ignore[arg-type]
+    """The config without compiling or fp8. It keeps the run's own precision, where this machine has it."""
+    precision = "bf16" if config.precision == "fp8" else config.precision
+    config = on_this_machine(replace(config, compile=False, precision=precision))
     emulated = config.precision == "bf16" and not hardware.has_bf16(config.launch.device)
     return replace(config, precision="fp32") if emulated and not precision_asked else config
 
 
 def load_model(path: Path, config: Config) -> tuple[Decoder, World]:
+    """The model with the weights of a checkpoint or of an open model's folder, and its world of one device."""
     world = World(device=torch.device("cuda", 0) if config.launch.device == "cuda" else torch.device("cpu"))
     model = build.empty_model(config, world)
     if Checkpoint(path).exists:

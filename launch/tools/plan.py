@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...trainer.config import Config, LaunchConfig
 from ...trainer.config.batch_sizes import last_step, planned
@@ -21,18 +21,25 @@ from ..config.sections import PlanConfig
 from ..config.warnings import hazards
 from ..jobs.schedulers.slurm.job_script import gpus_a_node, grace_seconds
 from ..stored.find import find_run
-from ..terminal.table import table
+from ..terminal.table import labelled, table
 
 _GPUS_A_NODE = 8
 USUAL_MFU = 0.4
-_GRACE_SHARE = 0.75  # the rest is for W&B
+_GRACE_SHARE = 0.75  # of Slurm's grace time, for the last step and its save; the rest is for W&B
+_GPU_COUNTS = [2**power for power in range(1, 11)]  # that are tried for a run that does not fit
+
+
+class Mfu(NamedTuple):
+    value: float
+    source: str  # "stated", "assumed" or "measured in RUN"
 
 
 def planned_card(settings: PlanConfig) -> Card:
+    """The GPU to plan for: plan.card, or this machine's, or an H100. plan.memory_gb and plan.tflops overrule it."""
     name = settings.card or (hardware.device_name("cuda") if hardware.gpu_count() else "h100")
-    card = next((c for c in hardware.CARDS if c.name == name.lower()), hardware.card_named(name))
+    card = next((known for known in hardware.CARDS if known.name == name.lower()), hardware.card_named(name))
     if card is None and not (settings.memory_gb and settings.tflops):
-        names = ", ".join(c.name for c in hardware.CARDS)
+        names = ", ".join(known.name for known in hardware.CARDS)
         raise UserError(
             f"{name} is not a known GPU: set plan.card to one of {names}, or give plan.memory_gb and plan.tflops"
         )
@@ -42,43 +49,54 @@ def planned_card(settings: PlanConfig) -> Card:
 
 
 def _spread_over(launch: LaunchConfig, gpus: int) -> LaunchConfig:
+    """The launch on that many GPUs, in equal nodes that are as large as can be."""
     per_node = max(n for n in range(1, _GPUS_A_NODE + 1) if gpus % n == 0)
     return replace(launch, device="cuda", nproc=per_node, nodes=gpus // per_node)
 
 
 def planned_launch(launch: LaunchConfig, settings: PlanConfig) -> LaunchConfig:
+    """The launch on GPUs: plan.gpus of them, or else as many as it would get."""
     if settings.gpus:
         return _spread_over(launch, settings.gpus)
     default = _GPUS_A_NODE if launch.nodes > 1 else hardware.gpu_count() or 1
     return replace(launch, device="cuda", nproc=launch.nproc or gpus_a_node(launch) or default)
 
 
-def planned_mfu(settings: PlanConfig, config: Config) -> tuple[float, str]:
-    """Of a step with no padding."""
-    if settings.mfu and settings.run is None:
-        return settings.mfu, "stated"
-    if settings.run is None:
-        useful = config.model.flops_per_token
-        return USUAL_MFU * useful / (useful + recomputed_flops(config)), "assumed"
-    run = find_run(settings.run)
-    if not (measured := run.summary().get("mfu")):
-        raise UserError(f"{settings.run} has no measured MFU; state one with plan.mfu")
-    return measured / (1 - padding(run.config())), f"measured in {settings.run}"
+def planned_mfu(settings: PlanConfig, config: Config) -> Mfu:
+    """The MFU of a step with no padding."""
+    if settings.run is not None:
+        run = find_run(settings.run)
+        measured = run.summary().get("mfu")
+        if not measured:
+            raise UserError(f"{settings.run} has no measured MFU; state one with plan.mfu")
+        return Mfu(measured / (1 - padding(run.config())), f"measured in {settings.run}")
+    if settings.mfu:
+        return Mfu(settings.mfu, "stated")
+    useful = config.model.flops_per_token
+    return Mfu(USUAL_MFU * useful / (useful + recomputed_flops(config)), "assumed")
 
 
 def _changes_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> dict[str, Any] | None:
-    """Changes that save memory are added, cheapest first, until it fits. Tuning does the rest."""
+    """The changes with which the run fits on those GPUs, or None if none do.
+
+    Changes that save memory are added, cheapest first, until it fits. Tuning does the rest.
+    """
     card_bytes = card.memory_gib * 2**30
-    required = {} if launch.ranks % shard_size(replace(asked, launch=launch)) == 0 else {"parallel.sharding": "full"}
+    shards_divide_ranks = launch.ranks % shard_size(replace(asked, launch=launch)) == 0
+    required = {} if shards_divide_ranks else {"parallel.sharding": "full"}
 
     def with_changes(some: dict[str, Any]) -> Config:
         return fitted_to_machine(with_values(asked, required | some), launch, card)
 
     changes: dict[str, Any] = {MICRO_BATCH: None}
-    while not memory.fits(trial := with_changes(changes), card_bytes):
-        if not (savers := memory_savers(trial)):
+    trial = with_changes(changes)
+    while not memory.fits(trial, card_bytes):
+        savers = memory_savers(trial)
+        if not savers:
             return None
-        changes.update(savers[:1])
+        key, value = savers[0]
+        changes[key] = value
+        trial = with_changes(changes)
     for key in list(changes):  # a later change may have made an earlier one needless
         fewer = {other: value for other, value in changes.items() if other != key}
         if memory.fits(with_changes(fewer), card_bytes):
@@ -86,45 +104,75 @@ def _changes_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> dict[s
     return required | changes
 
 
+def _as_overrides(changes: dict[str, Any]) -> list[str]:
+    return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()]
+
+
 def _overrides_that_fit(asked: Config, launch: LaunchConfig, card: Card) -> list[str] | None:
-    for gpus in (launch.ranks, *(2**n for n in range(1, 11) if 2**n > launch.ranks)):
-        more = {} if gpus == launch.ranks else {"plan.gpus": gpus}
-        changes = _changes_that_fit(asked, _spread_over(launch, gpus) if more else launch, card)
-        if changes is not None:
-            return [
-                f"{key}={'null' if value is None else str(value).lower()}" for key, value in (more | changes).items()
-            ]
+    """What to type so that the run fits: on these GPUs if it can, and else on the fewest that do."""
+    changes = _changes_that_fit(asked, launch, card)
+    if changes is not None:
+        return _as_overrides(changes)
+    for gpus in _GPU_COUNTS:
+        if gpus > launch.ranks:
+            changes = _changes_that_fit(asked, _spread_over(launch, gpus), card)
+            if changes is not None:
+                return _as_overrides({"plan.gpus": gpus} | changes)
     return None
 
 
 def _traffic(config: Config, passes: int) -> dict[str, int]:
-    sent, muon = traffic(config, passes), muon_cost(config)
-    sent = sent._replace(all_gather=sent.all_gather + muon.all_gather)
-    all_to_all = muon.all_to_all + exchanged(config, stages(config)[-1])
-    return sent._asdict() | ({"all_to_all": all_to_all} if all_to_all else {})
+    """The bytes that each GPU sends in a step, by collective."""
+    muon = muon_cost(config)
+    sent = traffic(config, passes)._asdict()
+    sent["all_gather"] += muon.all_gather
+    if all_to_all := muon.all_to_all + exchanged(config, stages(config)[-1]):
+        sent["all_to_all"] = all_to_all
+    return sent
+
+
+def _largest_micro_batch(config: Config, card_bytes: float, fits: bool) -> int:
+    """The most rows in a pass that fit, with all the memory that tuning could save."""
+    leanest = thriftiest(reopened(config)) if config.parallel.tune else config
+    largest = memory.largest_micro_batch(leanest, card_bytes)
+    known_to_fit = max(stage.rows for stage in stages(config)) if fits else 0
+    return max(largest, known_to_fit)
 
 
 def plan(request: Request) -> dict[str, Any]:
-    return plan_for(*requested_with(request, "plan", PlanConfig))
+    """The plan of the run that a user asks for."""
+    asked, settings = requested_with(request, "plan", PlanConfig)
+    return plan_for(asked, settings)
 
 
 def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
-    card, launch = planned_card(settings), planned_launch(asked.launch, settings)
+    """That run's memory, time and traffic on the GPUs that `settings` describes."""
+    card = planned_card(settings)
+    launch = planned_launch(asked.launch, settings)
     config = fitted_to_machine(asked, launch, card)
-    shape, tokens, card_bytes = (config.model, config.train.steps * config.batch_tokens, card.memory_gib * 2**30)
+    shape = config.model
+    tokens = config.train.steps * config.batch_tokens
+
+    # Time.
     mfu, mfu_source = planned_mfu(settings, config)
     flops = tokens * shape.flops_per_token
     # A step lasts until the rank with the most matrices to orthogonalize is done.
     orthogonalizing = muon_cost(config).flops * launch.ranks * last_step(config, planned(config))
-    gpu_hours = (
-        (flops / (1 - padding(config)) + orthogonalizing * (settings.run is None)) / (mfu * card.tflops * 1e12) / 3600
-    )
-    passes = stages(config)[-1].passes
-    fits = memory.fits(config, card_bytes)
-    largest = memory.largest_micro_batch(thriftiest(reopened(config)) if config.parallel.tune else config, card_bytes)
+    executed_flops = flops / (1 - padding(config))
+    if settings.run is None:  # a measured MFU has that time in it already
+        executed_flops += orthogonalizing
+    gpu_hours = executed_flops / (mfu * card.tflops * 1e12) / 3600
     step_seconds = gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens
+
+    # Memory.
+    card_bytes = card.memory_gib * 2**30
+    fits = memory.fits(config, card_bytes)
+    passes = stages(config)[-1].passes
+    _, micro_batch_size = micro_batch(config)
+
+    # Stopping within Slurm's grace time.
     save_seconds = stored_bytes(config) / (settings.write_gb_per_s * 1e9)
-    to_stop = step_seconds + 2 * save_seconds  # an earlier save may have just begun
+    stop_seconds = step_seconds + 2 * save_seconds  # an earlier save may have just begun
     return {
         "parameters": shape.parameters,
         "tokens": tokens,
@@ -139,8 +187,8 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "gpus": launch.ranks,
         "shards": shard_size(config),
         "precision": config.precision,
-        "micro_batch_size": micro_batch(config)[1],
-        "largest_micro_batch_size": max(largest, fits * max(stage.rows for stage in stages(config))),
+        "micro_batch_size": micro_batch_size,
+        "largest_micro_batch_size": _largest_micro_batch(config, card_bytes, fits),
         "accumulation_steps": passes,
         "padding": padding(config),
         "parallel": strategy(config)._asdict(),
@@ -153,8 +201,8 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "staged_bytes": host_memory.staged_bytes(config),
         "save_seconds": save_seconds,
         "grace_seconds": grace_seconds(launch),
-        "grace_needed": math.ceil(to_stop / _GRACE_SHARE),
-        "save_fits_grace": to_stop <= _GRACE_SHARE * grace_seconds(launch),
+        "grace_needed": math.ceil(stop_seconds / _GRACE_SHARE),
+        "save_fits_grace": stop_seconds <= _GRACE_SHARE * grace_seconds(launch),
         "rank_bytes": asdict(memory.rank_memory(config)),
         "fits": fits,
         "to_fit": None if fits else _overrides_that_fit(asked, launch, card),
@@ -174,50 +222,63 @@ def _gb(count: float) -> str:
     return f"{count / 1e9:,.2f} GB"
 
 
-def _traffic_line(found: dict[str, Any]) -> list[str]:
-    if not (total := sum(found["traffic_bytes"].values())):
-        return []
-    kinds = [f"{kind.replace('_', '-')} {_gb(size)}" for kind, size in found["traffic_bytes"].items() if size]
-    return [f"Traffic     {', '.join(kinds)} per step on each GPU, or {_gb(total / found['step_seconds'])} per second"]
+def _facts(plan: dict[str, Any]) -> dict[str, str]:
+    """The plan's first lines, by label."""
+    passes, step = plan["step"]
+    facts = {
+        "Parameters": f"{plan['parameters']:,}",
+        "Tokens": f"{plan['tokens']:,} ({plan['tokens'] / plan['parameters']:.3g} per parameter)",
+        "FLOPs": f"{plan['flops']:.3g} (6ND: {plan['flops_6nd']:.3g})",
+        "Time": f"{plan['hours']:,.2f} hours, {plan['gpu_hours']:,.2f} GPU-hours, "
+        f"at {plan['mfu']:.0%} MFU ({plan['mfu_source']})",
+        "Batch": f"each GPU takes {passes}",
+        "Step": step,
+        "Optimizer": plan["optimizer"],
+    }
+    if plan["padding"] >= 0.005:  # less would show as 0%
+        facts["Time"] += f" and {plan['padding']:.0%} padding"
+    if plan["optimizer_share"]:
+        facts["Optimizer"] += f"; orthogonalizing adds {plan['optimizer_share']:.1%} to the FLOPs"
+    if total := sum(plan["traffic_bytes"].values()):
+        kinds = [f"{kind.replace('_', '-')} {_gb(size)}" for kind, size in plan["traffic_bytes"].items() if size]
+        facts["Traffic"] = f"{', '.join(kinds)} per step on each GPU, or {_gb(total / plan['step_seconds'])} per second"
+
+    saving = f"{_gb(plan['checkpoint_bytes'])}, written in {plan['save_seconds']:,.0f} s at plan.write_gb_per_s"
+    grace = f"Slurm's grace time of {plan['grace_seconds']} s"
+    if plan["save_fits_grace"]:
+        facts["Checkpoint"] = f"{saving}; a stop fits in {grace}"
+    else:
+        facts["Checkpoint"] = f"{saving}; a stop may not fit in {grace}, so set launch.grace={plan['grace_needed']}"
+    facts["Host"] = f"{_gb(plan['host_bytes'])} on each node, of which {_gb(plan['staged_bytes'])} is for saving"
+    return facts
+
+
+def _state_table(plan: dict[str, Any]) -> str:
+    rows = [[name, f"{size:.3g}", _gb(size * plan["parameters"])] for name, size in plan["ledger"].items()]
+    rows.append(["all", f"{sum(plan['ledger'].values()):.3g}", _gb(plan["state_bytes"])])
+    return table(["Training state", "bytes per parameter", "total"], rows)
+
+
+def _rank_table(plan: dict[str, Any]) -> str:
+    rows = [[name.replace("_", " "), _gb(size)] for name, size in plan["rank_bytes"].items() if size]
+    rows.sort(key=lambda row: row[0] == "peak")  # which goes last
+    rows.append(["usable", _gb(memory.USABLE_SHARE * plan["card_bytes"])])
+    return table([f"One rank ({plan['precision']}, micro-batch {plan['micro_batch_size']})", ""], rows)
+
+
+def _whether_it_fits(plan: dict[str, Any]) -> str:
+    where = f"{plan['gpus']} x {plan['card']}"
+    if plan["fits"]:
+        return f"It fits on {where}, with a micro-batch of up to {plan['largest_micro_batch_size']:,}."
+    if plan["to_fit"]:
+        return f"It does not fit on {where}. It would with {' '.join(plan['to_fit'])}"
+    return f"It does not fit on {where}, nor on {_GPU_COUNTS[-1]:,} of them. Lower model.seq_len or the model's size."
 
 
 def describe_plan(found: dict[str, Any]) -> str:
-    ledger = [[name, f"{size:.3g}", _gb(size * found["parameters"])] for name, size in found["ledger"].items()]
-    ledger.append(["all", f"{sum(found['ledger'].values()):.3g}", _gb(found["state_bytes"])])
-    parts = [[name.replace("_", " "), _gb(size)] for name, size in found["rank_bytes"].items() if size]
-    parts.sort(key=lambda part: part[0] == "peak")
-    parts.append(["usable", _gb(memory.USABLE_SHARE * found["card_bytes"])])
-    where = f"{found['gpus']} x {found['card']}"
-    if found["fits"]:
-        verdict = f"It fits on {where}, with a micro-batch of up to {found['largest_micro_batch_size']:,}."
-    elif found["to_fit"]:
-        verdict = f"It does not fit on {where}. It would with {' '.join(found['to_fit'])}"
-    else:
-        verdict = f"It does not fit on {where}, nor on 1,024 of them. Lower model.seq_len or the model's size."
-    lines = [
-        f"Parameters  {found['parameters']:,}",
-        f"Tokens      {found['tokens']:,} ({found['tokens'] / found['parameters']:.3g} per parameter)",
-        f"FLOPs       {found['flops']:.3g} (6ND: {found['flops_6nd']:.3g})",
-        f"Time        {found['hours']:,.2f} hours, {found['gpu_hours']:,.2f} GPU-hours, "
-        f"at {found['mfu']:.0%} MFU ({found['mfu_source']})"
-        + (f" and {found['padding']:.0%} padding" if found["padding"] >= 0.005 else ""),
-        f"Batch       each GPU takes {found['step'][0]}",
-        f"Step        {found['step'][1]}",
-        f"Optimizer   {found['optimizer']}"
-        + (f"; orthogonalizing adds {share:.1%} to the FLOPs" if (share := found["optimizer_share"]) else ""),
-        *_traffic_line(found),
-        f"Checkpoint  {_gb(found['checkpoint_bytes'])}, written in {found['save_seconds']:,.0f} s at "
-        f"plan.write_gb_per_s; a stop {'fits' if found['save_fits_grace'] else 'may not fit'} in Slurm's grace time of "
-        f"{found['grace_seconds']} s"
-        + ("" if found["save_fits_grace"] else f", so set launch.grace={found['grace_needed']}"),
-        f"Host        {_gb(found['host_bytes'])} on each node, of which {_gb(found['staged_bytes'])} is for saving",
-        "",
-        table(["Training state", "bytes per parameter", "total"], ledger),
-        "",
-        table([f"One rank ({found['precision']}, micro-batch {found['micro_batch_size']})", ""], parts),
-        "",
-        verdict,
-    ]
+    """The result of `plan`, for the terminal."""
+    lines = [labelled(_facts(found)), "", _state_table(found), "", _rank_table(found), "", _whether_it_fits(found)]
     if found["schedule"] == "cosine":
         lines.append("A cosine cannot be extended later. If the length may change, use schedule=wsd.")
-    return "\n".join(lines + [f"warning: {warning}" for warning in found["warnings"]])
+    lines += [f"warning: {warning}" for warning in found["warnings"]]
+    return "\n".join(lines)

@@ -17,7 +17,7 @@ from .export.export import stop_token_ids
 from .loading import ChosenModel, choose_model, load_model
 
 
-def _chat(chosen: ChosenModel, config: Config) -> ChatTokenizer:
+def _chat_tokenizer(chosen: ChosenModel, config: Config) -> ChatTokenizer:
     template = config.data.chat_template or (chosen.run and learned_template(chosen.run))
     if not template and not (open_model_of(config.model) and templates.own(chosen.tokenizer)):
         say("warning: this model was not trained on conversations, so it may not answer as an assistant")
@@ -36,28 +36,37 @@ def sample(
     chat: bool = False,
     system: str | None = None,
 ) -> dict[str, Any]:
+    """Continue `prompt` with that model. With `chat` or `system`, the prompt is a user's message to answer."""
     if tokens < 1 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1) or not 0 <= seed < 2**63:
         raise UserError("--tokens and --top-k must be 1 or more, and --temperature and --seed 0 or more")
-    if (chat := chat or system is not None) and not prompt:
+    chat = chat or system is not None
+    if chat and not prompt:
         raise UserError("--chat needs the user's message as --prompt")
     chosen = choose_model(name, step)
-    config, tokenizer = chosen.changed(override_values(overrides), Trait.SAMPLE, "sample"), chosen.tokenizer
+    config = chosen.config_with(override_values(overrides), Trait.SAMPLE, "sample")
+    tokenizer = chosen.tokenizer
     stops = stop_token_ids(json.loads(open_model_of(config.model) or "{}"), tokenizer)
+
     if chat:
-        messages = [{"role": "system", "content": system}] if system is not None else []
-        given = (template := _chat(chosen, config)).prompt([*messages, {"role": "user", "content": prompt}])
-        stops.append(template.turn_end)
+        messages = [{"role": "user", "content": prompt}]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        chat_tokenizer = _chat_tokenizer(chosen, config)
+        prompt_ids = chat_tokenizer.prompt(messages)
+        stops.append(chat_tokenizer.turn_end)
     else:
-        given = [*start_ids(tokenizer, config.data.start_token), *tokenizer.encode(prompt).tolist()]
+        prompt_ids = [*start_ids(tokenizer, config.data.start_token), *tokenizer.encode(prompt).tolist()]
         if chosen.run and chosen.run.corpus().has_chats:
             say("This run was trained on conversations; --chat asks it in that form.")
-    if len(given) > config.model.max_context:
+    if len(prompt_ids) > config.model.max_context:
         seen = config.model.max_context
-        say(f"warning: the prompt has {len(given):,} tokens, and the model sees only the last {seen:,}")
+        say(f"warning: the prompt has {len(prompt_ids):,} tokens, and the model sees only the last {seen:,}")
+
     model, world = load_model(chosen.path, config)
-    options = (tokenizer.vocab_size, seed, world, temperature, top_k, stops)
-    more = evaluate.generate(model, given or [tokenizer.end], tokens, *options)
+    new_ids = evaluate.generate(
+        model, prompt_ids or [tokenizer.end], tokens, tokenizer.vocab_size, seed, world, temperature, top_k, stops
+    )
     # Decoded together, since some tokenizers drop the space before a text's first word.
-    completion = tokenizer.decode(given + more)[len(tokenizer.decode(given)) :]
+    completion = tokenizer.decode(prompt_ids + new_ids)[len(tokenizer.decode(prompt_ids)) :]
     text = completion if chat else prompt + completion
-    return {**chosen.about, "prompt": prompt, "completion": completion, "text": text, "tokens": len(more)}
+    return {**chosen.about, "prompt": prompt, "completion": completion, "text": text, "tokens": len(new_ids)}

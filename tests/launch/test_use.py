@@ -9,10 +9,10 @@ import torch.nn.functional as F
 import transformers
 
 from support import refusal, tiny, train_here, widthwise
+from widthwise._retired.evaluation import score
 from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
-from widthwise._src.launch.tools.evaluation.score import score
 from widthwise._src.launch.tools.export import export as exporting
 from widthwise._src.launch.tools.export.export import export
 from widthwise._src.launch.tools.sample import sample

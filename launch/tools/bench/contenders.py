@@ -30,6 +30,7 @@ class Ours:
 
     @property
     def state_bytes(self) -> int:
+        """The memory that lasts from step to step: the weights and the optimizer's moments."""
         optimizer = self.trainer.optimizer
         moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
         return sum(tensor.nbytes for tensor in (*optimizer.parameters.values(), *moments))
@@ -48,6 +49,7 @@ class Ours:
         self.trainer.optimizer.zero_grad()
 
     def final_loss(self) -> float:
+        """Train for all of the config's steps, and return the validation loss."""
         for _ in range(self.trainer.config.train.steps):
             self.step()
         return self.trainer.validate()
@@ -72,18 +74,22 @@ class Baseline:
     """The usual loop: autocast, `clip_grad_norm_`, fused AdamW, and one read of the loss."""
 
     def __init__(self, config: Config, loader: Loader, device: torch.device, compiled: bool) -> None:
-        self.config, self.loader, self.device, self.cursor = config, loader, device, 0
+        self.config = config
+        self.loader = loader
+        self.device = device
+        self.cursor = 0
         with device:
             self.model = llama(config.model).train()
         if compiled:
             self.model.compile(dynamic=False)
         betas = (config.optim.beta1, config.optim.beta2)
         self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), 1e-4, betas, weight_decay=config.optim.weight_decay, fused=True
+            self.model.parameters(), lr=1e-4, betas=betas, weight_decay=config.optim.weight_decay, fused=True
         )
 
     @property
     def state_bytes(self) -> int:
+        """The memory that lasts from step to step: the weights and their two moments."""
         return 3 * sum(weight.nbytes for weight in self.model.parameters())
 
     def step(self) -> float:

@@ -10,9 +10,11 @@ from ....trainer.optim import AdamW
 from .contenders import Ours
 from .timing import Work, alternate, seconds, spread
 
+_MATRICES = 32  # over which the optimizer's parameters are spread
+
 
 def large_product(dtype: torch.dtype, device: torch.device) -> tuple[Work, int]:
-    """The work that gives the ceiling, and its FLOPs."""
+    """One large matrix product, whose speed is the machine's ceiling, and its FLOPs."""
     size = 8192 if device.type == "cuda" else 2048
     a, b = torch.randn(2, size, size, device=device).to(dtype)
     out = torch.empty_like(a)
@@ -20,16 +22,18 @@ def large_product(dtype: torch.dtype, device: torch.device) -> tuple[Work, int]:
 
 
 def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[str, Any]:
-    """Clip, check and step, beside `clip_grad_norm_` and fused AdamW, on 32 matrices."""
-    side = round((parameters / 32) ** 0.5)
+    """Time our optimizer's clip, check and step, beside `clip_grad_norm_` and fused AdamW."""
+    side = round((parameters / _MATRICES) ** 0.5)
 
     def weights() -> dict[str, torch.Tensor]:
-        made = {f"w{i}": torch.randn(side, side, device=device).requires_grad_() for i in range(32)}
-        for weight in made.values():
+        matrices = {f"w{i}": torch.randn(side, side, device=device).requires_grad_() for i in range(_MATRICES)}
+        for weight in matrices.values():
             weight.grad = torch.randn_like(weight)
-        return made
+        return matrices
 
-    ours, ours_keeping, theirs = (AdamW(weights().items()), AdamW(weights().items()), list(weights().values()))
+    ours = AdamW(weights().items())
+    ours_keeping = AdamW(weights().items())
+    theirs = list(weights().values())
     # A step leaves its gradients at the clip, so only a lower one makes the next step clip too.
     clips = (1 / turn for turn in itertools.count(1))
     reference = torch.optim.AdamW(theirs, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
@@ -44,10 +48,10 @@ def optimizer_times(parameters: int, rounds: int, device: torch.device) -> dict[
         "under_clip": lambda: ours_keeping.step(clip=10.0 * side),  # the norm is about 5.7 x side
         "torch": reference_step,
     }
-    times = alternate(works, 3, rounds, device)
+    times = alternate(works, warmup=3, rounds=rounds, device=device)
     medians = {name: statistics.median(values) for name, values in times.items()}
     return {
-        "parameters": 32 * side**2,
+        "parameters": _MATRICES * side**2,
         "seconds": {name: spread(values) for name, values in times.items()},
         "ratio": medians["clipping"] / medians["torch"],
         "ratio_keeping_gradients": medians["keeping_gradients"] / medians["torch"],

@@ -7,7 +7,7 @@ from ...terminal.table import table
 _LABELS = {"widthwise": "Widthwise", "eager": "transformers, eager", "compiled": "transformers, compiled"}
 
 
-def _case(case: dict[str, Any]) -> list[str]:
+def _case_lines(case: dict[str, Any]) -> list[str]:
     shape = case["shape"]
     rows = []
     for name, result in case["contenders"].items():
@@ -36,7 +36,7 @@ def _case(case: dict[str, Any]) -> list[str]:
 
 
 def describe_bench(result: dict[str, Any]) -> str:
-    lines = [line for case in result["cases"] for line in _case(case)]
+    lines = [line for case in result["cases"] for line in _case_lines(case)]
     if fp8 := result["fp8"]:
         lines.append(
             f"fp8 ({fp8['scaling']}) on the first shape: {fp8['ratio']:.2f}x our bf16's speed, "

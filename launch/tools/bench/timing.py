@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 
 import torch
@@ -13,6 +14,7 @@ Work = Callable[[], object]
 
 
 def seconds(work: Work, device: torch.device) -> float:
+    """The time that `work` takes, until the device has finished it."""
     wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
     wait()
     began = time.perf_counter()
@@ -22,14 +24,16 @@ def seconds(work: Work, device: torch.device) -> float:
 
 
 def alternate(works: Mapping[str, Work], warmup: int, rounds: int, device: torch.device) -> dict[str, list[float]]:
-    """Seconds a turn. Taking turns, in a rotating order, makes a noisy machine hurt all alike."""
-    names = list(works)
-    for _, name in itertools.product(range(warmup), names):
-        works[name]()
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    """Each work's seconds in each round. Taking turns, in a rotating order, makes a noisy machine hurt all alike."""
+    for _ in range(warmup):
+        for work in works.values():
+            work()
+    times: dict[str, list[float]] = {name: [] for name in works}
+    order = deque(works)
+    for _ in range(rounds):
+        for name in order:
             times[name].append(seconds(works[name], device))
+        order.rotate(-1)
     return times
 
 
@@ -47,8 +51,9 @@ def observe(work: Work, device: torch.device) -> tuple[int, str]:
         work()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     prefix = "aten::_scaled_dot_product_"
-    kernels = {e.name().removeprefix(prefix) for e in events if e.name().startswith(prefix)}
+    kernels = {event.name().removeprefix(prefix) for event in events if event.name().startswith(prefix)}
     kernel = ", ".join(sorted(name for name in kernels if "backward" not in name)) or "plain matrix products"
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() - before, kernel
-    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]")), kernel
+    allocations = [event.nbytes() for event in events if event.name() == "[memory]"]  # negative when freed
+    return max(itertools.accumulate(allocations)), kernel

@@ -1,7 +1,7 @@
 """The size, length, batch size and layout with the lowest loss that a budget, a corpus and the GPUs allow."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -16,16 +16,23 @@ from .brief import TOKENS_PER_PARAMETER, Brief
 from .budget import Budget
 
 # Without a ladder. Only its best length matters, which is Chinchilla's.
-_PUBLISHED = Law(0, 1, TOKENS_PER_PARAMETER**0.3, 0.3)
-RATIOS = (10, 80)  # tokens per parameter; a ladder's runs have 10 to 40, and a law is a guess far beyond them
-_MOST_WIDTH, _MOST_DEPTH, _STRETCH = 16384, 128, 1.3
+_PUBLISHED = Law(floor=0, of_parameters=1, of_tokens=TOKENS_PER_PARAMETER**0.3, exponent=0.3)
+# Tokens per parameter. A ladder's runs have 10 to 40, and a law is a guess far beyond them.
+LEAST_RATIO, MOST_RATIO = 10, 80
+_MOST_WIDTH = 16384
+_MOST_WIDTHS = 64  # multiples of the model's width step
+_MOST_DEPTH = 128
+_STRETCH = 1.3  # the factor by which a depth may differ from the preset's at that width
+_SLACK = 1.001  # a run may cost so many times its budget, for rounding
 _VALIDATIONS = 30  # at least, so that the run is held to its forecast from early on
 _FEWEST_STEPS = 20
 
 
 class Design(NamedTuple):
+    """The run that a budget buys."""
+
     config: Config
-    cost: float
+    cost: float  # in FLOPs of the budget
     limit: str | None  # "corpus" or "memory", if that and not the budget set the size
 
     @property
@@ -33,25 +40,38 @@ class Design(NamedTuple):
         return self.config.train.steps * self.config.batch_tokens
 
 
+class _Candidate(NamedTuple):
+    shape: Shape
+    tokens: float
+
+
 def least_ratio(law: Law | None) -> int:
-    """Of tokens to parameters."""
-    return RATIOS[0] if law else TOKENS_PER_PARAMETER
+    """The fewest tokens per parameter that a design should have."""
+    return LEAST_RATIO if law else TOKENS_PER_PARAMETER
+
+
+def _depths(brief: Brief, width: int) -> Sequence[int]:
+    if brief.fixes("model.depth"):
+        return [brief.recipe.model.depth]
+    if brief.fixes("model.width"):
+        return range(1, _MOST_DEPTH + 1)
+    usual = width / brief.aspect
+    return range(max(2, math.ceil(usual / _STRETCH)), max(2, math.floor(usual * _STRETCH)) + 1)
 
 
 def _shapes(brief: Brief) -> Iterator[Shape]:
-    """Those near the preset's ratio of width to depth. If one of the two is fixed, the other is free."""
-    model, step = brief.recipe.model, brief.recipe.model.width_step
-    widths = [model.width] if brief.fixes("model.width") else range(step, min(_MOST_WIDTH, 64 * step) + 1, step)
+    """The shapes near the preset's ratio of width to depth. If one of the two is fixed, the other is free."""
+    model = brief.recipe.model
+    widest = min(_MOST_WIDTH, _MOST_WIDTHS * model.width_step)
+    widths = [model.width] if brief.fixes("model.width") else range(model.width_step, widest + 1, model.width_step)
     for width in widths:
-        usual = width / brief.aspect
-        depths = range(max(2, math.ceil(usual / _STRETCH)), max(2, math.floor(usual * _STRETCH)) + 1)
-        depths = range(1, _MOST_DEPTH + 1) if brief.fixes("model.width") else depths
-        for depth in [model.depth] if brief.fixes("model.depth") else depths:
-            if (shape := replace(model, width=width, depth=depth)).kv_heads % brief.recipe.context_ranks == 0:
+        for depth in _depths(brief, width):
+            shape = replace(model, width=width, depth=depth)
+            if shape.kv_heads % brief.recipe.context_ranks == 0:
                 yield shape
 
 
-def _sharing(recipe: Config, sequences: float) -> int:
+def _context_ranks(recipe: Config, sequences: float) -> int:
     """How many ranks should split each sequence, if a good batch has only that many and the choice is open."""
     if recipe.parallel.context or not recipe.parallel.tune or recipe.launch.device != "cuda":
         return 1
@@ -60,30 +80,34 @@ def _sharing(recipe: Config, sequences: float) -> int:
 
 
 def _splits_enough(brief: Brief, shape: Shape, tokens: float) -> bool:
-    """Whether its key-value heads allow a split that brings its batch within twice the best."""
-    sequences, ranks = suited_batch(tokens) / shape.seq_len, brief.recipe.launch.ranks
-    any_split = replace(shape, width=shape.width_step * ranks)
-    return shape.kv_heads % _sharing(replace(brief.recipe, model=any_split), 2 * sequences) == 0
+    """Whether the shape's key-value heads allow a split that brings its batch within twice the best."""
+    sequences = suited_batch(tokens) / shape.seq_len
+    splits_any_way = replace(shape, width=shape.width_step * brief.recipe.launch.ranks)
+    wanted = _context_ranks(replace(brief.recipe, model=splits_any_way), 2 * sequences)
+    return shape.kv_heads % wanted == 0
 
 
 def _batch_size(brief: Brief, shape: Shape, tokens: float) -> int:
-    """Each rank's part is 1, 2, 3, 4, 6, 8, 12, ... sequences, which micro-batches divide evenly.
+    """The sequences in a batch. Each rank's part is 1, 2, 3, 4, 6, 8, 12, ..., which micro-batches divide evenly.
 
     If one each is too many, ranks share sequences, and tuning then splits them.
     """
     recipe = replace(brief.recipe, model=shape)
     if brief.fixes("train.batch_size"):
         return recipe.train.batch_size
-    sequences = (tokens / recipe.train.steps if brief.fixes("train.steps") else suited_batch(tokens)) / shape.seq_len
-    parts = recipe.data_ranks // _sharing(recipe, sequences)
+    batch_tokens = tokens / recipe.train.steps if brief.fixes("train.steps") else suited_batch(tokens)
+    sequences = batch_tokens / shape.seq_len
+    parts = recipe.data_ranks // _context_ranks(recipe, sequences)
     if brief.fixes("train.steps"):
         return parts * max(1, int(sequences / parts))
     sizes = (first * 2**power for first in (1, 3) for power in range(20))
     return parts * min(sizes, key=lambda size: abs(math.log(size * parts / sequences)))
 
 
-def _sized(brief: Brief, shape: Shape, tokens: float, batch: int, sharding: str) -> Config:
-    values, recipe = asdict(replace(brief.recipe, model=shape)), brief.recipe
+def _config_for(brief: Brief, shape: Shape, tokens: float, batch: int, sharding: str) -> Config:
+    """The recipe at that size and length, with the values that follow them worked out again."""
+    recipe = brief.recipe
+    values = asdict(replace(recipe, model=shape))
     steps = recipe.train.steps if brief.fixes("train.steps") else max(1, int(tokens / batch / shape.seq_len))
     for key, value in brief.unresolved.items():
         section, _, leaf = key.partition(".")
@@ -91,64 +115,81 @@ def _sized(brief: Brief, shape: Shape, tokens: float, batch: int, sharding: str)
     values["train"] |= {"steps": steps, "batch_size": batch}
     values["parallel"]["sharding"] = sharding
     if not brief.fixes("eval.every") and recipe.eval.every:
-        values["eval"]["every"] = max(10, min(recipe.eval.every, steps // _VALIDATIONS // 10 * 10))
+        often_enough = steps // _VALIDATIONS // 10 * 10  # a round number
+        values["eval"]["every"] = max(10, min(recipe.eval.every, often_enough))
     return to_config(values, shape.vocab_size)
 
 
 def _laid_out(brief: Brief, budget: Budget, shape: Shape, tokens: float, flops: float) -> Design | None:
-    """None if it fits in no layout. Its length is cut to what `flops` pays for there, unless that is fixed."""
+    """The run in the first layout in which it fits, or None. Unless it is fixed, its length is cut to fit `flops`."""
     layouts = [brief.recipe.parallel.sharding]
     if budget.gpus and budget.launch.nodes > 1 and not brief.fixes("parallel.sharding"):
         layouts = ["hybrid", "full"]
     batch = _batch_size(brief, shape, tokens)
     for sharding in layouts:
-        if cost := budget.cost(config := _sized(brief, shape, tokens, batch, sharding)):
-            if cost > flops and not brief.fixes("train.tokens", "train.steps"):
-                config = _sized(brief, shape, config.train.steps * config.batch_tokens * flops / cost, batch, sharding)
-            return Design(config, budget.cost(config) or cost, None)
+        config = _config_for(brief, shape, tokens, batch, sharding)
+        cost = budget.cost(config)
+        if not cost:
+            continue
+        if cost > flops and not brief.fixes("train.tokens", "train.steps"):
+            affordable_tokens = config.train.steps * config.batch_tokens * flops / cost
+            config = _config_for(brief, shape, affordable_tokens, batch, sharding)
+        return Design(config, budget.cost(config) or cost, limit=None)
     return None
 
 
-def _ranked(
-    brief: Brief, budget: Budget, flops: float, law: Law | None, most_tokens: float
-) -> list[tuple[Shape, float]]:
-    """Each shape with its tokens, the best first."""
-    recipe, shapes, tokens = brief.recipe, list(_shapes(brief)), brief.tokens
+def _ranked(brief: Brief, budget: Budget, flops: float, law: Law | None, most_tokens: float) -> list[_Candidate]:
+    """The runs that `flops` pays for. Those with a trusted ratio of tokens to parameters come first, by their loss."""
+    fixed_tokens = brief.tokens
     if brief.fixes("train.steps") and brief.fixes("train.batch_size"):
-        tokens = recipe.train.steps * recipe.batch_tokens
+        fixed_tokens = brief.recipe.train.steps * brief.recipe.batch_tokens
+
+    shapes = list(_shapes(brief))
     if not brief.fixes("train.batch_size"):
-        shapes = [one for one in shapes if _splits_enough(brief, one, tokens or flops / one.flops_per_token)] or shapes
+        splittable = [
+            shape for shape in shapes if _splits_enough(brief, shape, fixed_tokens or flops / shape.flops_per_token)
+        ]
+        shapes = splittable or shapes
     if size := budget.asked.parameters:
         shapes = [min(shapes, key=lambda shape: abs(math.log(shape.parameters / size)))]
-    runs = [(shape, tokens or min(most_tokens, flops / shape.flops_per_token)) for shape in shapes]
-    runs = [(shape, length) for shape, length in runs if length * shape.flops_per_token <= 1.001 * flops]
 
-    def rank(run: tuple[Shape, float]) -> tuple[float, float]:
-        ratio = run[1] / run[0].parameters
-        outside = max(1, least_ratio(law) / ratio, ratio / RATIOS[1])
-        return outside, float((law or _PUBLISHED).loss(run[0].parameters, run[1]))
+    candidates = []
+    for shape in shapes:
+        tokens = fixed_tokens or min(most_tokens, flops / shape.flops_per_token)
+        if tokens * shape.flops_per_token <= _SLACK * flops:
+            candidates.append(_Candidate(shape, tokens))
 
-    return sorted(runs, key=rank)
+    def badness(candidate: _Candidate) -> tuple[float, float]:
+        ratio = candidate.tokens / candidate.shape.parameters
+        times_outside = max(1, least_ratio(law) / ratio, ratio / MOST_RATIO)
+        loss = (law or _PUBLISHED).loss(candidate.shape.parameters, candidate.tokens)
+        return times_outside, float(loss)
+
+    return sorted(candidates, key=badness)
 
 
 def design(brief: Brief, budget: Budget, flops: float, law: Law | None = None, most_tokens: float = math.inf) -> Design:
-    """`flops` is the target's part of the budget, and `most_tokens` is what the corpus allows."""
-    too_large = math.inf
+    """The best run that fits. `flops` is its part of the budget, and `most_tokens` is what the corpus allows."""
+    too_large = math.inf  # parameters, from which on nothing is worth trying
     for shape, tokens in _ranked(brief, budget, flops, law, most_tokens):
         if shape.parameters >= too_large:
             continue
-        if not (found := _laid_out(brief, budget, shape, tokens, flops)):
+        run = _laid_out(brief, budget, shape, tokens, flops)
+        if not run:
             too_large = 0.95 * shape.parameters
-        elif found.config.train.steps < _FEWEST_STEPS:
+            continue
+        if run.config.train.steps < _FEWEST_STEPS:
             what = "the corpus" if tokens == most_tokens else "the budget"
             raise UserError(
-                f"{what} allows only {found.config.train.steps} steps of {found.config.train.batch_size} sequences for "
+                f"{what} allows only {run.config.train.steps} steps of {run.config.train.batch_size} sequences for "
                 f"a model of {shape.parameters:,} parameters; raise it, or ask for a smaller model or fewer GPUs"
             )
-        elif found.cost <= 1.001 * flops:
-            return found._replace(
-                limit="corpus" if tokens == most_tokens else "memory" if too_large < math.inf else None
-            )
+        if run.cost <= _SLACK * flops:
+            if tokens == most_tokens:
+                return run._replace(limit="corpus")
+            if too_large < math.inf:
+                return run._replace(limit="memory")
+            return run
     if too_large < math.inf:
         raise UserError(
             "that model does not fit in the GPUs' memory; `widthwise plan` without a budget says what would"

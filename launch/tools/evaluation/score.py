@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -21,6 +21,7 @@ from ....trainer.data.tokens.prepare import inputs, prepare, tokenized
 from ....trainer.errors import UserError
 from ....trainer.parallel.world import World
 from ....trainer.run.corpus import Split
+from ....trainer.tokenizer import Tokenizer
 from ...config import unused
 from ...config.compose import default_values
 from ...config.inherit import learned_template
@@ -28,107 +29,174 @@ from ...config.request import override_values
 from ...stored.tokens import corpus_of
 from ...terminal.output import printable, say
 from ...terminal.table import table
-from ..loading import ChosenModel, choose_model, load_model
+from ..loading import ChosenModel, load_model
 from .positions import in_ranges, within_documents
 
+# The keys of `data` that say how files are read.
 _READING = (
-    *("format", "encoding", "text_column", "separator", "quoted", "skip_lines", "config", "val_split"),
-    *("document_separator", "bad_characters", "token_type", "as_is"),
+    "format",
+    "encoding",
+    "text_column",
+    "separator",
+    "quoted",
+    "skip_lines",
+    "config",
+    "val_split",
+    "document_separator",
+    "bad_characters",
+    "token_type",
+    "as_is",
 )
+_ALL_TOKENS = 2**62
+_OVERFLOWING_LOSS = 700  # whose exponential is near the largest float
 
 
-def _figures(nats: float, tokens: float, size: float) -> dict[str, float]:
+class _Sums(NamedTuple):
+    """What some sequences add up to."""
+
+    nats: np.ndarray  # [T], the loss at each position within a document
+    tokens: np.ndarray  # [T], how many were scored there
+    text_bytes: int  # of the scored tokens
+
+    @staticmethod
+    def of_nothing(seq_len: int) -> "_Sums":
+        return _Sums(np.zeros(seq_len), np.zeros(seq_len), 0)
+
+    def plus(self, other: "_Sums") -> "_Sums":
+        return _Sums(self.nats + other.nats, self.tokens + other.tokens, self.text_bytes + other.text_bytes)
+
+
+def _figures(nats: float, tokens: float, text_bytes: float) -> dict[str, float]:
     loss = nats / tokens
-    bits = nats / math.log(2) / size if size else math.nan
-    return {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf, "bits_per_byte": bits}
+    return {
+        "loss": loss,
+        "perplexity": math.exp(loss) if loss < _OVERFLOWING_LOSS else math.inf,
+        "bits_per_byte": nats / math.log(2) / text_bytes if text_bytes else math.nan,
+    }
 
 
 def _own_splits(chosen: ChosenModel, config: Config) -> list[Split]:
     """What the run validated on, or would have with these settings."""
     if not chosen.run:
         raise UserError(f"{chosen.name} has no validation text of its own; name some with data.val=")
-    saved, theirs = chosen.config, chosen.run.corpus()
+    saved = chosen.config
+    saved_corpus = chosen.run.corpus()
     like_saved = replace(config.data, mask_documents=saved.data.mask_documents)
-    is_same = replace(like_saved, cache=saved.data.cache) == saved.data
-    if is_same and {split.packed for split in theirs.vals} <= {0, config.model.seq_len}:
+    same_text = replace(like_saved, cache=saved.data.cache) == saved.data
+    needs_repacking = any(split.packed not in (0, config.model.seq_len) for split in saved_corpus.vals)
+    if same_text and not needs_repacking:
         corpus = corpus_of(chosen.run, saved, replace(saved, data=like_saved))
     else:
-        corpus = replace(prepare(config.data, chosen.tokenizer, config.model.seq_len), phases=theirs.phases)
+        corpus = replace(prepare(config.data, chosen.tokenizer, config.model.seq_len), phases=saved_corpus.phases)
     if config.data.val_fraction != saved.data.val_fraction and not saved.data.val:
         say("warning: another data.val_fraction holds out other text, and the run may have trained on that")
-    return list(corpus.vals_at(Checkpoint(chosen.path).progress().tokens // saved.model.seq_len))
+    sequences_trained = Checkpoint(chosen.path).progress().tokens // saved.model.seq_len
+    return list(corpus.vals_at(sequences_trained))
 
 
-def _by_position(model: Decoder, sequences: Sequences, ids: np.ndarray, world: World) -> np.ndarray:  # [2, T]
-    """The summed loss, and the count of scored tokens."""
+def _score_batch(model: Decoder, world: World, tokenizer: Tokenizer, sequences: Sequences, ids: np.ndarray) -> _Sums:
+    """Score the sequences with those ids, in one forward pass."""
+    seq_len = sequences.seq_len
     batch = sequences.share(ids, len(ids), world)
     with evaluate.inference(model):
-        losses = model(*next(batch.to(world.device).micro_batches())).token_loss.double().cpu().numpy()
-    ends = [sequences.example(index)[2] for index in ids.tolist()]
-    positions = within_documents(np.stack([np.pad(one, (0, sequences.seq_len - len(one))) for one in ends]))
-    terms = (losses, batch.targets[0].numpy() != IGNORE)
-    return np.stack([np.bincount(positions.ravel(), term.ravel(), sequences.seq_len) for term in terms])
+        micro = next(batch.to(world.device).micro_batches())
+        losses = model(*micro).token_loss.double().cpu().numpy()  # [B, T]
+    is_scored = batch.targets[0].numpy() != IGNORE  # [B, T]
+
+    document_ends = np.zeros((len(ids), seq_len), bool)
+    for row, index in enumerate(ids.tolist()):
+        _, _, ends = sequences.example(index)
+        document_ends[row, : len(ends)] = ends  # a text's last sequence may be short
+    positions = within_documents(document_ends).ravel()
+    return _Sums(
+        nats=np.bincount(positions, weights=losses.ravel(), minlength=seq_len),
+        tokens=np.bincount(positions, weights=is_scored.ravel(), minlength=seq_len),
+        text_bytes=tokenizer.bytes_in(np.concatenate([sequences.scored(index) for index in ids.tolist()])),
+    )
 
 
-def score(name: str, overrides: tuple[str, ...] = (), step: int | None = None) -> dict[str, Any]:
-    """On the sequences that the run validated on or, given data.val, on all of that."""
-    return score_model(choose_model(name, step), overrides)
+def _defaults_for_other_text(chosen: ChosenModel) -> dict[str, Any]:
+    """How the run's own files were read says nothing about other text, so those keys go back to their defaults."""
+    defaults = {f"data.{key}": value for key, value in default_values()["data"].items() if key in _READING}
+    defaults["data.chat_template"] = learned_template(chosen.run) if chosen.run else None
+    return defaults
+
+
+def _warn_of_packing(split: Split) -> None:
+    if split.packed:
+        for warning in packing.warnings_of(split.name, Shards(Path(split.folder)).manifest):
+            say(printable(f"warning: {warning}"))
+
+
+def _source_result(split: Split, sums: _Sums) -> dict[str, Any]:
+    tokens = int(sums.tokens.sum())
+    figures = _figures(float(sums.nats.sum()), tokens, sums.text_bytes)
+    return {"name": split.name, "share": split.share, **figures, "tokens": tokens, "bytes": sums.text_bytes}
 
 
 def score_model(chosen: ChosenModel, overrides: tuple[str, ...]) -> dict[str, Any]:
-    changes, tokenizer = override_values(overrides), chosen.tokenizer
-    defaults = {}
-    if other_text := changes.get("data.val") is not None:  # how the run's own files were read says nothing about it
-        defaults = {f"data.{key}": value for key, value in default_values()["data"].items() if key in _READING}
-        defaults["data.chat_template"] = chosen.run and learned_template(chosen.run)
-    config = chosen.changed(defaults | changes, Trait.EVAL, "eval")
+    """The model's loss on the sequences that its run validated on or, given data.val, on all of that text."""
+    changes = override_values(overrides)
+    tokenizer = chosen.tokenizer
+    other_text = changes.get("data.val") is not None
+    defaults = _defaults_for_other_text(chosen) if other_text else {}
+    config = chosen.config_with(defaults | changes, Trait.EVAL, "eval")
     unused.warn_of_idle(config, changes.keys())
+
+    # The text.
     seq_len = config.model.seq_len
     splits = tokenized(inputs(config.data, "val"), tokenizer, seq_len) if other_text else _own_splits(chosen, config)
     unused.warn_without_chats(splits, changes.keys())
+    whole_text = other_text and "eval.tokens" not in changes
+
+    # The model.
     model, world = load_model(chosen.path, config)
-    model.document_end = end = tokenizer.end if config.data.mask_documents else None
-    rows, by_position = micro_batch(config)[1], np.zeros((2, seq_len))
-    sources: list[dict[str, Any]] = []
+    document_end = tokenizer.end if config.data.mask_documents else None
+    model.document_end = document_end
+    _, rows = micro_batch(config)
+
+    # Each source by itself.
+    sources = []
+    total = _Sums.of_nothing(seq_len)
     for split in splits:
-        for warning in packing.warnings_of(split.name, Shards(Path(split.folder)).manifest) if split.packed else ():
-            say(printable(f"warning: {warning}"))
+        _warn_of_packing(split)
         tail = other_text or not split.sequences(seq_len)
-        sequences = Sequences(split, seq_len, tail=tail, vocab_size=tokenizer.vocab_size, document_end=end)
-        whole = other_text and "eval.tokens" not in changes
-        ids = evaluate.spread_ids(sequences, 2**62 if whole else config.eval.tokens // len(splits))
-        own, size = np.zeros_like(by_position), 0
-        for some in tqdm(np.split(ids, range(rows, len(ids), rows)), desc=f"Scoring {split.name}", delay=2):
-            own += _by_position(model, sequences, some, world)
-            size += tokenizer.bytes_in(np.concatenate([sequences.scored(index) for index in some.tolist()]))
-        nats, tokens = float(own[0].sum()), int(own[1].sum())
-        by_position += own
-        counts = {"tokens": tokens, "bytes": size}
-        sources.append({"name": split.name, "share": split.share, **_figures(nats, tokens, size), **counts})
-    loss = sum(one["share"] * one["loss"] for one in sources)
-    bytes_a_token = sum(one["share"] * one["bytes"] / one["tokens"] for one in sources)
-    totals = {key: sum(one[key] for one in sources) for key in ("tokens", "bytes")}
+        sequences = Sequences(split, seq_len, tail=tail, vocab_size=tokenizer.vocab_size, document_end=document_end)
+        ids = evaluate.spread_ids(sequences, _ALL_TOKENS if whole_text else config.eval.tokens // len(splits))
+        batches = np.split(ids, range(rows, len(ids), rows))
+        sums = _Sums.of_nothing(seq_len)
+        for batch_ids in tqdm(batches, desc=f"Scoring {split.name}", delay=2):
+            sums = sums.plus(_score_batch(model, world, tokenizer, sequences, batch_ids))
+        sources.append(_source_result(split, sums))
+        total = total.plus(sums)
+
+    # All together, weighted by their shares of the mixture.
+    loss = sum(source["share"] * source["loss"] for source in sources)
+    bytes_per_token = sum(source["share"] * source["bytes"] / source["tokens"] for source in sources)
     return {
         **chosen.about,
-        **_figures(loss, 1, bytes_a_token),
-        **totals,
+        **_figures(loss, 1, bytes_per_token),
+        "tokens": sum(source["tokens"] for source in sources),
+        "bytes": total.text_bytes,
         "sources": sources,
         "context": chosen.config.model.max_context,
-        "by_position": in_ranges(*by_position),
+        "by_position": in_ranges(total.nats, total.tokens),
     }
 
 
 def describe_score(result: dict[str, Any]) -> str:
-    shown = [*result["sources"], {**result, "name": "all"}] if len(result["sources"]) > 1 else result["sources"]
+    shown = list(result["sources"])
+    if len(shown) > 1:
+        shown.append({**result, "name": "all"})
     rows = [
         [
-            one["name"],
-            f"{one['loss']:.4f}",
-            f"{one['perplexity']:,.2f}",
-            f"{one['bits_per_byte']:.4f}",
-            f"{one['tokens']:,}",
+            source["name"],
+            f"{source['loss']:.4f}",
+            f"{source['perplexity']:,.2f}",
+            f"{source['bits_per_byte']:.4f}",
+            f"{source['tokens']:,}",
         ]
-        for one in shown
+        for source in shown
     ]
     where = "Source" if result["step"] is None else f"At step {result['step']:,}"
     return table([where, "loss", "perplexity", "bits per byte", "tokens"], rows)

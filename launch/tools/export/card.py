@@ -15,25 +15,31 @@ from ...stored.run_at_step import RunAtStep
 from ...terminal.output import printable
 
 
-def _as_text(name: object) -> str:
+def _as_code(name: object) -> str:
     """A user's name for something, where Markdown reads nothing into it."""
     return "`" + " ".join(printable(str(name)).replace("`", "'").replace("|", "\\|").split()) + "`"
 
 
-def _table(*rows: tuple[str, ...]) -> str:
-    lines = [rows[0], ("---",) * len(rows[0]), *rows[1:]]
+def _table(header: tuple[str, ...], *rows: tuple[str, ...]) -> str:
+    lines = [header, ("---",) * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _data(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> str:
-    corpus, progress, seq_len = folder.corpus(), checkpoint.progress(), config.model.seq_len
-    place, lineage = (progress.first_sample, folder.recovery().skipped), lineage_of(folder.path)
-    order, begun = Order(corpus, seq_len, config.seed, *place), lineage.tokens // seq_len if lineage else 0
-    read = order.read_before(progress.cursor) - order.read_before(cursor_after(begun, *place))
-    rows = [
-        (_as_text(one.name), "conversations" if one.packed else "text", f"{count * seq_len:,}", f"{count / whole:.2f}")
-        for one, count, whole in zip(corpus.trains, read.tolist(), order.counts, strict=True)
-    ]
+    """A table of how much of each source this run has read, without what its parent did."""
+    corpus = folder.corpus()
+    progress = checkpoint.progress()
+    seq_len = config.model.seq_len
+    skipped = folder.recovery().skipped
+    lineage = lineage_of(folder.path)
+    order = Order(corpus, seq_len, config.seed, progress.first_sample, skipped)
+    parent_sequences = lineage.tokens // seq_len if lineage else 0
+    first_cursor = cursor_after(parent_sequences, progress.first_sample, skipped)
+    sequences_read = order.read_before(progress.cursor) - order.read_before(first_cursor)
+    rows = []
+    for split, read, available in zip(corpus.trains, sequences_read.tolist(), order.counts, strict=True):
+        kind = "conversations" if split.packed else "text"
+        rows.append((_as_code(split.name), kind, f"{read * seq_len:,}", f"{read / available:.2f}"))
     return _table(("Source", "Kind", "Tokens read in this run", "Epochs"), *rows)
 
 
@@ -56,35 +62,56 @@ def _settings(run: RunAtStep) -> str:
 
 
 def _scores(folder: RunFolder, step: int) -> str:
-    """Only those of the exported step."""
-    events, summary = folder.events.rows(), folder.summary()
+    """A table of the scores that were measured at that step."""
+    events = folder.events.rows()
     rows = (*standing(step_rows(folder.metrics.new_rows()), events), *task_scores(folder.metrics, events))
-    found = {key: value for row in rows if row["step"] == step for key, value in row.items() if value is not None}
-    scores = {key: value for key, value in found.items() if key.startswith(("val/", "tasks/"))}
+    logged = {key: value for row in rows if row["step"] == step for key, value in row.items() if value is not None}
+    scores = {key: value for key, value in logged.items() if key.startswith(("val/", "tasks/"))}
     if not scores:
         return "None was measured for these weights."
-    scores |= {"val/loss before training": summary["initial_val_loss"]} if summary.get("initial_val_loss") else {}
-    listed = _table(("Score", "Value"), *((_as_text(key), f"{value:.4f}") for key, value in scores.items()))
+    if initial_loss := folder.summary().get("initial_val_loss"):
+        scores["val/loss before training"] = initial_loss
+    listed = _table(("Score", "Value"), *((_as_code(key), f"{value:.4f}") for key, value in scores.items()))
     return f"{listed}\n\nLosses are in nats per token, on the run's validation data."
 
 
-def card(folder: RunFolder, checkpoint: Checkpoint, source: str | None, architecture: str, parameters: int) -> str:
-    config, progress, lineage = folder.config(), checkpoint.progress(), lineage_of(folder.path)
-    run = RunAtStep.of(folder, checkpoint, trained_with=True)
-    front = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["widthwise"]}
-    front |= {"base_model": source} if source and "/" in source else {}
-    story = f"A {architecture} of {parameters:,} parameters, trained with Widthwise on {progress.tokens:,} tokens "
-    story += f"in {progress.step:,} steps."
-    if lineage:
-        story += f" The first {lineage.tokens:,} of them were in the run {_as_text(Path(lineage.parent).name)}."
-    if (begun := config.model.init_from or config.train.branch_from) and Path(begun).name.startswith("step-"):
-        story += f" It began from a checkpoint of the run {_as_text(Path(begun).parent.parent.name)}."
-    if source:
-        story += f" It descends from {_as_text(source)}, whose licence still applies."
+def _ancestry(folder: RunFolder, config: Config, base_model: str | None) -> list[str]:
+    """Sentences on where the weights come from, besides this run's own steps."""
+    sentences = []
+    if lineage := lineage_of(folder.path):
+        parent = _as_code(Path(lineage.parent).name)
+        sentences.append(f"The first {lineage.tokens:,} of them were in the run {parent}.")
+    start = config.model.init_from or config.train.branch_from
+    if start and Path(start).name.startswith("step-"):
+        sentences.append(f"It began from a checkpoint of the run {_as_code(Path(start).parent.parent.name)}.")
+    if base_model:
+        sentences.append(f"It descends from {_as_code(base_model)}, whose licence still applies.")
     if averaged := folder.summary().get("averaged"):
-        story += f" Its weights are the mean of {len(averaged)} checkpoints."
-    return (
-        f"---\n{yaml.safe_dump(front)}---\n\n# {_as_text(config.run.name or folder.path.name)}\n\n{story}\n\n"
-        f"## Data\n\n{_data(folder, config, checkpoint)}\n\n## Settings\n\n{_settings(run)}\n\n"
-        f"## Scores\n\n{_scores(folder, progress.step)}\n"
+        sentences.append(f"Its weights are the mean of {len(averaged)} checkpoints.")
+    return sentences
+
+
+def card(folder: RunFolder, checkpoint: Checkpoint, base_model: str | None, architecture: str, parameters: int) -> str:
+    """The text of README.md. `base_model` is the name of the open model that the run descends from, if any."""
+    config = folder.config()
+    progress = checkpoint.progress()
+    run = RunAtStep.of(folder, checkpoint, trained_with=True)
+    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["widthwise"]}
+    if base_model and "/" in base_model:  # a name on the hub
+        metadata["base_model"] = base_model
+    opening = (
+        f"A {architecture} of {parameters:,} parameters, trained with Widthwise on {progress.tokens:,} tokens "
+        f"in {progress.step:,} steps."
     )
+    paragraphs = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {_as_code(config.run.name or folder.path.name)}",
+        " ".join([opening, *_ancestry(folder, config, base_model)]),
+        "## Data",
+        _data(folder, config, checkpoint),
+        "## Settings",
+        _settings(run),
+        "## Scores",
+        _scores(folder, progress.step),
+    ]
+    return "\n\n".join(paragraphs) + "\n"

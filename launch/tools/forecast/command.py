@@ -15,6 +15,7 @@ from .law import Runs
 from .run_table import read_runs
 
 Result = dict[str, Any]
+_LEAST_COUNT = 1000  # a number under this must have been meant in millions or billions
 
 
 def runs_of(rungs: list[Result]) -> Runs:
@@ -24,8 +25,9 @@ def runs_of(rungs: list[Result]) -> Runs:
 
 
 def left_out(rungs: list[Result]) -> list[str]:
-    """A note on those that have none."""
-    if not (lost := [rung for rung in rungs if rung["loss"] is None]):
+    """A note on those of a ladder's runs that have no loss, if there are any."""
+    lost = [rung for rung in rungs if rung["loss"] is None]
+    if not lost:
         return []
     causes = " or ".join(sorted({rung["status"] for rung in lost}))
     return [
@@ -35,6 +37,7 @@ def left_out(rungs: list[Result]) -> list[str]:
 
 
 def answer(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
+    """The forecast for a run of that size and length, as JSON."""
     loss, low, high = forecaster.interval(parameters, tokens)
     result = {
         "parameters": round(parameters),
@@ -60,14 +63,18 @@ def answer(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
 
 def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
     """The runs, notes on them, and a ladder's own target."""
-    if not (study := find_study(name)):
-        if not (path := Path(name).expanduser()).is_file():
+    study = find_study(name)
+    if not study:
+        path = Path(name).expanduser()
+        if not path.is_file():
             raise UserError(f"{name} is neither a table nor a ladder's folder")
-        return *read_runs(path, encoding), None
+        runs, notes = read_runs(path, encoding)
+        return runs, notes, None
     saved = study.saved()
     if saved["kind"] not in ("ladder", "auto"):
         raise UserError(f"{study.path} is a {saved['kind']} study; a forecast needs a `widthwise ladder`, or a table")
-    if not (result := saved.get("result")):
+    result = saved.get("result")
+    if not result:
         raise UserError(f"{study.path} has not finished; `widthwise resume` goes on with it")
     return runs_of(result["rungs"]), left_out(result["rungs"]), result.get("target")
 
@@ -75,23 +82,27 @@ def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
 def forecast(
     name: str, parameters: float | None, tokens: float | None, flops: float | None, encoding: str = "utf-8-sig"
 ) -> Result:
+    """Forecast from the ladder or table `name`. With `flops` alone, the run is the best that they pay for."""
     given = {"--parameters": parameters, "--tokens": tokens, "--flops": flops}
     for option, value in given.items():
-        if value is not None and not (math.isfinite(value) and 1000 <= value < 1e40):
+        if value is not None and not (math.isfinite(value) and _LEAST_COUNT <= value < 1e40):
             raise UserError(f"{option} {value:g} is not a whole count; write 7 billion as 7e9")
     if None not in given.values():
         raise UserError("--flops is 6 x parameters x tokens, so give at most two of the three")
     runs, notes, target = _read(name, encoding)
     forecaster = Forecaster(runs, name)
-    if flops and not (parameters or tokens):
-        parameters, tokens = forecaster.best_size(flops)
+    if flops and parameters:
+        tokens = flops / 6 / parameters
+    elif flops and tokens:
+        parameters = flops / 6 / tokens
     elif flops:
-        parameters, tokens = parameters or flops / 6 / (tokens or 1), tokens or flops / 6 / (parameters or 1)
+        parameters, tokens = forecaster.best_size(flops)
     elif target:
-        parameters, tokens = parameters or target["parameters"], tokens or target["tokens"]
+        parameters = parameters or target["parameters"]
+        tokens = tokens or target["tokens"]
     if not (parameters and tokens):
         raise UserError("say what to forecast: --parameters N --tokens D, or --flops C for the best size for a budget")
-    if min(parameters, tokens) < 1000:
+    if min(parameters, tokens) < _LEAST_COUNT:
         raise UserError(f"that leaves {parameters:.3g} parameters and {tokens:.3g} tokens; raise --flops")
     result = answer(forecaster, parameters, tokens)
     return result | {"cautions": [*notes, *result["cautions"]]}

@@ -39,12 +39,12 @@ class Law:
         return self.floor + self.of_parameters * n**-self.exponent + self.of_tokens * d**-self.exponent
 
     def errors(self, runs: Runs) -> Numbers:
-        """In log loss, so about the relative error."""
+        """The law's error on each run, in log loss, which is about the relative error."""
         return np.log(self.loss(runs.parameters, runs.tokens) / runs.loss)
 
     @property
     def best_tokens_per_parameter(self) -> float:
-        """Where a budget of 6 N D gives the lowest loss. With one exponent, it is the same for every budget."""
+        """The ratio at which a budget of 6 N D gives the lowest loss. With one exponent, every budget has the same."""
         return float((self.of_tokens / self.of_parameters) ** (1 / self.exponent))
 
 
@@ -58,29 +58,39 @@ def _coefficients(terms: Numbers, loss: Numbers) -> tuple[Numbers, Numbers]:
 
     Given the exponent the law is linear, so reweighted least squares finds them from any start.
     """
-    weights, fitted = np.ones(terms.shape[:2]), np.broadcast_to(loss, terms.shape[:2])
+    weights = np.ones(terms.shape[:2])  # [exponents, runs]
+    fitted = np.broadcast_to(loss, terms.shape[:2])
     for _ in range(_ITERATIONS):
         rows = terms / fitted[..., None]  # log L, linearized around the last fit
         weighted = (rows * weights[..., None]).transpose(0, 2, 1)
         normal = weighted @ rows + 1e-12 * np.eye(terms.shape[2])  # two terms may be the same, along a line
-        found = np.linalg.solve(normal, weighted @ (1 + np.log(loss / fitted))[..., None])
-        fitted = np.maximum((terms @ found)[..., 0], loss / 10)
+        solution = np.linalg.solve(normal, weighted @ (1 + np.log(loss / fitted))[..., None])
+        fitted = np.maximum((terms @ solution)[..., 0], loss / 10)
         weights = _HUBER / np.maximum(np.abs(np.log(fitted / loss)), _HUBER)
-    usable = (found >= 0).all(axis=(1, 2))
-    return found[..., 0], np.where(usable, _huber(np.log(fitted / loss)), np.inf)
+    usable = (solution >= 0).all(axis=(1, 2))
+    return solution[..., 0], np.where(usable, _huber(np.log(fitted / loss)), np.inf)
 
 
 def fit(runs: Runs) -> Law:
-    """By Huber loss on log L, over a grid of exponents, with no coefficient under zero."""
-    units = [float(np.exp(np.log(values).mean())) for values in (runs.parameters, runs.tokens)]
-    powers = [(values / unit) ** -EXPONENTS[:, None] for values, unit in zip(runs[:2], units, strict=True)]
-    terms = np.stack([np.ones_like(powers[0]), *powers], axis=-1)
-    best, least = Law(float(np.median(runs.loss)), 0, 0, 1), np.inf
-    for kept in ([0, 1, 2], [1, 2], [0, 1], [0, 2], [1], [2]):  # the others are zero
-        found, costs = _coefficients(terms[..., kept], runs.loss)
-        if costs[index := int(costs.argmin())] < least:
-            values, exponent = np.zeros(3), float(EXPONENTS[index])
-            values[kept] = found[index]
-            floor, a, b = (values * [1, units[0] ** exponent, units[1] ** exponent]).tolist()
-            best, least = Law(floor, a, b, exponent), costs[index]
+    """The law with the least Huber loss on log L, over a grid of exponents, with no coefficient under zero."""
+    # N and D are counted in their geometric means, which keeps the terms near 1.
+    parameter_unit = float(np.exp(np.log(runs.parameters).mean()))
+    token_unit = float(np.exp(np.log(runs.tokens).mean()))
+    parameter_term = (runs.parameters / parameter_unit) ** -EXPONENTS[:, None]  # [exponents, runs]
+    token_term = (runs.tokens / token_unit) ** -EXPONENTS[:, None]
+    terms = np.stack([np.ones_like(parameter_term), parameter_term, token_term], axis=-1)
+
+    # To keep E, A and B from going under zero, each choice of them is fitted with the others held at zero.
+    best = Law(floor=float(np.median(runs.loss)), of_parameters=0, of_tokens=0, exponent=1)
+    least_cost = np.inf
+    for free in ([0, 1, 2], [1, 2], [0, 1], [0, 2], [1], [2]):
+        solutions, costs = _coefficients(terms[..., free], runs.loss)
+        index = int(costs.argmin())
+        if costs[index] < least_cost:
+            exponent = float(EXPONENTS[index])
+            coefficients = np.zeros(3)
+            coefficients[free] = solutions[index]
+            floor, a, b = coefficients.tolist()
+            best = Law(floor, a * parameter_unit**exponent, b * token_unit**exponent, exponent)
+            least_cost = costs[index]
     return best
