@@ -129,7 +129,7 @@ class TrainingState:
         if step is not None:
             state = self._load(Checkpoint(self.folder.checkpoint(step)))
         elif self.history.branched_at is not None:
-            state = self._load(origin.verified("the branch's origin", self.folder.origin, self.world))
+            state = self._load(origin.verified_checkpoint("the branch's origin", self.folder.origin, self.world))
         else:
             self.progress = origin.begin(self.model, self.optimizer, config, self.world, self.folder.origin)
             state = {}

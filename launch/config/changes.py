@@ -57,13 +57,13 @@ def _without_outdated_tuning(saved: Config, changes: Values) -> Config:
     """Leaves to tuning again those of its choices that `changes` replace or outdate."""
     before = flatten(asdict(saved))
     if any(key in changes and changes[key] != before[key] for key in keys_with(Trait.RETUNE)):
-        return tuning.reopened(saved)
+        return tuning.with_choices_unset(saved)
     keys = set(changes)
     if tuning.RECOMPUTE in changes:  # which alone means every block
         keys.add(tuning.BLOCKS)
     if tuning.BLOCKS in changes and not saved.parallel.activation_checkpointing:
         keys.add(tuning.RECOMPUTE)
-    return tuning.reopened(saved, keys)
+    return tuning.with_choices_unset(saved, keys)
 
 
 def differences(before: Config, after: Config) -> dict[str, list[Any]]:

@@ -9,7 +9,7 @@ import yaml
 
 from ...trainer import files
 from ...trainer.config import Config
-from ...trainer.cost.tuning import reopened
+from ...trainer.cost.tuning import with_choices_unset
 from ...trainer.run.folder import read_config
 from .request import Values
 
@@ -57,7 +57,7 @@ def is_a_runs_config(path: Path) -> bool:
 
 def config_for_a_new_run(path: Path) -> Config:
     """A run's config.yaml, without what belonged to that one run and launch."""
-    saved = reopened(read_config(path))
+    saved = with_choices_unset(read_config(path))
     return replace(
         saved,
         run=replace(saved.run, name=None, dir=None),

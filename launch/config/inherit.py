@@ -153,7 +153,7 @@ def learned_template(run: RunFolder) -> str | None:
     data = run.config().data
     if not run.corpus().has_chats:
         return data.chat_template
-    return templates.chosen(data.chat_template, run.tokenizer(), data.start_token)
+    return templates.choose_template(data.chat_template, run.tokenizer(), data.start_token)
 
 
 def _settle_context(inheritance: _Inheritance, values: Values, own: set[str], source: RunAtStep | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...trainer.config import Config
 from ...trainer.config.schedule import warmup_steps
-from ...trainer.health.plateau import far_above_usual, no_better_than
+from ...trainer.health.plateau import far_above_usual, is_only_guessing
 from ...trainer.run.lines import Row
 from .history import History, loss_of
 
@@ -115,7 +115,7 @@ class Learning:
             return None
         loss = self._stretches[-1].loss
         guessing = self._unigram_loss or self._uniform_loss
-        if not no_better_than(guessing, loss):
+        if not is_only_guessing(guessing, loss):
             return None
         warm = self._step >= min(self._warmup_end, self._config.train.steps)
 

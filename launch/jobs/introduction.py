@@ -97,7 +97,7 @@ def _use_in_words(use: _SourceUse, all_uses: list[_SourceUse], seq_len: int) -> 
     manifest = Shards(Path(split.folder)).manifest
     sequences = split.sequences(seq_len)
     if split.packed:
-        parts = [packing.in_words(manifest)]
+        parts = [packing.describe_packing(manifest)]
     else:
         parts = [f"{split.tokens:,} tokens ({split.tokens - 1 - sequences * seq_len} left over at the end)"]
     if split.earlier:

@@ -184,7 +184,7 @@ class Job:
                 corpus = corpus_of(self.folder, self.config, self.config)
                 if corpus != self.folder.corpus():
                     self.folder.write_corpus(corpus)
-                users.note(self.folder.path, corpus)
+                users.record_run(self.folder.path, corpus)
                 outcome.append(None)
             except DAMAGE as error:
                 outcome.append(Failure(str(error), final=True))

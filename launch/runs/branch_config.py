@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from ...trainer.batch.progress import Progress
 from ...trainer.config import Config, RampConfig, TrainConfig, Trait, flatten, keys_of, keys_with
 from ...trainer.config.schedule import rate_share
-from ...trainer.cost.tuning import reopened
+from ...trainer.cost.tuning import with_choices_unset
 from ...trainer.errors import UserError
 from ...trainer.files import finite
 from ..config import extension
@@ -118,7 +118,7 @@ def at_new_length(saved: Config, progress: Progress, asked: Values) -> tuple[Con
     if seq_len != saved.model.seq_len:
         batch_size = _typed_sizes(saved, asked).batch_size if "train.batch_size" in asked else None
         saved, progress = extension.at_length(saved, progress, seq_len, batch_size)
-        saved = reopened(saved)
+        saved = with_choices_unset(saved)
     return saved, progress, asked | keys
 
 

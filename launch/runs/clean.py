@@ -64,7 +64,7 @@ def _tokens_in_words(folder: Path) -> str:
 
 def _is_used_elsewhere(folder: Path) -> bool:
     """Whether a run in any folder needs these shards. One that cannot be read is taken to need them."""
-    for run in map(RunFolder, users.of(folder)):
+    for run in map(RunFolder, users.runs_using(folder)):
         try:
             if run.holds_run and folder.resolve() in _needs(run):
                 return True

@@ -29,8 +29,8 @@ def corpus_after(parent: RunAtStep, corpus: Corpus, config: Config, trained: int
     reshuffle = config.seed != parent.config.seed
     corpus = phases.continued(corpus, config, trained, parent.corpus, parent.order(), parent.progress.cursor, reshuffle)
     if config.model.seq_len != parent.config.model.seq_len:
-        corpus = phases.cut_anew(corpus, parent.config.model.seq_len)
-    corpus, used_up = phases.with_enough(corpus, config)
+        corpus = phases.for_new_context_length(corpus, parent.config.model.seq_len)
+    corpus, used_up = phases.restart_exhausted_sources(corpus, config)
     for name in used_up:
         say(f"warning: too little of {name} is unread for this run, so all of it is used, and text is repeated")
     return corpus

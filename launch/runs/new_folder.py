@@ -69,7 +69,7 @@ def create(folder: RunFolder, config: Config, corpus: Corpus) -> Config:
     """Make `folder` a run. The config goes last, because it is what marks one."""
     config = replace(config, run=replace(config.run, dir=str(folder.path), name=config.run.name or folder.path.name))
     record_ancestry(folder, config)
-    users.note(folder.path, corpus)
+    users.record_run(folder.path, corpus)
     folder.write_corpus(phases.planned(corpus, config))
     folder.write_config(config)
     return config

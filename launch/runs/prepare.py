@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...trainer.config import Config
-from ...trainer.data.sources.selection import some_of
+from ...trainer.data.sources.selection import abridged_list
 from ...trainer.data.tokens.cache.shards import Shards
 from ...trainer.data.tokens.chats import packing
 from ...trainer.data.tokens.chats.marking import FIRST, ID, SCORED
@@ -57,7 +57,7 @@ def _first_conversation(shards: Shards, tokenizer: Tokenizer) -> dict[str, Any]:
         tokenizer.standard().inner.decode((part & ID).tolist(), skip_special_tokens=False)[: 3 * _START]
         for part in (ids, ids[ids & SCORED > 0])
     )
-    return {"start": whole, "chats": chats | {"scored": scored, "packing": packing.in_words(shards.manifest)}}
+    return {"start": whole, "chats": chats | {"scored": scored, "packing": packing.describe_packing(shards.manifest)}}
 
 
 def _source(split: Split, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -105,7 +105,7 @@ def report(config: Config, corpus: Corpus) -> dict[str, Any]:
 def _how_it_is_read(source: dict[str, Any], role: str) -> str:
     count = source["file_count"]
     how = [f"column {column}" for column in source["columns"]] + [f"in place: {one}" for one in source["in_place"]]
-    files = some_of(source["files"][:3]) + (f" and {count - 3:,} more" if count > 3 else "")
+    files = abridged_list(source["files"][:3]) + (f" and {count - 3:,} more" if count > 3 else "")
     text = f"{source['name']}{role}\n  from    {'; '.join([files, *how])}\n"
     if chats := source.get("chats"):
         return f"{text}  packed  {chats['packing']}\n  one is  {source['start']!r}\n  scored  {chats['scored']!r}\n"

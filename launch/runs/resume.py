@@ -88,7 +88,7 @@ def _resume(folder: RunFolder, asked: Values, from_step: int | None, skip: str |
         notes.append(f"skipping steps {skip}")
     _record_changes(folder, config, recovery, step, notes)
     _go_back(folder, step, summary["step"] if was_finished and has_new_length else None)
-    users.note(folder.path, corpus)
+    users.record_run(folder.path, corpus)
     folder.write_recovery(recovery)
     folder.write_corpus(corpus)
     folder.write_config(config)

@@ -10,8 +10,16 @@ from ...trainer.cost import hardware, host_memory, memory
 from ...trainer.cost.hardware import Card
 from ...trainer.cost.layout import micro_batch, shard_size
 from ...trainer.cost.optimizer_cost import muon_cost, second_moments, stored_bytes
-from ...trainer.cost.strategy import exchanged, memory_savers, padding, recomputed_flops, stages, strategy, traffic
-from ...trainer.cost.tuning import MICRO_BATCH, reopened, thriftiest, with_values
+from ...trainer.cost.strategy import (
+    context_traffic,
+    memory_savers,
+    padding,
+    recomputed_flops,
+    stages,
+    strategy,
+    traffic,
+)
+from ...trainer.cost.tuning import MICRO_BATCH, with_choices_unset, with_least_memory, with_values
 from ...trainer.errors import UserError
 from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.machine import fitted_to_machine
@@ -126,14 +134,14 @@ def _traffic(config: Config, passes: int) -> dict[str, int]:
     muon = muon_cost(config)
     sent = traffic(config, passes)._asdict()
     sent["all_gather"] += muon.all_gather
-    if all_to_all := muon.all_to_all + exchanged(config, stages(config)[-1]):
+    if all_to_all := muon.all_to_all + context_traffic(config, stages(config)[-1]):
         sent["all_to_all"] = all_to_all
     return sent
 
 
 def _largest_micro_batch(config: Config, card_bytes: float, fits: bool) -> int:
     """The most rows in a pass that fit, with all the memory that tuning could save."""
-    leanest = thriftiest(reopened(config)) if config.parallel.tune else config
+    leanest = with_least_memory(with_choices_unset(config)) if config.parallel.tune else config
     largest = memory.largest_micro_batch(leanest, card_bytes)
     known_to_fit = max(stage.rows for stage in stages(config)) if fits else 0
     return max(largest, known_to_fit)

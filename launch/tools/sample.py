@@ -19,7 +19,7 @@ from .loading import ChosenModel, choose_model, load_model
 
 def _chat_tokenizer(chosen: ChosenModel, config: Config) -> ChatTokenizer:
     template = config.data.chat_template or (chosen.run and learned_template(chosen.run))
-    if not template and not (open_model_of(config.model) and templates.own(chosen.tokenizer)):
+    if not template and not (open_model_of(config.model) and templates.tokenizers_template(chosen.tokenizer)):
         say("warning: this model was not trained on conversations, so it may not answer as an assistant")
     return ChatTokenizer(chosen.tokenizer, template or None, config.data.start_token)
 

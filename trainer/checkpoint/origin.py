@@ -13,7 +13,7 @@ from . import Checkpoint, pretrained
 from .tensors import tensors_of, weights_of
 
 
-def verified(key: str, path: Path, world: World) -> Checkpoint:
+def verified_checkpoint(key: str, path: Path, world: World) -> Checkpoint:
     """Return the checkpoint at `path`. If it is corrupt, raise a RunError that names the config `key` behind it."""
     checkpoint = Checkpoint(path)
     if problem := checkpoint.corruption(world):
@@ -29,7 +29,7 @@ def begin(model: Decoder, optimizer: AdamW, config: Config, world: World, copy: 
     if copy and not copy.exists():
         copy = None
     if config.train.branch_from:
-        checkpoint = verified("train.branch_from", copy or Path(config.train.branch_from), world)
+        checkpoint = verified_checkpoint("train.branch_from", copy or Path(config.train.branch_from), world)
         return _branch(checkpoint, model, optimizer, config)
 
     if config.model.init_from is None:
@@ -45,7 +45,7 @@ def _load_weights(model: Decoder, source: Path, copy: Path | None, world: World)
     if (source / "config.json").exists():
         pretrained.load(source, model)
         return
-    checkpoint = verified("model.init_from", copy or source, world)
+    checkpoint = verified_checkpoint("model.init_from", copy or source, world)
     checkpoint.load(weights_of(model))
     for buffer in model.buffers():
         buffer.zero_()

@@ -9,7 +9,7 @@ import statistics
 from ..config import Config
 from .hardware import Card
 from .layout import rank_positions, shard_size
-from .strategy import Stage, exchanged, recomputed_flops, stages, strategy, traffic
+from .strategy import Stage, context_traffic, recomputed_flops, stages, strategy, traffic
 
 _UNKNOWN_CARD_TFLOPS = 300
 _SHARE_OF_PEAK = 0.5  # of the card's rate, that a pass reaches
@@ -53,7 +53,7 @@ def _stage_seconds(config: Config, stage: Stage, card: Card) -> float:
     pass_seconds = max(_pass_flops(config, stage) / peak_flops, _HOST_SECONDS * config.model.depth)
     unpacking = _FLOPS_PER_BYTE * 2 * sent.all_gather / peak_flops  # FSDP2 reads and writes what it gathers once more
     computing = stage.passes * pass_seconds + unpacking
-    computing += exchanged(config, stage) / context_link  # nothing hides context parallelism's exchanges
+    computing += context_traffic(config, stage) / context_link  # nothing hides context parallelism's exchanges
 
     sending = (sent.all_gather + sent.reduce_scatter) / shard_link + 2 * sent.all_reduce / _NETWORK
     return max(computing, sending) + _EXPOSED * min(computing, sending)

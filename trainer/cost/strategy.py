@@ -138,7 +138,7 @@ def traffic(config: Config, passes: int) -> Traffic:
     )
 
 
-def exchanged(config: Config, stage: Stage) -> int:
+def context_traffic(config: Config, stage: Stage) -> int:
     """Return the bytes in one rank's all-to-alls for context parallelism, in one step."""
     if config.context_ranks == 1:
         return 0

@@ -62,7 +62,7 @@ def _is_unset(config: Config, key: str) -> bool:
     return _value(config, key) == UNSET[key]
 
 
-def reopened(config: Config, keys: Collection[str] = UNSET) -> Config:
+def with_choices_unset(config: Config, keys: Collection[str] = UNSET) -> Config:
     """Return the config with what tuning chose for those keys unset again. What the user set stays."""
     chosen = config.parallel.chosen
     changes = {key: UNSET[key] for key in chosen if key in keys}
@@ -70,7 +70,7 @@ def reopened(config: Config, keys: Collection[str] = UNSET) -> Config:
     return with_values(config, changes)
 
 
-def thriftiest(config: Config) -> Config:
+def with_least_memory(config: Config) -> Config:
     """Return the config with each of FSDP2's unset switches set to save memory."""
     return with_values(config, {key: True for key in _SWITCHES if _is_unset(config, key)})
 
@@ -78,7 +78,7 @@ def thriftiest(config: Config) -> Config:
 def tuned(config: Config, card: Card | None) -> Config:
     """Return the config with its unset keys chosen for that card, or for a CPU. Earlier choices stand if they fit."""
     if card and not memory.fits(config, card.memory_gib * 2**30):
-        config = reopened(config)
+        config = with_choices_unset(config)
     open_keys = _open_keys(config)
     choice = _fastest(config, open_keys, card) if card else _for_cpu(config, open_keys)
     chosen = [key for key in UNSET if key in config.parallel.chosen or _value(choice, key) != _value(config, key)]
@@ -113,7 +113,7 @@ def _fastest(config: Config, open_keys: set[str], card: Card) -> Config:
     card_bytes = card.memory_gib * 2**30
     # If the user set the micro-batch and a smaller one would fit, recomputation would only hide that it is too large.
     has_users_micro_batch = RECOMPUTE in open_keys and MICRO_BATCH not in open_keys
-    if has_users_micro_batch and memory.largest_micro_batch(thriftiest(config), card_bytes) > 0:
+    if has_users_micro_batch and memory.largest_micro_batch(with_least_memory(config), card_bytes) > 0:
         config = with_values(config, {RECOMPUTE: False})
         open_keys = open_keys - {RECOMPUTE}
 

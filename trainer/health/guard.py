@@ -21,7 +21,7 @@ from . import diagnostics
 from .detector import Detector, Verdict
 from .hard_data import HardData
 from .inquiry import Inquiry
-from .plateau import far_above_usual, no_better_than
+from .plateau import far_above_usual, is_only_guessing
 
 _LAYERS_EVERY = 8  # steps between two readings of each layer's usual gradient norm
 _REWARMING_RISE = 1.1  # a learning rate this many times the checkpoint's may make a trained model worse for a while
@@ -198,7 +198,7 @@ class Guard:
         level = self.detector.level
         if level is None or not far_above_usual(config, lr):
             return False
-        return no_better_than(self.unigram_loss(progress), level)
+        return is_only_guessing(self.unigram_loss(progress), level)
 
     def decide_rewind(self, verdict: Verdict, progress: Progress) -> str | None:
         """Store where the run goes back to, and with what changed. If its tries are used up, return advice instead."""

@@ -13,6 +13,6 @@ def far_above_usual(config: Config, lr: float) -> bool:
     return config.usual_lr is not None and lr > _FAR_ABOVE * config.usual_lr
 
 
-def no_better_than(guessing: float, loss: float) -> bool:
+def is_only_guessing(guessing: float, loss: float) -> bool:
     """Whether `loss` is hardly lower than the loss of `guessing` each token by its frequency."""
     return loss >= guessing - min(_LEAST_GAIN_NATS, _LEAST_GAIN_SHARE * guessing)

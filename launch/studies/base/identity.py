@@ -8,7 +8,7 @@ from typing import Any
 from ....trainer import files
 from ....trainer.config import Config, Trait, flatten, keys_with
 from ....trainer.config.parsing import later_keys
-from ....trainer.cost.tuning import RECOMPUTE, reopened
+from ....trainer.cost.tuning import RECOMPUTE, with_choices_unset
 from ....trainer.errors import UserError
 from ....trainer.run.corpus import Corpus
 from ...stored.study_folder import StudyFolder
@@ -30,7 +30,7 @@ def _as_released(source: str | dict[str, Any]) -> str | dict[str, Any]:
 def identity_of(kind: str, config: Config, corpus: Corpus, settings: Mapping[str, Any]) -> Identity:
     """Its order and its spelling name the folders of earlier releases, so neither may change."""
     incidental = keys_with(Trait.INCIDENTAL)
-    values = {key: value for key, value in flatten(asdict(reopened(config))).items() if key not in incidental}
+    values = {key: value for key, value in flatten(asdict(with_choices_unset(config))).items() if key not in incidental}
     values[RECOMPUTE] = values[RECOMPUTE] or False  # as folders of format 1 have it when it is unset
     for key in ("data.train", "data.val"):
         if isinstance(values[key], tuple):

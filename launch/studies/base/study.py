@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ....trainer.config import Config, LaunchConfig, WandbConfig
-from ....trainer.cost.tuning import reopened
+from ....trainer.cost.tuning import with_choices_unset
 from ....trainer.data.tokens.prepare import prepare, require_enough
 from ....trainer.errors import RunError, UserError
 from ....trainer.run.corpus import Corpus
@@ -124,7 +124,7 @@ class Study:
 
     def _as_a_trial(self, config: Config, corpus: Corpus) -> Config:
         require_enough(corpus, config.model.seq_len, config.train.batch_size)
-        config = on_trial_ranks(reopened(config), self._ranks, self._slots.threads)
+        config = on_trial_ranks(with_choices_unset(config), self._ranks, self._slots.threads)
         tune = config.parallel.tune and not self._slots.share_gpus  # tuning may fill the GPU
         return placed(
             replace(

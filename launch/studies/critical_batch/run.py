@@ -68,7 +68,7 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> Result:
     ranks = settings.nproc or changes.get("launch.nproc") or _usual_ranks(base.launch)
     corpus = corpus_of(parent.folder, parent.config, config)
     if corpus.phases:  # the branches keep the mixture in force at the checkpoint
-        corpus = phases.held_constant(corpus, parent.order(), parent.sequences_trained, parent.progress.cursor)
+        corpus = phases.with_constant_mixture(corpus, parent.order(), parent.sequences_trained, parent.progress.cursor)
 
     identity = {"checkpoint": parent.checkpoint.manifest(), "steps": steps}
     kept = [word for word in overrides if key_of(word) not in _NOT_STORED]

@@ -8,7 +8,7 @@ import numpy as np
 from ....trainer.config import Config
 from ....trainer.data.loading import phases
 from ....trainer.errors import UserError
-from ....trainer.health.plateau import no_better_than
+from ....trainer.health.plateau import is_only_guessing
 from ....trainer.run.corpus import Corpus
 from ....trainer.run.folder import RunFolder
 from ...config.sections import LadderConfig
@@ -115,7 +115,7 @@ def _outcome(study: Study, trial: Trial) -> Result:
         return {"status": trial.status, "loss": None}
     if trial.health == "diverged" or not math.isfinite(trial.loss):
         return {"status": "diverged", "loss": None}
-    if no_better_than(RunFolder(study.path / trial.name).summary()["unigram_loss"], trial.loss):
+    if is_only_guessing(RunFolder(study.path / trial.name).summary()["unigram_loss"], trial.loss):
         return {"status": "not_learning", "loss": None}
     return {"status": "finished", "loss": trial.loss}
 

@@ -50,14 +50,14 @@ def continued(
     return replace(corpus, phases=(replace(in_force, first=trained), *to_come), readings=readings)
 
 
-def held_constant(corpus: Corpus, order: Order, trained: int, cursor: int) -> Corpus:
+def with_constant_mixture(corpus: Corpus, order: Order, trained: int, cursor: int) -> Corpus:
     """The corpus of a run that counts from 0 again, and keeps the mixture that was in force after `trained` samples."""
     phase = MixturePhase(first=0, shares=corpus.shares_at(trained), number=0)
     readings = _readings_at(cursor, corpus, corpus, order, new_seed=None)
     return replace(corpus, phases=(phase,), readings=readings)
 
 
-def cut_anew(corpus: Corpus, old_length: int) -> Corpus:
+def for_new_context_length(corpus: Corpus, old_length: int) -> Corpus:
     """The corpus of a branch at another context length. What each source has left is cut into new sequences."""
     readings = []
     for reading in corpus.readings:
@@ -69,8 +69,8 @@ def cut_anew(corpus: Corpus, old_length: int) -> Corpus:
     return replace(corpus, readings=tuple(readings))
 
 
-def with_enough(corpus: Corpus, config: Config) -> tuple[Corpus, list[str]]:
-    """Start over, whole, each source that `cut_anew` left too little of, since that little would be repeated.
+def restart_exhausted_sources(corpus: Corpus, config: Config) -> tuple[Corpus, list[str]]:
+    """Start over, whole, each source of which a new context length left too little, since that would be repeated.
 
     Returns the corpus, and the names of those sources that the run will read.
     """

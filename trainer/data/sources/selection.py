@@ -44,7 +44,7 @@ _LONGEST_JSON = 2**24  # bytes
 _READ_THEM_ALL = "name the files with a glob, or use data.as_is=true to read them all"
 
 
-def some_of(names: Iterable[object], most: int = 4) -> str:
+def abridged_list(names: Iterable[object], most: int = 4) -> str:
     """The first few names for a message, as in "a, b, c, d and 12 more"."""
     strings = [str(name) for name in names]
     shown = ", ".join(strings[:most])
@@ -80,7 +80,7 @@ class Selection:
         names = list(names)
         if 0 < len(names) < len(self.files):
             self.left_out += [self.files.pop(name) for name in names]
-            self.notes.append(f"{self._key}: {why}, so left out: {some_of(names)}")
+            self.notes.append(f"{self._key}: {why}, so left out: {abridged_list(names)}")
 
     def _kind(self, name: str) -> str:
         return self._source.format or self._kind_by_extension[name] or "text"
@@ -239,7 +239,7 @@ class Selection:
                 if split not in (None, "train") and self._kind_by_extension[name]
             ]
             if not_for_training:
-                names = some_of(not_for_training)
+                names = abridged_list(not_for_training)
                 self.notes.append(f"warning: {names} will be trained on, despite the name; see data.val")
         elif for_training and wanted not in counts and not self.left_out:
             self.notes.append(f"warning: {path} has no split {self._split}, so all of it is read")
@@ -258,6 +258,6 @@ class Selection:
         texts = [name for name in self.files if self._kind(name) == "text"]
         if tables and texts:
             self.notes.append(
-                f"warning: {self._source.path} holds tables ({some_of(tables)}) and text files ({some_of(texts)}), "
+                f"warning: {self._source.path} holds tables ({abridged_list(tables)}) and text files ({abridged_list(texts)}), "
                 "and all are read; a glob can name just one kind"
             )

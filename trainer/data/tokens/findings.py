@@ -10,7 +10,7 @@ from ...tokenizer import END
 from ..sources.find import real_path
 from ..sources.inputs import Input
 from ..sources.readers.rows import IDS_COLUMN
-from ..sources.selection import some_of
+from ..sources.selection import abridged_list
 from .cache.shards import Shards
 from .chats import packing
 
@@ -42,7 +42,7 @@ def copy_warning(source: Input) -> str | None:
     if repeated_bytes <= _MOST_COPIES * sum(source.sizes):
         return None
     largest_first = sorted(files, key=lambda file: -file.size)
-    names = some_of(file.name for file in largest_first if counts[file.identity] > 1)
+    names = abridged_list(file.name for file in largest_first if counts[file.identity] > 1)
     return f"{source.source.name} has the same text more than once, so val/loss may be too good: {names}"
 
 
@@ -59,7 +59,7 @@ def overlap_warnings(train: Sequence[Input], val: Sequence[Input]) -> list[str]:
         shared = [name for identity, name in names.items() if identity in trained_on]
         if shared:
             what = "in two sources of data.train" if is_train else "both trained and validated on"
-            warnings.append(f"the text of {some_of(shared)} is {what}, so val/loss may be too good")
+            warnings.append(f"the text of {abridged_list(shared)} is {what}, so val/loss may be too good")
         if is_train:
             trained_on.update(names)
     return warnings
@@ -101,7 +101,9 @@ def warnings_of(name: str, manifest: dict[str, Any]) -> list[str]:
         warnings.append(f"the files of {name} are read from different columns: {', '.join(columns)}.")
     splits = manifest.get("splits", ())
     if len(splits) > 1:
-        warnings.append(f"the column split of {name} holds {some_of(splits)}, and all are read. Save each by itself.")
+        warnings.append(
+            f"the column split of {name} holds {abridged_list(splits)}, and all are read. Save each by itself."
+        )
     if manifest.get("end_tokens") == 0:
         warnings.append(
             f"none of the {manifest['checked_tokens']:,} tokens that were checked in {name} is the end token. Its "

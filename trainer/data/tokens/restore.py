@@ -19,7 +19,7 @@ from .prepare import packing_of
 _log = logging.getLogger(__name__)
 
 
-def restored(corpus: Corpus, data: DataConfig, tokenizer: Tokenizer, moved: bool = False) -> Corpus:
+def restore_corpus(corpus: Corpus, data: DataConfig, tokenizer: Tokenizer, moved: bool = False) -> Corpus:
     """The corpus with each split's folder checked, and made again if need be, so that it holds the same tokens.
 
     `moved` says that data.cache names another place than the one that the shards were made in.

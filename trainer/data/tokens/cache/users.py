@@ -8,7 +8,7 @@ from pathlib import Path
 from ....run.corpus import Corpus
 
 
-def note(run: Path, corpus: Corpus) -> None:
+def record_run(run: Path, corpus: Corpus) -> None:
     """Record in each folder of the corpus that this run reads it."""
     run_path = os.fsencode(run.absolute())
     file_name = hashlib.sha256(run_path).hexdigest()[:24]
@@ -18,6 +18,6 @@ def note(run: Path, corpus: Corpus) -> None:
             (folder / "users" / file_name).write_bytes(run_path)
 
 
-def of(folder: Path) -> list[Path]:
+def runs_using(folder: Path) -> list[Path]:
     """The runs that have recorded that they read this folder. Some may be gone by now."""
     return [Path(os.fsdecode(path.read_bytes())) for path in folder.glob("users/*")]

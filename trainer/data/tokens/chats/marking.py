@@ -86,7 +86,7 @@ class ChatTokenizer:
     def __init__(self, tokenizer: Tokenizer, template: str | None = None, start_token: str | None = None) -> None:
         self.name = tokenizer.name
         self.end = tokenizer.end
-        self.template = templates.chosen(template, tokenizer, start_token)
+        self.template = templates.choose_template(template, tokenizer, start_token)
         self.fingerprint = hashlib.sha256(f"chat {tokenizer.fingerprint}{self.template}".encode()).hexdigest()
         self._tokenizer = tokenizer
         self._start_token = start_token

@@ -14,7 +14,7 @@ import numpy as np
 from ....errors import UserError
 from ...order import sequence_ids
 from ...sources.inputs import Input
-from ...sources.selection import some_of
+from ...sources.selection import abridged_list
 from ..cache.folders import locked
 from ..cache.integrity import fault_in
 from ..cache.shards import Shards, ShardWriter
@@ -148,7 +148,7 @@ def _write_packed(source: Input, conversations: Shards, folder: Path, packing: P
         columns=manifest["columns"],
         splits=manifest["splits"],
         documents=int(fits.sum()),
-        sources=[{"name": some_of(file["name"] for file in manifest["sources"]), "start": 0}],
+        sources=[{"name": abridged_list(file["name"] for file in manifest["sources"]), "start": 0}],
         chats={
             "seq_len": seq_len,
             "sequences": len(train_sequences),
@@ -165,7 +165,7 @@ def _next_power_of_two(length: int) -> int:
     return 1 << (int(length) - 1).bit_length()
 
 
-def in_words(manifest: dict[str, Any]) -> str:
+def describe_packing(manifest: dict[str, Any]) -> str:
     """A line for the user on what a packed folder holds."""
     chats = manifest["chats"]
     return (

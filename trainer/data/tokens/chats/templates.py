@@ -69,7 +69,7 @@ def template_text(given: str | None) -> str | None:
     return text
 
 
-def own(tokenizer: Tokenizer) -> str | None:
+def tokenizers_template(tokenizer: Tokenizer) -> str | None:
     """The template that came with the tokenizer, if any. Of several, it is the one named "default"."""
     if not isinstance(tokenizer, LibraryTokenizer):
         return None
@@ -79,7 +79,7 @@ def own(tokenizer: Tokenizer) -> str | None:
     return template
 
 
-def chosen(given: str | None, tokenizer: Tokenizer, start_token: str | None) -> str:
+def choose_template(given: str | None, tokenizer: Tokenizer, start_token: str | None) -> str:
     """The template to use: the one that was given, or the tokenizer's own, or else a plain one."""
     plain = "{{ bos_token }}" + _DEFAULT_TEMPLATE if start_token else _DEFAULT_TEMPLATE
-    return given or own(tokenizer) or plain
+    return given or tokenizers_template(tokenizer) or plain
