@@ -9,7 +9,7 @@ from typing import Any
 from ..studies.base.report import as_text, report_of
 from ..studies.kinds import Result
 from ..terminal.output import printable
-from ..views.console import describe
+from ..views.console import describe_summary
 from .command import Outcome
 
 
@@ -38,7 +38,7 @@ def outcome_of_run(summary: dict[str, Any]) -> Outcome:
         return Outcome(summary, summary["script"].rstrip())
     if summary["status"] == "running":
         return _begun(summary)
-    lines = [describe(summary)]
+    lines = [describe_summary(summary)]
     if summary["status"] in ("stopped", "failed"):
         lines.append(f"To go on         widthwise resume {shlex.quote(summary['dir'])}")
     lines.append(f"To look at it    {_dashboard_command(summary['dir'])}")

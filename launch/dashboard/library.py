@@ -185,7 +185,7 @@ class Library:
         listable = [index for index, event in enumerate(series.events) if event["kind"] != "skip"]
         events = _event_views(series.events, listable[-_MOST_EVENTS:])
         earlier_events = len(listable) - len(events)
-        killed = History(folder).kill() if run["state"] == "failed" else None
+        killed = History(folder).missing_kill_event() if run["state"] == "failed" else None
         if killed:
             events.append({**killed, "index": len(series.events), "done": []})
         return {

@@ -25,7 +25,7 @@ class Expected(NamedTuple):
     high: float
 
 
-def made_for(config: Config, corpus: Corpus) -> str:
+def forecast_fingerprint(config: Config, corpus: Corpus) -> str:
     """A hash of what a forecast depends on. It leaves out the optimizer's settings, which the forecast is to check."""
     model, schedule = config.model, config.schedule
     facts = [
@@ -39,7 +39,10 @@ def made_for(config: Config, corpus: Corpus) -> str:
 
 def band_of(folder: RunFolder, config: Config) -> list[Expected]:
     """The run's forecast, by rising tokens. It is empty if there is none, or this is not the run that was forecast."""
-    if not config.forecast.curve or config.forecast.made_for not in (None, made_for(config, folder.corpus())):
+    if not config.forecast.curve or config.forecast.made_for not in (
+        None,
+        forecast_fingerprint(config, folder.corpus()),
+    ):
         return []
     return sorted(Expected(*row) for row in config.forecast.curve)
 

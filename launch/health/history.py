@@ -98,7 +98,7 @@ class History:
         limit = _START_SECONDS if usual is None else max(_LEAST_SILENCE, _SILENT_STEPS * usual)
         return self.silence() > limit
 
-    def kill(self) -> Row | None:
+    def missing_kill_event(self) -> Row | None:
         """The event that the last job could not write, if it was killed. Ask this only of a run with no job."""
         event = self._last_start_or_end()
         if event is None or event["kind"] in _ENDINGS:
@@ -110,7 +110,7 @@ class History:
 
 def note_kill(folder: RunFolder) -> None:
     """Record that the last job was killed, if it was. The next job calls this, while it holds the folder's lock."""
-    if event := History(folder).kill():
+    if event := History(folder).missing_kill_event():
         Recorder(folder).event("killed", event["step"], event["message"], time=event["time"])
 
 

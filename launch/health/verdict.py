@@ -175,7 +175,7 @@ def in_words(verdict: Verdict) -> str:
     return " ".join([f"{verdict['headline']}.", *verdict["details"]])
 
 
-class Watch:
+class VerdictWatch:
     """Follows a live run's verdict, and may be asked often."""
 
     def __init__(self, folder: RunFolder) -> None:

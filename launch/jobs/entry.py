@@ -12,7 +12,7 @@ from ...trainer.errors import RunError, UserError
 from ...trainer.run.folder import RunFolder
 from ..stored.checkpoints import newest_step
 from ..terminal.output import say
-from ..views.console import describe
+from ..views.console import describe_summary
 from . import notify
 from .nodes.follower import follow
 from .record import LOG, JobRecord
@@ -104,7 +104,7 @@ def main() -> int:
     except (UserError, RunError, OSError) as error:
         say(f"error: {error}")
         return 1
-    say(describe(summary))
+    say(describe_summary(summary))
     return 0 if summary["status"] in ("finished", "stopped") else 1
 
 

@@ -48,7 +48,7 @@ def _last_row(history: History) -> Row:
 
 def _last_event(history: History, run: dict[str, Any]) -> Row:
     was_killed = run["state"] == "failed" and run["status"] == "running"
-    kill = history.kill() if was_killed else None
+    kill = history.missing_kill_event() if was_killed else None
     return kill or (history.events[-1] if history.events else {})
 
 

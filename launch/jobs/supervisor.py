@@ -64,7 +64,7 @@ class Job:
         self._heartbeat = Heartbeat(folder)
         self._nodes = NodeGroup(folder, self.config.launch)
         self._console = None if quiet else _console_for(folder, self.config)
-        self._health = verdict.Watch(folder)
+        self._health = verdict.VerdictWatch(folder)
         self._messages: list[notify.Sending] = []
         self._hangs = 0  # since the last new checkpoint
 

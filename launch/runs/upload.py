@@ -45,7 +45,7 @@ def _sync(folder: Path) -> bool:
         (folder / wandb_client.CUT_OFF).touch()
         return False
     (folder / wandb_client.CUT_OFF).unlink(missing_ok=True)
-    artifacts.release(folder)
+    artifacts.release_held(folder)
     return True
 
 

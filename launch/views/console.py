@@ -131,7 +131,7 @@ def _noise_band(noise: dict[str, Any]) -> str:
     return "very uncertain"
 
 
-def describe(summary: dict[str, Any]) -> str:
+def describe_summary(summary: dict[str, Any]) -> str:
     """A run's summary, for people."""
     lines = [f"Status           {summary['status']} at step {summary['step']:,} of {summary['steps']:,}"]
     if summary.get("message"):

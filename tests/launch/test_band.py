@@ -5,7 +5,7 @@ import pytest
 from support import new_run, tiny, wandb_history, widthwise
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.health import verdict
-from widthwise._src.launch.health.band import made_for
+from widthwise._src.launch.health.band import forecast_fingerprint
 from widthwise._src.trainer.run.folder import RunFolder
 from widthwise._src.trainer.run.recorder import Recorder
 
@@ -54,7 +54,7 @@ def test_two_validations_above_the_band_or_the_last_one_are_a_warning(tmp_path, 
 )
 def test_a_forecast_holds_only_for_the_run_that_it_was_made_for(tmp_path, text, change, applies):
     meant = new_run(tmp_path / "meant", text, "train.steps=400")
-    mark = f"forecast.made_for={made_for(meant.config(), meant.corpus())}"
+    mark = f"forecast.made_for={forecast_fingerprint(meant.config(), meant.corpus())}"
     found = judged(tmp_path / "run", text, {100: 3.5, 200: 3.0}, mark, change)
     drawn = [
         trace for trace in Library(tmp_path).run("run")["charts"][0]["figure"]["data"] if trace["name"] == "forecast"

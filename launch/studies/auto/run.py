@@ -21,7 +21,7 @@ from ...stored.study_folder import StudyFolder
 from ...terminal.output import say
 from ...tools.budget.brief import brief_of
 from ...tools.budget.budget import flops_of
-from ...tools.budget.choices import choices, sizes, unspent
+from ...tools.budget.choices import choices, design_sizes, unspent_notes
 from ...tools.budget.design import design
 from ...tools.plan import plan_for
 from ..base.process import detachable
@@ -139,10 +139,11 @@ def _run_studies(order: Order, study: Study, draft: Draft, most_tokens: float) -
         "rungs": ladder.rungs,
         "forecast": forecast and forecast | {"best_for_budget": None},
         "message": None if forecast else no_forecast,
-        "notes": notes + unspent(budget, budget.flops - spent - chosen.cost) + _hazards(order, target),
+        "notes": notes + unspent_notes(budget, budget.flops - spent - chosen.cost) + _hazards(order, target),
         "spent": f"The studies took {budget.in_words(spent)}, and the target takes {budget.in_words(chosen.cost)}.",
         "cost_share": spent / budget.flops,
-        "target": sizes(chosen) | {"lr": target.optim.lr, "flops": flops_of(target), "dir": str(named_folder(target))},
+        "target": design_sizes(chosen)
+        | {"lr": target.optim.lr, "flops": flops_of(target), "dir": str(named_folder(target))},
         "choices": choices(order.brief, budget, chosen._replace(config=target), law, _why_that_rate(tuning, target)),
         "curve": target.forecast.curve,
         **write_target(target, study.path),
@@ -165,13 +166,13 @@ def _why_that_rate(tuning: Tuning | None, target: Config) -> str:
 def _dry_run(order: Order, draft: Draft) -> Result:
     target, spending = draft.target, draft.spending
     left = spending["budget"] - spending["sweep"] - spending["ladder"] - spending["target"]
-    notes = unspent(order.budget, left) + _hazards(order, target.config)
+    notes = unspent_notes(order.budget, left) + _hazards(order, target.config)
     try:
         inputs(target.config.data, "train")
     except UserError as error:
         notes.append(str(error))
     listed = choices(order.brief, order.budget, target, None, "The sweep will tune it.")
-    return {"dry_run": True, "spending": spending, "target": sizes(target), "choices": listed, "notes": notes}
+    return {"dry_run": True, "spending": spending, "target": design_sizes(target), "choices": listed, "notes": notes}
 
 
 def _hazards(order: Order, target: Config) -> list[str]:

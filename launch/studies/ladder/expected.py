@@ -14,7 +14,7 @@ import numpy as np
 from ....trainer.config import Config
 from ....trainer.run.folder import RunFolder
 from ....trainer.run.standing import validations
-from ...health.band import made_for
+from ...health.band import forecast_fingerprint
 from ...tools.forecast.forecaster import Forecaster
 from ...tools.forecast.law import Numbers
 from ..base.study import Study
@@ -73,5 +73,6 @@ def held_to_forecast(
         if math.isfinite(loss) and (share == 1 or plan.follows_the_schedule)
     ]
     return replace(
-        target, forecast=replace(target.forecast, curve=tuple(curve), made_for=made_for(target, study.corpus))
+        target,
+        forecast=replace(target.forecast, curve=tuple(curve), made_for=forecast_fingerprint(target, study.corpus)),
     )

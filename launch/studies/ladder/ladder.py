@@ -12,7 +12,7 @@ from ....trainer.health.plateau import is_only_guessing
 from ....trainer.run.corpus import Corpus
 from ....trainer.run.folder import RunFolder
 from ...config.sections import LadderConfig
-from ...tools.forecast.command import answer, left_out, runs_of
+from ...tools.forecast.command import finished_runs, forecast_for, left_out_notes
 from ...tools.forecast.forecaster import Forecaster, what_is_lacking
 from ..base.study import Study, Trial
 from ..kinds import Result
@@ -36,7 +36,7 @@ class Ladder:
         """The target's loss, with its interval."""
         if not self.forecaster:
             return None
-        return answer(self.forecaster, target.model.parameters, target.train.steps * target.batch_tokens)
+        return forecast_for(self.forecaster, target.model.parameters, target.train.steps * target.batch_tokens)
 
     def with_expected_curve(self, target: Config) -> Config:
         """The target with the band of losses that its run is held to, if there is a law to give one."""
@@ -46,7 +46,7 @@ class Ladder:
 
     def notes(self, target: Config) -> list[str]:
         """What limits the forecast for that target."""
-        notes = left_out(self.rungs)
+        notes = left_out_notes(self.rungs)
         epochs = target.train.steps * target.batch_tokens / epoch_tokens(self.study.corpus, target)
         if epochs > _MANY_EPOCHS:
             notes.append(
@@ -64,7 +64,7 @@ def checked_plan(target: Config, settings: LadderConfig) -> Plan:
         plan = plan_ladder(target, settings)
     except ValueError as error:
         raise UserError(f"at a small size's learning rate, {error}") from None
-    if lacking := what_is_lacking(runs_of([rung | {"loss": 1.0} for rung in planned_rungs(plan)])):
+    if lacking := what_is_lacking(finished_runs([rung | {"loss": 1.0} for rung in planned_rungs(plan)])):
         raise UserError(f"this ladder could not support a fit: {lacking}. See ladder.shapes")
     return plan
 
@@ -90,7 +90,7 @@ def train_ladder(study: Study, plan: Plan) -> Ladder:
     trials = _train_stages(study, plan)
     rungs = [rung | _outcome(study, trials[rung["trial"]]) for rung in planned_rungs(plan)]
     try:
-        return Ladder(study, plan, rungs, Forecaster(runs_of(rungs), "the ladder"), None)
+        return Ladder(study, plan, rungs, Forecaster(finished_runs(rungs), "the ladder"), None)
     except UserError as error:
         return Ladder(study, plan, rungs, None, str(error))
 

@@ -117,12 +117,12 @@ def choices(brief: Brief, budget: Budget, design: Design, law: Law | None, lr_re
     return listed
 
 
-def unspent(budget: Budget, flops: float) -> list[str]:
+def unspent_notes(budget: Budget, flops: float) -> list[str]:
     """A note on the `flops` that are left over, if they are more than a tenth of the budget."""
     return [f"This leaves {budget.in_words(flops)} of the budget unspent."] if flops > 0.1 * budget.flops else []
 
 
-def sizes(design: Design) -> dict[str, Any]:
+def design_sizes(design: Design) -> dict[str, Any]:
     """The design's size and length, as JSON."""
     config = design.config
     return {

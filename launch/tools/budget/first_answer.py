@@ -11,7 +11,7 @@ from ...config.resolve import warn_of_no_effect
 from ..plan import describe_plan, plan, plan_for
 from .brief import brief_of
 from .budget import UNITS
-from .choices import choices, describe_choices, unspent
+from .choices import choices, describe_choices, unspent_notes
 from .design import design
 
 _FOR_AUTO_ONLY = ("dir", "epochs", "launch", "nproc", "parallel")
@@ -44,7 +44,7 @@ def plan_within(request: Request) -> dict[str, Any]:
     run = design(brief, budget, budget.flops)
     planned = plan_for(run.config, budget.gpus)
     return planned | {
-        "warnings": planned["warnings"] + unspent(budget, budget.flops - run.cost),
+        "warnings": planned["warnings"] + unspent_notes(budget, budget.flops - run.cost),
         "choices": choices(
             brief, budget, run, law=None, lr_reason="The default, not tuned. `widthwise auto` tunes it."
         ),

@@ -18,13 +18,13 @@ Result = dict[str, Any]
 _LEAST_COUNT = 1000  # a number under this must have been meant in millions or billions
 
 
-def runs_of(rungs: list[Result]) -> Runs:
+def finished_runs(rungs: list[Result]) -> Runs:
     """Those of a ladder's runs that have a loss."""
     rows = [[rung[key] for key in Runs._fields] for rung in rungs if rung["loss"] is not None]
     return Runs(*np.array(rows, dtype=np.float64).reshape(-1, 3).T)
 
 
-def left_out(rungs: list[Result]) -> list[str]:
+def left_out_notes(rungs: list[Result]) -> list[str]:
     """A note on those of a ladder's runs that have no loss, if there are any."""
     lost = [rung for rung in rungs if rung["loss"] is None]
     if not lost:
@@ -36,7 +36,7 @@ def left_out(rungs: list[Result]) -> list[str]:
     ]
 
 
-def answer(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
+def forecast_for(forecaster: Forecaster, parameters: float, tokens: float) -> Result:
     """The forecast for a run of that size and length, as JSON."""
     loss, low, high = forecaster.interval(parameters, tokens)
     result = {
@@ -76,7 +76,7 @@ def _read(name: str, encoding: str) -> tuple[Runs, list[str], Result | None]:
     result = saved.get("result")
     if not result:
         raise UserError(f"{study.path} has not finished; `widthwise resume` goes on with it")
-    return runs_of(result["rungs"]), left_out(result["rungs"]), result.get("target")
+    return finished_runs(result["rungs"]), left_out_notes(result["rungs"]), result.get("target")
 
 
 def forecast(
@@ -104,7 +104,7 @@ def forecast(
         raise UserError("say what to forecast: --parameters N --tokens D, or --flops C for the best size for a budget")
     if min(parameters, tokens) < _LEAST_COUNT:
         raise UserError(f"that leaves {parameters:.3g} parameters and {tokens:.3g} tokens; raise --flops")
-    result = answer(forecaster, parameters, tokens)
+    result = forecast_for(forecaster, parameters, tokens)
     return result | {"cautions": [*notes, *result["cautions"]]}
 
 

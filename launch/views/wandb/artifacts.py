@@ -18,7 +18,7 @@ def _held_in(folder: Path) -> Path:
     return folder / "wandb" / "checkpoints"
 
 
-def release(folder: Path) -> None:
+def release_held(folder: Path) -> None:
     """Delete the held checkpoints and the client's staging files, once all has been sent."""
     for path in (_held_in(folder), folder / "wandb" / "staging"):
         shutil.rmtree(path, ignore_errors=True)

@@ -161,7 +161,7 @@ class _Copy:
             cut_off_mark.unlink(missing_ok=True)
 
         self.client_watch = _ClientWatch(Path(self.run.settings.log_internal), self._is_online)
-        self._verdict_watch = verdict.Watch(folder)
+        self._verdict_watch = verdict.VerdictWatch(folder)
         self._tables_due = False
         self._tables_at = -_TABLE_SECONDS
         for key in ("step", "tokens", "attempt", "time"):
@@ -277,7 +277,7 @@ class _Copy:
         if trouble := self.client_watch.trouble():
             sys.exit(trouble)
         if self._is_online:
-            artifacts.release(self._folder.path)
+            artifacts.release_held(self._folder.path)
         files.write_json(self._path, VERSION, self._saved)  # without open_since
 
     def _log_tables(self) -> None:

@@ -258,6 +258,6 @@ class Selection:
         texts = [name for name in self.files if self._kind(name) == "text"]
         if tables and texts:
             self.notes.append(
-                f"warning: {self._source.path} holds tables ({abridged_list(tables)}) and text files ({abridged_list(texts)}), "
-                "and all are read; a glob can name just one kind"
+                f"warning: {self._source.path} holds tables ({abridged_list(tables)}) and text files "
+                f"({abridged_list(texts)}), and all are read; a glob can name just one kind"
             )
