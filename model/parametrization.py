@@ -6,7 +6,8 @@ Under muP with AdamW, and with m = width / base_width:
     embedding, head     1             1                1               1 / m
     hidden matrices     1 / sqrt(m)   1 / m            m               1 / m
 
-The logits are multiplied by 1 / m, and attention's scores by 1 / head_dim in place of 1 / sqrt(head_dim).
+The logits are multiplied by 1 / m, and attention's scores by sqrt(base_head_dim) / head_dim, which is the usual
+1 / sqrt(head_dim) unless model.base_head_dim is set.
 `model.without` turns single rules off, to show what each is for.
 """
 
@@ -17,11 +18,13 @@ from typing import NamedTuple
 from .shape import MupRule, Shape
 
 _USUAL_MUON_RATE = 0.04  # the best rates that were measured, in short runs, lie from 0.02 to 0.1
-_MUON_EMBEDDING_LR = 6.0  # to keep up with Muon's matrices, the embedding needs a higher rate than the head can take
+# Under Muon, the embedding's rate over the head's, which is optim.adamw_lr_mult x optim.lr. To keep up with Muon's
+# matrices, the embedding needs a higher rate than the head can take.
+_MUON_EMBEDDING_LR_MULT = 6.0
 
 
 @dataclass(frozen=True)
-class Rule:
+class ParameterScaling:
     """How one parameter starts, and the factors on the optimizer's base values."""
 
     init_std: float | None  # None: a gain, which starts at one, or a bias, at zero
@@ -99,7 +102,7 @@ def hidden_matrices(shape: Shape) -> dict[str, HiddenMatrix]:
     return {f"blocks.{index}.{name}.weight": matrix for index in range(shape.depth) for name, matrix in block.items()}
 
 
-def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
+def rule_for(name: str, shape: Shape, muon: bool = False) -> ParameterScaling:
     """Return the rule for the decoder's parameter of that name. With `muon`, the hidden matrices are Muon's.
 
     Neither optimizer's rate depends on the depth: both normalize their update, and `branch_scale` does the rest.
@@ -111,14 +114,16 @@ def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
 
     # Gains and biases.
     if name.endswith(("norm.weight", ".bias")):
-        return Rule(None, lr=1.0, weight_decay=0.0, eps=eps)
+        return ParameterScaling(None, lr=1.0, weight_decay=0.0, eps=eps)
 
     # The embedding and the head.
     if muon and name == "embedding" and not shape.tie_embeddings:
-        # The decay per step stays, or the rows of rare tokens would fade between their updates.
-        return Rule(base_std(shape), lr=_MUON_EMBEDDING_LR, weight_decay=1 / _MUON_EMBEDDING_LR, eps=eps)
+        # Keep lr x weight decay unchanged, or the rows of rare tokens would fade between their updates.
+        return ParameterScaling(
+            base_std(shape), lr=_MUON_EMBEDDING_LR_MULT, weight_decay=1 / _MUON_EMBEDDING_LR_MULT, eps=eps
+        )
     if not in_block:
-        return Rule(base_std(shape), lr=1.0, weight_decay=1.0, eps=eps)
+        return ParameterScaling(base_std(shape), lr=1.0, weight_decay=1.0, eps=eps)
 
     # Hidden matrices.
     std = base_std(shape) / math.sqrt(_width_ratio(shape, "hidden_init"))
@@ -132,4 +137,4 @@ def rule_for(name: str, shape: Shape, muon: bool = False) -> Rule:
     else:
         lr = 1 / _width_ratio(shape, "hidden_lr")
         weight_decay = _width_ratio(shape, "hidden_decay")
-    return Rule(std, lr, weight_decay, eps)
+    return ParameterScaling(std, lr, weight_decay, eps)

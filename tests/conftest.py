@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -27,6 +28,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(fixture)
     order = {name: place for place, name in enumerate(SLOW_FILES)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that the imports have made, which each collection of garbage would search again
 
 
 MARKS = {"process", "browser", "hub", "compile"}
@@ -131,16 +136,16 @@ def in_process(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_hydra():
-    from quick_hydra import quick_hydra_config
+    from quick_hydra import quick_compose
     from widthwise._src.launch.config import compose
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compose, "hydra_config", quick_hydra_config)
+        patch.setattr(compose, "compose", quick_compose)
         yield
 
 
 @pytest.fixture
 def real_hydra(monkeypatch):
-    from widthwise._src.launch.config import compose, hydra_calls
+    from quick_hydra import compose
 
-    monkeypatch.setattr(compose, "hydra_config", hydra_calls.hydra_config)
+    monkeypatch.setattr("widthwise._src.launch.config.compose.compose", compose)

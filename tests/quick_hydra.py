@@ -7,27 +7,37 @@ to Hydra. test_cli.py uses Hydra throughout, and checks that the two ways agree.
 import copy
 from functools import cache
 
-from omegaconf import OmegaConf
-
-from widthwise._src.launch.config.hydra_calls import all_keys, hydra_config
-from widthwise._src.launch.config.request import Request, parse_override
+from widthwise._src.launch.config.compose import compose
+from widthwise._src.launch.config.hydra_calls import all_keys
+from widthwise._src.launch.config.request import Request, override_values
 
 GROUPS = ("model", "data", "optim", "schedule", "launch")
 
 
 @cache
 def of_groups(groups):
-    return hydra_config(Request(groups))
+    return compose(Request(groups))
 
 
-def quick_hydra_config(request):
-    keys = [override.partition("=")[0] for override in request.overrides]
-    plain = set(all_keys()) - {"optim.algorithm"}  # which may choose a group
-    if request.config_dir or request.config_name or not set(keys) <= {*GROUPS, *plain}:
-        return hydra_config(request)
-    groups = tuple(override for key, override in zip(keys, request.overrides, strict=True) if key in GROUPS)
-    config = copy.deepcopy(of_groups(groups))
-    for parsed in map(parse_override, request.overrides):
-        if parsed.key_or_group in plain:
-            OmegaConf.update(config, parsed.key_or_group, parsed.value(), merge=True)
-    return config
+@cache
+def parsed(override):
+    return override_values((override,))
+
+
+def is_plain(override):
+    key, _, value = override.partition("=")
+    may_choose_a_group = key == "optim.algorithm"
+    return key in all_keys() and not may_choose_a_group and "$" not in value and "???" not in value
+
+
+def quick_compose(request):
+    groups = tuple(override for override in request.overrides if override.partition("=")[0] in GROUPS)
+    others = [override for override in request.overrides if override not in groups]
+    if request.config_dir or request.config_name or not all(map(is_plain, others)):
+        return compose(request)
+    values = copy.deepcopy(of_groups(groups))
+    for override in others:
+        ((key, value),) = parsed(override).items()
+        section, _, leaf = key.rpartition(".")
+        (values[section] if section else values)[leaf] = copy.deepcopy(value)
+    return values

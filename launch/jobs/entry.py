@@ -77,7 +77,8 @@ def _after_a_crash(folder: RunFolder, scheduler: Scheduler) -> None:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("run", type=Path)
-    parser.add_argument("--slurm", dest="engine", action="store_const", const="slurm", default="local")
+    for engine in SCHEDULERS:
+        parser.add_argument(f"--{engine}", dest="engine", action="store_const", const=engine, default="local")
     parser.add_argument("--node", type=int, default=0, help="which node this is, if no scheduler says")
     parser.add_argument("--timeout", type=float, help="seconds to wait for node 0; default: launch.timeout")
     parser.add_argument("--after", action="store_true", help="clean up after a job that ended with an error")

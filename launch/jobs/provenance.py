@@ -47,16 +47,21 @@ def on_behalf_of(words: Sequence[str] | None) -> Iterator[None]:
         _command.reset(token)
 
 
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if re.fullmatch(_SECRET_NAME, name) and len(value) >= 16:
-            text = text.replace(value, "[secret]")
+def _secrets_in_environment() -> list[str]:
+    return [value for name, value in os.environ.items() if len(value) >= 16 and re.fullmatch(_SECRET_NAME, name)]
+
+
+def _without_secrets(text: str, known: list[str]) -> str:
+    """With the `known` secrets, and whatever has the form of one, blotted out."""
+    for secret in known:
+        text = text.replace(secret, "[secret]")
     return _SECRET.sub("[secret]", text)
 
 
 def require_no_secret(config: Config) -> None:
+    known = _secrets_in_environment()
     for key, value in flatten(asdict(config)).items():
-        if _without_secrets(str(value)) != str(value) and key != "eval.prompt":
+        if _without_secrets(str(value), known) != str(value) and key != "eval.prompt":
             raise UserError(
                 f"{key} holds a secret, and the config is saved with the run and sent to W&B. Export it in your "
                 "shell, from which a job inherits it, or read it from a file in launch.setup."
@@ -87,7 +92,8 @@ def note_command(folder: RunFolder) -> None:
     source = Path(__file__).resolve().parents[2]
     commits = {"git": _git(Path.cwd()), "widthwise_git": _git(source) if (source / ".git").exists() else None}
     words = _command.get()
-    command = None if words is None else ["widthwise", *map(_without_secrets, words)]
+    known = _secrets_in_environment()
+    command = None if words is None else ["widthwise", *(_without_secrets(word, known) for word in words)]
     _note(folder, "command", command=command, cwd=os.getcwd(), **commits)
 
 

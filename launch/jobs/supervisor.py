@@ -28,7 +28,7 @@ from ..views.wandb.client import FLUSH_SECONDS
 from ..views.wandb.mirror import Mirror
 from . import gpus as cards
 from . import notify, provenance
-from .introduction import introduction
+from .banner import banner
 from .nodes.group import NodeGroup, NodeLost
 from .ranks import Ranks
 from .record import BEAT_SECONDS, Heartbeat, JobRecord, mark_running, write_record
@@ -102,7 +102,7 @@ class Job:
             return
         obstacle = obstacle or self._restore_tokens()
         if self._console and not obstacle:
-            say(introduction(self.config, self.folder))
+            say(banner(self.config, self.folder))
 
         restarts = 0
         last_checkpoint = newest_step(self.folder)

@@ -16,9 +16,7 @@ from widthwise._src.trainer.optim import AdamW
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.folder import RunFolder
 
-pytestmark = pytest.mark.process
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [pytest.mark.process, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = World(device=torch.device("cuda", 0))
 SHAPE = ("model.width=256", "model.head_dim=64", "model.kv_group=2", "model.seq_len=128")
 

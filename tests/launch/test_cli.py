@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from quick_hydra import quick_hydra_config
+from quick_hydra import quick_compose
 from support import CLI, column, tiny, train_here, widthwise
 from widthwise._src.launch.cli.shell import main
 from widthwise._src.launch.config.compose import compose
-from widthwise._src.launch.config.hydra_calls import hydra_config
 from widthwise._src.launch.config.request import Request, expand
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.sections import Sections
@@ -204,4 +203,4 @@ def test_the_defaults_and_the_declarations_list_the_same_keys():
     ],
 )
 def test_the_other_tests_shortcut_gives_what_hydra_gives(words):
-    assert quick_hydra_config(Request(words)) == hydra_config(Request(words))
+    assert quick_compose(Request(words)) == compose(Request(words))

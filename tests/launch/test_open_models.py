@@ -101,7 +101,8 @@ def test_documents_begin_with_the_start_token_that_the_source_adds(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("hi").input_ids == [258, *b"hi"]
 
 
-def test_the_usual_context_gives_way_to_a_small_corpus(tmp_path, text, in_process):
+@pytest.mark.process
+def test_the_usual_context_gives_way_to_a_small_corpus(tmp_path, text):
     open_model(tmp_path / "in")
     (small := tmp_path / "small.txt").write_text(text.read_text()[:4000])
     words = continuing(tmp_path / "in", f"data.train={small}", "train.steps=1", f"run.dir={tmp_path / 'run'}")

@@ -12,7 +12,7 @@ from widthwise import load_run
 from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.dashboard.listing import runs
-from widthwise._src.launch.jobs.introduction import introduction
+from widthwise._src.launch.jobs.banner import banner
 from widthwise._src.trainer.config.schedule import rate_share
 from widthwise._src.trainer.data.loading.mixture import Order
 from widthwise._src.trainer.data.loading.phases import continued, planned
@@ -115,7 +115,7 @@ def test_a_phase_begins_at_its_step_after_a_rewind_and_a_resume_and_alarms_nobod
 
 def test_the_start_of_a_run_gives_each_sources_tokens_and_epochs(tmp_path, sources):
     folder = new_run(tmp_path / "run", sources, "train.steps=400", "data.weights=[1,0]", "data.phases=[[51200,[1,3]]]")
-    said, count = introduction(folder.config(), folder), folder.corpus().trains[1].sequences(32)
+    said, count = banner(folder.config(), folder), folder.corpus().trains[1].sequences(32)
     assert (
         f"{1200 / count:.2f} epochs; the run reads 38,400 tokens" in said
         and "from 51,200 tokens: toy 25%, loud 75%" in said

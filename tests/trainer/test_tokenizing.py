@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from support import CLI, column, config_of, new_run, train_here
-from widthwise._src.launch.jobs.introduction import introduction
+from widthwise._src.launch.jobs.banner import banner
 from widthwise._src.launch.runs import resume
 from widthwise._src.trainer.data.loading.batches import Loader, Sequences
 from widthwise._src.trainer.data.order import Mix
@@ -147,7 +147,7 @@ def test_a_mixed_run_validates_each_source_and_warns_of_the_repeated_one(tmp_pat
     last, seen = trainer.folder.metrics.rows()[-1], trainer.loader.ids(0, 320)
     assert last["val/loss"] == pytest.approx(0.75 * last["val/loss/toy"] + 0.25 * last["val/loss/small_set"])
     assert sum(trainer.loader.sequences.read(i)[0] in b"0123456789" for i in seen) == 80
-    said = introduction(trainer.config, trainer.folder)
+    said = banner(trainer.config, trainer.folder)
     assert "small_set will be repeated 5.7 times" in said and "toy will" not in said
     entries = f"[{{path:'{text}',weight:3}},{{path:'{small}',weight:1}}]"
     assert new_run(tmp_path / "entries", entries).corpus() == trainer.folder.corpus()
@@ -164,7 +164,7 @@ def test_seven_unequal_files_on_three_ranks_give_nothing_twice_in_an_epoch(tmp_p
     batches = [Loader(sequences, 0, 4, World(rank, 3)).batch(0, sequences.count) for rank in range(3)]
     rows = [row for batch in batches for row in batch.targets.flatten(0, 1).tolist() if row[0] >= 0]
     assert sorted(rows) == sorted(stream[at : at + 32] for at in range(1, len(stream) - 31, 32))
-    assert f"({(len(stream) - 1) % 32} left over" in introduction(folder.config(), folder)
+    assert f"({(len(stream) - 1) % 32} left over" in banner(folder.config(), folder)
 
 
 def test_a_trillion_tokens_open_without_an_index(tmp_path):

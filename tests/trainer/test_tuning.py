@@ -16,7 +16,7 @@ from widthwise._src.launch.config.machine import fitted_to_machine
 from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.config.warnings import hazards
-from widthwise._src.launch.jobs.introduction import introduction
+from widthwise._src.launch.jobs.banner import banner
 from widthwise._src.launch.studies.base.study import open_study
 from widthwise._src.launch.tools.plan import describe_plan, plan
 from widthwise._src.trainer.cost import hardware, memory
@@ -340,4 +340,4 @@ def test_train_warns_of_a_run_that_may_not_fit(tmp_path, text, monkeypatch):
     folder = new_run(tmp_path / "run", text)
     for rows, warned in ((8, False), (32, True)):
         config = tuned(1, "model=1b", "train.batch_size=32", f"train.micro_batch_size={rows}")
-        assert ("may not fit" in introduction(config, folder)) is warned
+        assert ("may not fit" in banner(config, folder)) is warned

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 from pydantic import ConfigDict, with_config
 
-from ...model.parametrization import Rule, rule_for, usual_rate
+from ...model.parametrization import ParameterScaling, rule_for, usual_rate
 from ...model.shape import Count, Positive, Shape, Text, Trait
 
 NonNegative = Annotated[float, Ge(0)]
@@ -340,7 +340,7 @@ class Config:
         return usual_rate(self.model, self.optim.is_muon)
 
     @property
-    def _hidden_rule(self) -> Rule:
+    def _hidden_rule(self) -> ParameterScaling:
         return rule_for("blocks.0.mlp.down.weight", self.model, self.optim.is_muon)
 
     @property

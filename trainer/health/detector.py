@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
 class _Run(Protocol):
     """What a run can find out, and a curve cannot."""
 
-    def has_hard_data(self) -> bool:
+    def classify_outlier(self) -> bool:
         """Whether this step's outlier is text that keeps coming back, and so must be learned."""
 
     def worsening(self, scored: list[list[float]]) -> float:
@@ -187,7 +187,7 @@ class Detector:
         else:
             culprit = "gradient" if math.isfinite(loss) else "loss"
             verdict = Verdict("spike", skip=True, onset=step, reason=f"the {culprit} is not finite")
-        is_hard_data = verdict.kind == "spike" and is_finite and run is not None and run.has_hard_data()
+        is_hard_data = verdict.kind == "spike" and is_finite and run is not None and run.classify_outlier()
         if is_hard_data:
             verdict = Verdict("ok")
         if verdict.kind == "spike" and self.onset is None:

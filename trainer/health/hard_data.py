@@ -18,7 +18,7 @@ class HardData:
     last_seen: dict[str, int] = field(default_factory=dict)  # when each source last caused an outlier
     named: list[str] = field(default_factory=list)  # the sources that an event has named as hard
 
-    def streak_with(self, step: int) -> int:
+    def record_outlier(self, step: int) -> int:
         """Count an outlier at `step`, and return how many there have now been in a row."""
         self.outliers = [earlier for earlier in self.outliers if earlier > step - WINDOW]
         self.outliers.append(step)
@@ -31,7 +31,7 @@ class HardData:
         longest_by_luck = math.ceil(math.log(_UNLIKELY) / math.log(rate))
         return streak <= min(_LONGEST_STREAK, longest_by_luck)
 
-    def lately_confirmed(self, step: int) -> bool:
+    def known_source_seen_recently(self, step: int) -> bool:
         """Whether a source that is known to be hard caused a recent outlier.
 
         A new one is then taken to be hard data too, since looking up each source would cost a share of a small step.

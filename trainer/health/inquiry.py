@@ -18,7 +18,7 @@ from . import diagnostics, reference
 from .detector import Detector
 from .hard_data import HardData
 
-_AS_WELL = 0.05  # nats, or that share of the loss, by which a well model may be worse on batches that it has seen
+_LOSS_TOLERANCE = 0.05  # nats, or that share of the loss, by which a sound model may be worse on batches it has seen
 
 
 @dataclass
@@ -48,20 +48,20 @@ class Inquiry:
         ids = self.loader.ids(self.progress.cursor, self.batch_size)
         return diagnostics.worst_sequences(self.losses.rows, ids, self.loader.sequences, self.tokenizer, self.world)
 
-    def worsening(self, scored: list[list[float]]) -> float:
+    def worsening(self, step_losses: list[list[float]]) -> float:
         """Return how many nats worse the model is now on the batches of those [step, loss] pairs."""
         sizes = self.progress.sizes(self.config)
-        return reference.worsening(self.model, self.loader, scored, sizes, self.recovery, self.world)
+        return reference.worsening(self.model, self.loader, step_losses, sizes, self.recovery, self.world)
 
-    def has_hard_data(self) -> bool:
-        """Whether this step's outlier is text that keeps coming back, and so must be learned."""
+    def classify_outlier(self) -> bool:
+        """Record this step's outlier, and return whether it is text that keeps coming back, and so must be learned."""
         step = self.progress.step
         known = self.hard_data
-        streak = known.streak_with(step)
+        streak = known.record_outlier(step)
         if streak > 1:  # outliers in a row are hard data only if the last one was, and luck can explain so many
             is_hard = known.last_learned == step - 1 and known.by_chance(streak)
         else:
-            is_hard = known.lately_confirmed(step) or self._source_keeps_coming_back()
+            is_hard = known.known_source_seen_recently(step) or self._source_keeps_coming_back()
         if is_hard:
             known.last_learned = step
         return is_hard
@@ -100,5 +100,5 @@ class Inquiry:
         """Whether the model does about as well as before on the latest ordinary batches."""
         if not self.detector.scored:
             return False
-        allowed = _AS_WELL * max(1, self.detector.level or 0)
+        allowed = _LOSS_TOLERANCE * max(1, self.detector.level or 0)
         return self.worsening(self.detector.scored) <= allowed

@@ -17,4 +17,5 @@ def scheduler_for(launch: LaunchConfig) -> Scheduler:
 
 def scheduler_of(record: JobRecord | None) -> Scheduler:
     """The one that started a job. The run's config may have been changed since."""
-    return SCHEDULERS["slurm" if record and record.slurm_id else "local"]
+    owners = (scheduler for scheduler in SCHEDULERS.values() if record and scheduler.has_started(record))
+    return next(owners, SCHEDULERS["local"])

@@ -50,6 +50,10 @@ class Scheduler(ABC):
     def submit(self, folder: RunFolder) -> JobRecord:
         """Start or queue the run's job, and record it in the folder, whose lock the caller holds."""
 
+    def has_started(self, record: JobRecord) -> bool:
+        """Whether the record is of one of its jobs. A record that no scheduler owns is of a local process."""
+        return False
+
     @abstractmethod
     def states(self, jobs: Jobs) -> dict[RunFolder, JobState]:
         """Of many jobs at once, since each question may be slow. A job whose folder cannot be read is left out."""

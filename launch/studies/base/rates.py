@@ -101,7 +101,7 @@ def grid(centre: float, count: int, factor: float = 2.0) -> list[float]:
     return [centre * factor ** (step - count // 2) for step in range(count)]
 
 
-def rate_ceiling(config: Config) -> float:
+def max_valid_lr(config: Config) -> float:
     """The learning rate that the optimizer refuses: that at which one step's decay would remove the whole weight."""
     decay = config.largest_decay
     return 1 / decay if decay else math.inf
@@ -166,4 +166,4 @@ def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float]
     def measure(wanted: list[float]) -> list[Point]:
         return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
 
-    return search(measure, rates, most, rate_ceiling(config), at_once=min(2, max(1, study.slots // seeds)))
+    return search(measure, rates, most, max_valid_lr(config), at_once=min(2, max(1, study.slots // seeds)))

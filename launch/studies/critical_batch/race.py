@@ -9,7 +9,7 @@ from ....trainer.config import Config
 from ....trainer.errors import RunError
 from ....trainer.run.folder import RunFolder
 from ....trainer.run.recovery import Recovery
-from ..base.rates import rate_ceiling
+from ..base.rates import max_valid_lr
 from ..base.study import Study
 from . import tradeoff
 
@@ -26,11 +26,28 @@ class Race:
         self._base = base
         self._steps = steps
         self._skipped = skipped  # the ranges of samples that the parent was still to skip
+        # An unmeasured noise scale counts as all noise. The cap keeps the ratio in `_branch` from being inf / inf.
         self._noise_tokens = min(1e15, (noise.best() or Estimate(math.inf, 0, 0)).scale)
-        self.target: float | None = None
+        self.target: float | None = None  # the loss that all race to, once `run_baseline` has set it
+
+    def run_baseline(self) -> dict[str, Any]:
+        """Train the branch at the run's own batch size, and set the target from its curve. Call this first."""
+        ((name, config, status),) = self._train({self._base.train.batch_size: self._base.optim.lr})
+        if status != "finished":
+            where = self._study.path / name
+            raise RunError(
+                f"the branch at the run's own batch {status}; see {where}, or try another critical_batch.step"
+            )
+        slope, intercept = tradeoff.trend(*self._curve(name))
+        self.target = intercept + slope * math.log(self._steps)
+        return self._outcome(name, config, status)
 
     def run(self, rates: dict[int, float]) -> list[dict[str, Any]]:
-        """Train a branch for each batch size in `rates`, at its learning rate. The first of all sets the target."""
+        """Race a branch to the target for each batch size in `rates`, at its learning rate."""
+        return [self._outcome(*branch) for branch in self._train(rates)]
+
+    def _train(self, rates: dict[int, float]) -> list[tuple[str, Config, str]]:
+        """Returns each branch's name, config and status."""
         configs = {f"batch-{size}-lr-{lr:.3g}": self._branch(size, lr) for size, lr in rates.items()}
         for name in configs:
             folder = RunFolder(self._study.path / name)
@@ -38,42 +55,39 @@ class Race:
             if not folder.holds_run:
                 folder.write_recovery(Recovery(self._skipped))
         trials = self._study.run(configs)
-        return [self._read(name, config, trials[name].status) for name, config in configs.items()]
+        return [(name, config, trials[name].status) for name, config in configs.items()]
 
     def earlier(self, branches: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The other branches that have ended in the study's folder."""
         known = {branch["name"] for branch in branches}
         others = {name: config for name, config in self._study.earlier().items() if name not in known}
-        return [self._read(name, others[name], trial.status) for name, trial in self._study.run(others).items()]
+        trials = self._study.run(others)  # they have ended, so this only reads them
+        return [self._outcome(name, config, trials[name].status) for name, config in others.items()]
 
     def _branch(self, size: int, lr: float) -> Config:
         base = self._base
-        fewer = base.train.batch_size / size  # times fewer tokens in a step
-        steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, fewer))
+        base_over_size = base.train.batch_size / size
+        steps = self._steps * (_OVERRUN if self.target is None else _ALLOWANCE * max(1, base_over_size))
         # A squared gradient goes as 1 + noise scale / batch. With the parent's second moments, a large batch would
         # begin at a low effective rate, and win by what is really a decay.
         noise = self._noise_tokens / base.batch_tokens
-        train = replace(base.train, branch_v_scale=(1 + noise * fewer) / (1 + noise))
+        train = replace(base.train, branch_v_scale=(1 + noise * base_over_size) / (1 + noise))
         return replace(
             base,
             optim=replace(base.optim, lr=lr),
             train=replace(train, batch_size=size, steps=round(steps), until_loss=self.target),
-            eval=replace(base.eval, every=max(1, round(self._steps * _OVERRUN * fewer / _VALIDATIONS))),
+            eval=replace(base.eval, every=max(1, round(self._steps * _OVERRUN * base_over_size / _VALIDATIONS))),
         )
 
-    def _read(self, name: str, config: Config, status: str) -> dict[str, Any]:
+    def _curve(self, name: str) -> tuple[list[int], list[float]]:
+        """The steps at which that branch was validated, and its losses there."""
         rows = RunFolder(self._study.path / name).metrics.rows()
-        curve = {row["step"]: row["val/loss"] for row in rows if row.get("val/loss") is not None}
-        steps = sorted(curve)
-        losses = [curve[step] for step in steps]
-        if self.target is None:
-            if status != "finished":
-                where = self._study.path / name
-                raise RunError(
-                    f"the branch at the run's own batch {status}; see {where}, or try another critical_batch.step"
-                )
-            slope, intercept = tradeoff.trend(steps, losses)
-            self.target = intercept + slope * math.log(self._steps)
+        losses = {row["step"]: row["val/loss"] for row in rows if row.get("val/loss") is not None}
+        return sorted(losses), [losses[step] for step in sorted(losses)]
+
+    def _outcome(self, name: str, config: Config, status: str) -> dict[str, Any]:
+        assert self.target is not None
+        steps, losses = self._curve(name)
         needed = tradeoff.steps_to(self.target, steps, losses) if status == "finished" else None
         return {
             "name": name,
@@ -89,10 +103,10 @@ class Race:
 def race_branches(race: Race, base: Config, sizes: list[int], exponent: float) -> list[dict[str, Any]]:
     """Every branch, by batch size and then the fastest first. A learning rate scales as its batch to `exponent`."""
     own = base.train.batch_size
-    branches = race.run({own: base.optim.lr})
+    branches = [race.run_baseline()]
     if branches[0]["steps"] is None:
         return branches
-    ceiling = 0.9 * rate_ceiling(base)
+    ceiling = 0.9 * max_valid_lr(base)
     branches += race.run(
         {size: min(base.optim.lr * (size / own) ** exponent, ceiling) for size in sizes if size != own}
     )

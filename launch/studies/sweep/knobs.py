@@ -10,7 +10,7 @@ from ....model.parametrization import base_std
 from ....trainer.config import Config
 from ....trainer.cost.tuning import with_values
 from ...config.sections import SweepConfig
-from ..base.rates import Curve, at_rate, measure_points, rate_ceiling
+from ..base.rates import Curve, at_rate, max_valid_lr, measure_points
 from ..base.study import Study
 
 _ROUND = 4  # trials asked for at once; fixed, so that a restart asks for the same ones on any machine
@@ -61,7 +61,7 @@ def _ranges_around(start: Mapping[str, float]) -> dict[str, Any]:
 def _setting(proxy: Config, knobs: Mapping[str, float], lr: float) -> tuple[str, Config, float]:
     """As `measure_points` takes it."""
     config = with_knobs(at_rate(proxy), knobs)  # at a tiny rate, because a high decay may not be valid at its own
-    return prefix_of(knobs), config, min(lr, 0.99 * rate_ceiling(config))
+    return prefix_of(knobs), config, min(lr, 0.99 * max_valid_lr(config))
 
 
 def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from ...terminal.output import say
 from ...tools.budget.budget import flops_of
 from ..base.process import detachable
 from ..base.proxy import beyond_evidence, corrections, derive_proxy, with_depth_transfer
-from ..base.rates import at_rate, rate_ceiling
+from ..base.rates import at_rate, max_valid_lr
 from ..base.report import as_text
 from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import Study, open_study
@@ -85,7 +85,7 @@ def _dry_run(proxy: Config, target: Config, rates: list[float], settings: SweepC
     trials = count_trials(proxy, settings)
     return {
         "dry_run": True,
-        "lrs": [rate for rate in rates if rate < rate_ceiling(proxy)],
+        "lrs": [rate for rate in rates if rate < max_valid_lr(proxy)],
         "fewest_trials": trials.fewest,
         "most_trials": trials.most,
         "trial_flops": flops_of(proxy),

@@ -9,7 +9,7 @@ from ....trainer.errors import UserError
 from ...config.sections import SweepConfig
 from ...health.learning import FEWEST_STEPS
 from ..base.proxy import Correction, corrections
-from ..base.rates import Curve, Point, at_rate, grid, measure_points, rate_ceiling, rate_curve, search, why_no_winner
+from ..base.rates import Curve, Point, at_rate, grid, max_valid_lr, measure_points, rate_curve, search, why_no_winner
 from ..base.study import Study
 from .knobs import prefix_of, search_knobs, with_knobs
 
@@ -52,7 +52,7 @@ class TrialCount(NamedTuple):
 
 
 def count_trials(proxy: Config, settings: SweepConfig) -> TrialCount:
-    fewest = sum(rate < rate_ceiling(proxy) for rate in first_rates(proxy, settings))
+    fewest = sum(rate < max_valid_lr(proxy) for rate in first_rates(proxy, settings))
     most = fewest + settings.widen
     if settings.knobs:
         fewest += settings.knob_trials
@@ -86,9 +86,9 @@ def _lrs_option(rates: list[float]) -> str:
 
 def first_rates(proxy: Config, settings: SweepConfig) -> list[float]:
     rates = sorted(set(settings.lrs or grid(proxy.optim.lr, settings.points, settings.factor)))
-    if rates[0] >= rate_ceiling(proxy):
+    if rates[0] >= max_valid_lr(proxy):
         raise UserError(
-            f"every learning rate is at or above 1 / optim.weight_decay = {rate_ceiling(proxy):g}; lower sweep.lrs"
+            f"every learning rate is at or above 1 / optim.weight_decay = {max_valid_lr(proxy):g}; lower sweep.lrs"
         )
     return rates
 
@@ -116,7 +116,7 @@ def _search_rates(study: Study, proxy: Config, settings: SweepConfig) -> Curve:
         only_earlier.clear()  # they go with the first batch alone
         return measure_points(study, [("", proxy, rate) for rate in every], settings.seeds)
 
-    return search(measure, rates, most, rate_ceiling(proxy), at_once=min(2, max(1, study.slots // settings.seeds)))
+    return search(measure, rates, most, max_valid_lr(proxy), at_once=min(2, max(1, study.slots // settings.seeds)))
 
 
 def _knob_trials(study: Study, proxy: Config, settings: SweepConfig, curve: Curve) -> list[dict[str, Any]]:
@@ -139,7 +139,7 @@ def _cautions(curve: Curve, proxy: Config, settings: SweepConfig, study: Study) 
         known = [point.lr for point in curve.points if point.status != "failed"]
         sides = [side for side, edge in ((-1, known[0]), (1, known[-1])) if edge == curve.best_lr]
         rates = sorted(curve.best_lr * settings.factor ** (side * step) for side in sides for step in (1, 2))
-        rates = [rate for rate in rates if rate < rate_ceiling(proxy)]
+        rates = [rate for rate in rates if rate < max_valid_lr(proxy)]
         more = f", so a better one may lie beyond. Run this again with {_lrs_option(rates)}" if rates else "."
         cautions.append(f"The best learning rate is at the edge of those tried{more}")
     if curve.best_lr and any(trial.health == "overfitting" for trial in study.trials.values()):

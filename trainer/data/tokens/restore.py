@@ -10,7 +10,7 @@ from ...run.corpus import Corpus, Split
 from ...tokenizer import Tokenizer
 from ..sources.find import list_sources
 from .cache.folders import cache_root
-from .cache.integrity import fault_in
+from .cache.integrity import find_problem
 from .cache.shards import Shards
 from .encode.source_shards import shard_folders
 from .opening import inputs, open_source, real_paths, real_paths_of, standard_library_input
@@ -39,7 +39,7 @@ def _folder_of(split: Split, data: DataConfig, key: str, index: int, tokenizer: 
     folder = Path(split.folder)
     if moved:
         folder = cache_root(data) / folder.name
-    fault = fault_in(folder)
+    fault = find_problem(folder)
     if not fault:
         if _holds(folder, split):
             return folder

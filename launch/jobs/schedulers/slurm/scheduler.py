@@ -49,6 +49,9 @@ class Slurm(Scheduler):
         mark_running(folder)
         return cast(JobRecord, read_record(folder))
 
+    def has_started(self, record: JobRecord) -> bool:
+        return record.slurm_id is not None
+
     def states(self, jobs: Jobs) -> dict[RunFolder, JobState]:
         queue = slurm_queue.queue_of(list(jobs))
         states = {}

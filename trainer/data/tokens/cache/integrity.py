@@ -16,7 +16,7 @@ QUICK_TOKENS = 2**25  # a pass over this many takes a fraction of a second
 CORRUPTION_ERRORS = (OSError, ValueError, KeyError, TypeError, IndexError, TokensError)  # from reading a bad folder
 
 
-def fault_in(folder: Path, verify: bool = False) -> str | None:
+def find_problem(folder: Path, verify: bool = False) -> str | None:
     """What is wrong with a folder of shards, in words, or None if it is sound. With `verify`, every token is read."""
     if not (folder / MANIFEST).exists():
         return f"the token shards in {folder} are gone"

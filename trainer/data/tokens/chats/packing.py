@@ -16,7 +16,7 @@ from ...order import sequence_ids
 from ...sources.inputs import Input
 from ...sources.selection import abridged_list
 from ..cache.folders import locked
-from ..cache.integrity import fault_in
+from ..cache.integrity import find_problem
 from ..cache.shards import Shards, ShardWriter
 from .marking import FIRST, SCORED, ChatTokenizer
 
@@ -39,7 +39,7 @@ def pack(source: Input, unpacked: Path, packing: Packing, end_token: int) -> Pat
     description = f"{unpacked.name} {conversations.manifest['digest']} {tuple(packing)}"
     folder = source.cache / hashlib.sha256(description.encode()).hexdigest()[:24]
     with locked(folder):
-        if fault_in(folder, verify=bool(source.source.verify)):
+        if find_problem(folder, verify=bool(source.source.verify)):
             _write_packed(source, conversations, folder, packing, end_token)
     return folder
 

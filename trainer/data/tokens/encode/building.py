@@ -16,7 +16,7 @@ from .... import files
 from ...sources.inputs import Input, staggered_range
 from ..cache.checksums import BLOCK, Digest
 from ..cache.folders import cache_key, locked, locked_if_free
-from ..cache.integrity import CORRUPTION_ERRORS, fault_in, suspect_position
+from ..cache.integrity import CORRUPTION_ERRORS, find_problem, suspect_position
 from ..cache.shards import MANIFEST, SUSPECT, VERSION, Shards, shard_name
 from . import budgets
 from .encoding import MANIFEST_COUNTS, EncodingPass, encode, progress_bar, require_tokens
@@ -115,7 +115,7 @@ class ShardBuilder:
         """A part's shards, once the job that is making them is done. If they are not sound, they are made here."""
         folder = self._part_folder(index)
         with locked(folder):
-            if fault_in(folder):
+            if find_problem(folder):
                 with progress_bar(self._source) as bar:
                     self._build_part(index, bar)
         return Shards(folder)
@@ -159,7 +159,7 @@ class ShardBuilder:
         """Make faulty parts again until the folder is sound. If that cannot be done, remove its manifest."""
         tried: set[int] = set()
         while self.is_built:
-            fault = fault_in(self._folder, verify=bool(self._source.source.verify))
+            fault = find_problem(self._folder, verify=bool(self._source.source.verify))
             if not fault:
                 return
             _log.warning(f"Tokenizing again, since {fault}")

@@ -16,7 +16,7 @@ from ...sources.inputs import Input
 from ...sources.readers.token_files import Layout, layout_of
 from ..cache.checksums import BLOCK, Digest
 from ..cache.folders import cache_key, locked
-from ..cache.integrity import QUICK_TOKENS, fault_in
+from ..cache.integrity import QUICK_TOKENS, find_problem
 from ..cache.shards import IN_PLACE_VERSION, MANIFEST, SUSPECT, Shards
 
 _SAMPLES = 512  # blocks from all over a large source, beside the first of each file
@@ -31,7 +31,7 @@ def index_token_files(source: Input, tokenizer: Tokenizer) -> Path:
     folder = source.cache / cache_key(source.source, tokenizer.fingerprint, repr((listing, checks_all)).encode())
 
     with locked(folder):
-        if not fault_in(folder):
+        if find_problem(folder) is None:  # it is cached already
             return folder
         _require_same_tokenizer(source, layouts, tokenizer)
         folder.mkdir(exist_ok=True)
@@ -55,9 +55,10 @@ def _read_layouts(source: Input, vocab_size: int) -> list[Layout]:
 
 def _listing(source: Input, layouts: list[Layout], vocab_size: int) -> dict[str, Any]:
     """The part of the manifest that needs only the headers. Its repr, with this order of keys, names the folder."""
-    budget = source.source.max_tokens
+    options = source.source  # as the user wrote them
+    budget = options.max_tokens
     shards = []
-    sources = []
+    file_starts = []
     total = 0
     for file, name, layout in zip(source.paths, source.names, layouts, strict=True):
         tokens = min(layout.tokens, budget - total) if budget else layout.tokens
@@ -74,11 +75,11 @@ def _listing(source: Input, layouts: list[Layout], vocab_size: int) -> dict[str,
                 "writer": layout.writer,
             }
         )
-        sources.append({"name": name, "start": total})
+        file_starts.append({"name": name, "start": total})
         total += tokens
     if total == 0:
         raise UserError(f"{source.source.path} is empty: it holds no tokens")
-    return {"in_place": True, "tokens": total, "vocab_size": vocab_size, "shards": shards, "sources": sources}
+    return {"in_place": True, "tokens": total, "vocab_size": vocab_size, "shards": shards, "sources": file_starts}
 
 
 def _documents_by_headers(source: Input, layouts: list[Layout]) -> int | None:
@@ -103,7 +104,10 @@ def _require_same_tokenizer(source: Input, layouts: list[Layout], tokenizer: Tok
 
 
 def _check_all(shards: Shards, end_token: int) -> dict[str, Any]:
-    """Read every token, write the checksums, and return the entries for the manifest."""
+    """Read every token, write the checksums, and return the entries for the manifest.
+
+    Here and in `_check_samples`, reading raises on an id beyond the vocabulary.
+    """
     digest = Digest(shards.folder)
     end_tokens = 0
     for ids in shards.chunks():

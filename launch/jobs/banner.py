@@ -1,4 +1,4 @@
-"""What a launch says about itself before the first step."""
+"""The banner that a launch prints before its first step."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +28,11 @@ class _SourceUse(NamedTuple):
     """How much a run reads of one source, in sequences, if no batches are skipped from now on."""
 
     split: Split
-    read_before: int  # by its parent, if it is a branch
+    read_at_start: int  # by its parent, if it is a branch
     read_at_end: int
 
 
-def introduction(config: Config, folder: RunFolder) -> str:
+def banner(config: Config, folder: RunFolder) -> str:
     """The run, its model, its data and how it takes a step, and then any warnings."""
     launch = config.launch
     corpus = folder.corpus()
@@ -71,9 +71,9 @@ def _model_in_words(config: Config, folder: RunFolder) -> str:
 
 def _progress_at_start(config: Config, folder: RunFolder) -> Progress:
     origin = Checkpoint(folder.origin)
-    if origin.exists and lineage_of(folder.path):
+    if origin.exists and lineage_of(folder.path):  # `widthwise branch`, which goes on with its parent's step count
         return origin.progress()
-    if origin.exists and config.train.branch_from:  # it counts steps from 0, but reads on in the data
+    if origin.exists and config.train.branch_from:  # which counts steps from 0, but reads on in the data
         return Progress(first_sample=origin.progress().cursor)
     return Progress()
 
@@ -84,12 +84,13 @@ def _source_uses(config: Config, folder: RunFolder) -> list[_SourceUse]:
     skipped = folder.recovery().skipped
     order = Order(corpus, config.model.seq_len, config.seed, start.first_sample, skipped)
 
-    def read_after(trained: int) -> np.ndarray:
+    def sequences_read(trained: int) -> np.ndarray:
+        """Of each source, by the time that the run has trained on that many in all."""
         return order.read_before(cursor_after(trained, start.first_sample, skipped))
 
-    before = read_after(start.tokens // config.model.seq_len)
-    at_end = read_after(config.train.steps * config.train.batch_size)
-    return list(map(_SourceUse, corpus.trains, before.tolist(), at_end.tolist()))
+    at_start = sequences_read(start.tokens // config.model.seq_len)
+    at_end = sequences_read(config.train.steps * config.train.batch_size)
+    return list(map(_SourceUse, corpus.trains, at_start.tolist(), at_end.tolist()))
 
 
 def _use_in_words(use: _SourceUse, all_uses: list[_SourceUse], seq_len: int) -> str:
@@ -100,16 +101,16 @@ def _use_in_words(use: _SourceUse, all_uses: list[_SourceUse], seq_len: int) -> 
         parts = [packing.describe_packing(manifest)]
     else:
         parts = [f"{split.tokens:,} tokens ({split.tokens - 1 - sequences * seq_len} left over at the end)"]
-    if split.earlier:
+    if split.earlier:  # an ancestor read some of it at another context length, and that part is left out
         parts.append(f"the {split.tokens / (split.stop - split.start):.0%} that was not read before")
     parts.append(f"{use.read_at_end / sequences:.2f} epochs")
-    if use.read_before:
-        parts.append(f"{use.read_before / sequences:.2f} of them before the branch")
+    if use.read_at_start:
+        parts.append(f"{use.read_at_start / sequences:.2f} of them before the branch")
     words = ", ".join(parts)
 
     if len(all_uses) > 1:
-        read = use.read_at_end - use.read_before
-        share = read / max(1, sum(other.read_at_end - other.read_before for other in all_uses))
+        read = use.read_at_end - use.read_at_start
+        share = read / max(1, sum(other.read_at_end - other.read_at_start for other in all_uses))
         words = f"{split.name}, {100 * share:.3g}% of the mixture: {words}; the run reads {read * seq_len:,} tokens"
     if manifest.get("empty_documents"):
         words += f", {manifest['empty_documents']:,} empty documents left out"
