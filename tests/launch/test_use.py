@@ -172,7 +172,7 @@ def test_an_architecture_that_differs_is_refused_by_its_field(tmp_path, capsys, 
     assert f"its {next(iter(field))} is" in capsys.readouterr().err
 
 
-def test_smollm2_has_transformers_loss_and_then_learns(tmp_path, hub, in_process):
+def test_smollm2_has_transformers_loss_and_then_learns(tmp_path, hub):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     path = hub(name, "config.json", "generation_config.json", "model.safetensors", *FILES)
     real_text = json.decoder.__file__
