@@ -62,6 +62,7 @@ def test_a_call_inside_a_hydra_program_works_and_leaves_its_hydra_as_it_was(tmp_
         assert hydra.compose("config") == {"theirs": 1}
 
 
+@pytest.mark.long
 def test_a_launch_records_the_call_and_not_the_program_that_made_it(tmp_path, text, in_process, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["notebook.py", "--their-secret"])
     words = tiny(f"data.train={text}", f"run.root={tmp_path}", "train.steps=30")

@@ -219,6 +219,7 @@ def test_users_share_the_locks(monkeypatch):
             assert as_user(61002) == 1
 
 
+@pytest.mark.long
 def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,3")
     given = []
@@ -240,6 +241,7 @@ def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, 
     assert given == ["1"] and found.final and "node 1: it lacks 2 free GPUs" in found.message
 
 
+@pytest.mark.long
 def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1")
     monkeypatch.setattr(supervisor.hardware, "device_name", lambda _: "card")

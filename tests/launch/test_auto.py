@@ -61,6 +61,7 @@ def test_the_overrides_of_a_budgets_plan_give_a_run_that_fits_and_spends_it(hour
     assert 0.98 * hours < again["gpu_hours"] <= 1.001 * hours
 
 
+@pytest.mark.long
 def test_a_budget_too_large_for_the_gpus_memory_gets_a_smaller_model_and_says_so():
     found = widthwise("plan", "auto.gpu_hours=20000", "plan.gpus=1", "plan.card=rtx4090")[0]
     assert found["fits"] and 16 * found["parameters"] < 24e9 and "memory" in reason(found, "Size")
@@ -159,6 +160,7 @@ def test_gpu_hours_are_not_spent_on_a_cpu(tmp_path, text, monkeypatch):
     assert "launch=slurm" in found["error"] and "2,000 GPU-hours" in said and not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp_path, in_process):
     (text := tmp_path / "prose.txt").write_text("".join(topics.values()))
     study, begun = tmp_path / "<b>", in_process.submitted

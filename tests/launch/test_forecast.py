@@ -46,6 +46,7 @@ def test_the_fit_finds_a_known_law_despite_a_bad_run():
     assert "is 26% off the law" in " ".join(Forecaster(runs, "it").cautions(1e9, 2e10))
 
 
+@pytest.mark.long
 def test_intervals_hold_the_truth_of_laws_of_another_form_and_widen_with_the_reach():
     held, random = [], np.random.default_rng(0)
     for seed in range(25):
@@ -148,6 +149,7 @@ def test_a_ladder_for_7b_costs_a_few_percent_and_a_dry_run_makes_nothing(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_a_ladders_branches_are_the_whole_runs_and_none_is_repeated(tmp_path, in_process):
     (text := tmp_path / "prose.txt").write_text("".join(topics.values()))
     words = tiny(f"data.train={text}", "model.width=64", "model.seq_len=16", "train.steps=60", "train.batch_size=16")

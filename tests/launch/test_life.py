@@ -58,6 +58,7 @@ def loud(tmp_path_factory, text):
     return path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -77,6 +78,7 @@ def test_a_branch_and_its_branch_repeat_the_parent(tmp_path, text, loud, here, o
     )
 
 
+@pytest.mark.long
 def test_a_branch_repeats_a_parent_that_was_rewound_and_rewinds_no_further_than_its_origin(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *TROUBLED, "checkpoint.keep=20", kind=Troubled).folder
     assert identical(stored(made("branch", parent.path, "--step", 70)), stored(parent))
@@ -86,12 +88,14 @@ def test_a_branch_repeats_a_parent_that_was_rewound_and_rewinds_no_further_than_
     assert max(start for start, _ in child.recovery().skipped) >= parent.recovery().first_sample(90, 8)
 
 
+@pytest.mark.long
 def test_a_branch_keeps_the_learning_rate_that_its_parent_had_there(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *KEPT, "train.stop_after=20").folder
     widthwise("resume", parent.path, "optim.lr=0.001")
     assert [made("branch", parent.path, "--step", step).config().optim.lr for step in (10, 20)] == [0.003, 0.001]
 
 
+@pytest.mark.long
 def test_a_cooldown_off_a_constant_run_is_the_wsd_run_of_that_length(tmp_path, text, here):
     shared = (*KEPT[1:], "schedule=wsd", "schedule.warmup=4")
     parent = train_here(tmp_path / "parent", text, *shared, "schedule.floor=1", "train.steps=60").folder
@@ -102,6 +106,7 @@ def test_a_cooldown_off_a_constant_run_is_the_wsd_run_of_that_length(tmp_path, t
     assert rates == pytest.approx({20 + n: column(cosine, "train/lr")[20] * (5 - n) / 5 for n in range(1, 5)})
 
 
+@pytest.mark.long
 def test_a_new_batch_keeps_the_data_and_the_schedule_over_tokens(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *KEPT, kind=Reading).folder
     child = made("branch", parent.path, "--step", 20, "train.batch_size=4")
@@ -112,6 +117,7 @@ def test_a_new_batch_keeps_the_data_and_the_schedule_over_tokens(tmp_path, text,
     assert widthwise("resume", odd.path, "train.steps=70")[0]["step"] == 70
 
 
+@pytest.mark.long
 def test_a_longer_cosine_warns_of_the_jump_and_can_warm_up(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *KEPT).folder
     assert "jumps from 0.0003" in widthwise("branch", parent.path, "train.steps=90")[1]
@@ -119,6 +125,7 @@ def test_a_longer_cosine_warns_of_the_jump_and_can_warm_up(tmp_path, text, here)
     assert 0.0003 < rates[0] < 0.0006 and rates[:8] == sorted(rates[:8]) and rates[-1] == pytest.approx(0.0003)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["branch", "branch_from"])
 def test_a_new_mixture_repeats_nothing_and_inherits_the_settings(tmp_path, text, loud, here, how):
     options = (*KEPT, "data.weights=[3,1]", "optim.lr=0.01", "model.base_width=16")
@@ -138,6 +145,7 @@ def test_a_new_mixture_repeats_nothing_and_inherits_the_settings(tmp_path, text,
     assert sum(name == "loud.txt" for name, _ in read(child)) == pytest.approx(80, abs=2)
 
 
+@pytest.mark.long
 def test_what_cannot_change_is_refused_before_any_folder_is_made(tmp_path, text):
     parent = train_here(tmp_path / "parent", text, *KEPT, "model.vocab_size=400").folder
     bare = shutil.copytree(parent.checkpoint(10), tmp_path / "elsewhere" / "deep" / "checkpoint")
@@ -201,6 +209,7 @@ def test_a_branch_on_other_ranks_has_the_same_losses_and_wandb_has_its_parents_c
     )
 
 
+@pytest.mark.long
 def test_an_extended_run_is_the_longer_run_and_keeps_its_first_model(tmp_path, text, loud, here):
     shared = ("schedule=wsd", "checkpoint.every=2", "schedule.warmup=8", "model.depth=1", "data.phases=[[0.8,[0,1]]]")
     folder = train_here(tmp_path / "run", f"[{text},{loud}]", *shared, "train.steps=40").folder
@@ -214,6 +223,7 @@ def test_an_extended_run_is_the_longer_run_and_keeps_its_first_model(tmp_path, t
     assert 40 in load_run(folder.path).checkpoints() and not list(folder.path.glob("*/*.abandoned"))
 
 
+@pytest.mark.long
 def test_a_mean_of_checkpoints_is_a_model_like_any_other(tmp_path, text, here):
     parent = train_here(tmp_path / "parent", text, *KEPT).folder
     child = made("branch", parent.path, "--step", 20, "seed=1")

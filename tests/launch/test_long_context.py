@@ -85,6 +85,7 @@ def test_an_extension_whose_batch_does_not_divide_resumes_bit_for_bit(tmp_path, 
     assert set(np.concatenate(read_by(parent, 1, 21))).isdisjoint(np.concatenate(read_by(whole, 22, 30)))
 
 
+@pytest.mark.long
 def test_init_from_extends_too_and_says_when_text_must_be_repeated(tmp_path, numbered):
     parent = train_here(tmp_path / "run", numbered, *GOING, "train.stop_after=200").folder
     words = ("model.seq_len=64", "model.rope_base=50000", "train.steps=40")

@@ -70,6 +70,7 @@ def test_settings_that_would_do_nothing_or_harm_are_named():
     assert "low for Muon" in warned[0.003] and not warned[0.02] and "far above" in warned[0.5]
 
 
+@pytest.mark.long
 def test_the_coordinate_check_passes_and_fails_under_adams_rule(tmp_path, text):
     words = ("optim=muon", f"data.train={text}", "coord_check.widths=[32,64,128,256]", "coord_check.seeds=1")
     words += ("model.head_dim=16", "model.base_width=32", "wandb.mode=disabled", f"run.root={tmp_path}")
@@ -91,6 +92,7 @@ def test_a_proxy_is_wide_enough_for_muon_or_warned_of():
     assert usual["proxy"]["width"] == 128 and not usual["cautions"] and "sweep.width=128" in narrow["cautions"][0]
 
 
+@pytest.mark.long
 def test_sweep_tunes_the_adamw_part_as_a_knob(tmp_path, text, in_process):
     words = tiny(f"data.train={text}", f"run.root={tmp_path}", "train.steps=30", "model.depth=1")
     words += ("sweep.points=3", "sweep.widen=0", "sweep.knobs=[adamw_lr]", "sweep.knob_trials=2", "sweep.parallel=1")

@@ -50,6 +50,7 @@ def open_model(path, family="llama3.2"):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_has_their_logits_on_the_way_in_and_ours_on_the_way_out(tmp_path, text, family):
     theirs, chosen = open_model(tmp_path / "in", family), choose_model(str(tmp_path / "in"), None)

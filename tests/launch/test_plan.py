@@ -48,6 +48,7 @@ def test_flops_are_those_that_pytorch_counts():
     assert counter.get_total_flops() == 32 * config.model.flops_per_token
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "shape",
     [
@@ -74,6 +75,7 @@ def test_memory_is_within_15_percent_of_a_measurement(tmp_path, text, shape):
     assert rank_memory(config).peak == pytest.approx(measured, rel=0.15)
 
 
+@pytest.mark.long
 def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
     config = on_this_machine(requested(Request(("model=7b", "launch=cpu", "launch.nproc=64", "precision=bf16"))))
     config = replace(config, model=replace(config.model, seq_len=16))

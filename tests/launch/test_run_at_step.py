@@ -38,6 +38,7 @@ def first_rate(folder):
     return next(iter(column(folder, "train/lr").values()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("step", "lr", "decay", "beta2"), [(10, 0.003, 0.1, 0.95), (30, 0.0003, 0.05, 0.9)])
 def test_every_way_to_go_on_takes_the_settings_of_its_step(train, tmp_path, text, step, lr, decay, beta2):
     parent = train("parent", "optim.lr=0.003", "train.steps=40", "train.stop_after=20")
@@ -59,6 +60,7 @@ def test_every_way_to_go_on_takes_the_settings_of_its_step(train, tmp_path, text
     assert f"| Peak learning rate | {lr:.3g}," in (tmp_path / "export/README.md").read_text()
 
 
+@pytest.mark.long
 def test_a_rate_that_a_rewind_lowered_holds_until_the_user_types_one_again(train, in_process):
     in_process.trainer = Troubled
     parent = train("parent", *TROUBLED[1:], "train.steps=200", "train.stop_after=130")
@@ -99,6 +101,7 @@ def test_a_run_that_takes_a_removed_parents_name_is_not_the_parent(train, tmp_pa
     assert "did not branch" in widthwise("average", stranger.path, branch.path, "--out", "unrelated")[1]
 
 
+@pytest.mark.long
 def test_an_older_run_that_is_moved_to_the_parents_name_is_not_the_parent_and_a_moved_family_stays_one(train, tmp_path):
     older, parent = train("runs/older", "seed=1"), train("runs/a")
     made("branch", parent.path, "--step", 10, "run.name=b")

@@ -121,6 +121,7 @@ def test_a_proxys_ramp_keeps_its_share_of_the_run_and_its_multiple_of_the_batch(
     assert derive_proxy(following, settings).ramp.max_batch_size == 32
 
 
+@pytest.mark.long
 def test_transfer_tries_the_sweeps_advice_on_longer_runs(tmp_path, text, in_process):
     short = (f"data.train={text}", "model.depth=1", "eval.tokens=256", "model.width=16", "schedule.warmup=0")
     words = ("transfer.widths=[16]", "transfer.depths=[]", "transfer.parallel=1", "transfer.points=3", "optim.lr=0.03")
@@ -153,6 +154,7 @@ def test_exponents_are_fitted_only_where_the_targets_tell_them_apart():
     assert fitted((8, 1)) == {"sweep.tokens_exponent": -0.3} and fitted((30, 4)) == fitted() == {}
 
 
+@pytest.mark.long
 def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in_process):
     options = ("model.width=64", "model.depth=4", "train.steps=16", "sweep.width=16", "sweep.depth=1", "sweep.steps=8")
     options += (
@@ -222,6 +224,7 @@ def test_diverged_trials_stop_early_and_name_no_winner(tmp_path, text, in_proces
     assert result["cost_share"] < 0.5 and not (tmp_path / "target.yaml").exists()
 
 
+@pytest.mark.long
 def test_transfer_and_ablate_report_their_runs(tmp_path, text, in_process):
     short = (f"data.train={text}", "train.steps=6", "model.depth=1", "eval.tokens=256")
     sizes = ("transfer.widths=[16,32]", "transfer.depths=[]", "transfer.parallel=1", f"transfer.dir={tmp_path / 't'}")

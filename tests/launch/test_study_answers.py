@@ -26,6 +26,7 @@ def page(result):
     return Library(Path(result["dir"]).parent).study(Path(result["dir"]).name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rates", "steps", "advice"),
     [
@@ -51,6 +52,7 @@ def test_the_search_goes_up_from_learning_rates_that_learn_nothing():
     assert search(measure, grid(1e-4, 3), 7, ceiling=10).best_lr == pytest.approx(3.2e-3)
 
 
+@pytest.mark.long
 def test_a_repeat_keeps_earlier_seeds_knobs_and_levers_and_threads_are_obeyed(study, in_process):
     short = ("train.steps=4", "launch.threads=3")
     knobs = ("sweep.seeds=2", "sweep.knobs=[weight_decay]", "sweep.knob_trials=1")
@@ -72,6 +74,7 @@ def test_an_ablation_whose_full_recipe_diverges_has_no_answer(study, in_process)
     assert variants == f"The variants: sgd ends at {result['variants'][1]['val_loss']:.3f}."
 
 
+@pytest.mark.long
 def test_critical_batch_asks_for_a_third_size_keeps_the_two_and_reaches_the_runs_page(tmp_path, text, in_process):
     steady = ("schedule.floor=1", "train.steps=30", "checkpoint.every=10", "model.depth=1", "eval.tokens=512")
     parent = train_here(tmp_path / "parent", text, *steady).folder

@@ -47,6 +47,7 @@ def shown(result):
     return widthwise(*shlex.split(result["command"])[1:], "--cfg", "job")[0]
 
 
+@pytest.mark.long
 def test_a_printed_command_goes_on_training_the_model_that_it_was_printed_for(sweep):
     narrow, wide, longer = (
         sweep("model.width=128"),

@@ -45,6 +45,7 @@ def their_nats(model, ids, seq_len):
     return sum(F.cross_entropy(model(w[None, :-1]).logits[0], w[1:], reduction="sum").item() for w in windows)
 
 
+@pytest.mark.long
 def test_an_export_has_our_logits_and_our_tokens(trained):
     trainer, theirs, tokenizer = trained
     ids, vocab = tokenizer(STORY).input_ids, trainer.tokenizer.vocab_size

@@ -85,6 +85,7 @@ def test_slow_faults_of_a_long_run(tmp_path, text, curves, health):
     assert listed(folder)["health"] == health
 
 
+@pytest.mark.long
 def test_a_run_has_not_recovered_until_it_is_past_the_divergence(tmp_path, text):
     folder, seen = new_run(tmp_path / "run", text, *TROUBLED, "eval.every=25"), {}
 

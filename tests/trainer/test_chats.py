@@ -212,6 +212,7 @@ def their_loss(out, rows):
     return nats / count, count, model, tokenizer
 
 
+@pytest.mark.long
 def test_the_loss_is_that_of_transformers_on_each_conversation_alone(tmp_path, chats):
     rows = [json.loads(line) for line in chats.read_text().splitlines()[:30]]
     few = written(tmp_path / "few.jsonl", rows)

@@ -40,6 +40,7 @@ def simulated(loss, steps, seed=0, grad_norm=lambda step: 1):
     return [Sample(s, loss(s, rng), grad_norm(s) * rng.lognormvariate(0, 0.3)) for s in range(1, steps + 1)]
 
 
+@pytest.mark.long
 def test_a_rare_hard_source_is_learned_as_with_no_guard_and_named_once(tmp_path, text, corpora):
     sources, run = f"[{text},{corpora / 'chinese.txt'}]", (*SMALL, "data.weights=[99,1]", "train.steps=300")
     plain = train_here(tmp_path / "plain", sources, *run, "health.enabled=false").folder
@@ -51,12 +52,14 @@ def test_a_rare_hard_source_is_learned_as_with_no_guard_and_named_once(tmp_path,
     assert found["events"] and not found["skipped_steps"] and "keeps coming back" in found["notes"][0]
 
 
+@pytest.mark.long
 def test_hard_text_inside_one_file_is_skipped_once_and_then_learned(tmp_path, corpora):
     folder = train_here(tmp_path / "run", corpora / "hidden.txt", *SMALL, "train.steps=500").folder
     hard = [loss for step, loss in column(folder, "train/loss").items() if step > 100 and loss > 1.5]
     assert len(hard) > 5 and kinds(folder) == ["spike", "skip", "hard_data"]
 
 
+@pytest.mark.long
 def test_a_sick_model_is_rewound_though_its_data_has_a_hard_source(tmp_path, text, corpora):
     class Corrupted(Trainer):
         def backward(self):
@@ -70,6 +73,7 @@ def test_a_sick_model_is_rewound_though_its_data_has_a_hard_source(tmp_path, tex
     assert events(folder, "hard_data")[0]["step"] < 220 and 100 < rewind["step"] < 220
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(3))
 def test_continuing_on_a_mixture_with_easy_batches_is_left_alone(tmp_path, text, corpora, seed):
     sources, run = f"[{text},{corpora / 'logs.txt'}]", (*SMALL, "data.weights=[1,3]", "train.steps=200")
@@ -79,6 +83,7 @@ def test_continuing_on_a_mixture_with_easy_batches_is_left_alone(tmp_path, text,
     assert not {"rewind", "skip", "rise"} & set(kinds(folder))
 
 
+@pytest.mark.long
 def test_a_continued_model_is_saved_from_a_learning_rate_that_wrecks_it(tmp_path, text):
     parent = train_here(tmp_path / "parent", text, *SMALL, "train.steps=200").folder
     again = (*SMALL[:2], f"model.init_from={parent.path}", "optim.lr=2", "train.steps=150", "health.patience=12")
@@ -86,6 +91,7 @@ def test_a_continued_model_is_saved_from_a_learning_rate_that_wrecks_it(tmp_path
     assert events(folder, "rewind")[-1]["lr"] < 0.1 and folder.summary()["val_loss"] < 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "precision", [("precision=fp32",), ("precision=fp8", "fp8.emulate=true", "fp8.scaling=delayed")]
 )
@@ -103,6 +109,7 @@ def test_data_that_gets_harder_for_good_is_trained_on(tmp_path, text, precision)
     assert not trainer.model.fp8 or trainer.model.fp8.history.min() > 0
 
 
+@pytest.mark.long
 def test_a_model_that_slowly_gets_worse_raises_a_warning_and_then_diverges(tmp_path, text):
     class Decaying(Trainer):
         def backward(self):
@@ -131,6 +138,7 @@ def test_a_learning_rate_that_never_gets_past_guessing_is_lowered_at_once(tmp_pa
     assert (rewind["lr"], rewind["skipped"]) == (1 / 32, []) and "stuck" in events(folder, "divergence")[0]["message"]
 
 
+@pytest.mark.long
 def test_no_divergence_and_no_warning_in_a_thousand_noisy_flat_curves():
     for seed in range(1000):
         detector = Detector()

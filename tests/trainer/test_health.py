@@ -103,6 +103,7 @@ def clean(tmp_path_factory, text):
     return train_here(tmp_path_factory.mktemp("clean") / "run", text, *RUN).folder
 
 
+@pytest.mark.long
 def test_garbage_batches_are_skipped_and_explained(tmp_path, text, clean):
     class Garbage(Trainer):
         def backward(self):
@@ -122,6 +123,7 @@ def test_garbage_batches_are_skipped_and_explained(tmp_path, text, clean):
     assert not events(clean, "spike") and 0 < column(clean, "update_ratio/blocks.0.mlp")[50] < 0.1
 
 
+@pytest.mark.long
 def test_a_rewind_heals_corrupted_weights_and_survives_a_kill(tmp_path, text, clean):
     healed = train_here(tmp_path / "healed", text, *RUN, kind=Corrupted).folder
     (rewind,) = events(healed, "rewind")

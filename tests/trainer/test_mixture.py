@@ -87,6 +87,7 @@ class Watched(Troubled):
         return super().update(losses)
 
 
+@pytest.mark.long
 def test_a_phase_begins_at_its_step_after_a_rewind_and_a_resume_and_alarms_nobody(tmp_path, sources):
     options = (
         *TROUBLED,

@@ -15,6 +15,7 @@ from widthwise._src.trainer.optim import AdamW
 from widthwise._src.trainer.parallel.world import World
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("parts", [(32, 32), (8, 8, 8, 8), (5, 40, 19)])
 def test_linear_regression_has_its_closed_form_noise_scale(parts):
     """With x ~ N(0, I), an error e and label noise s, coordinate i has mean e_i and variance |e|^2 + e_i^2 + s^2."""
@@ -61,6 +62,7 @@ def test_a_signal_lost_in_the_noise_gives_only_a_floor():
     assert average.estimate().scale == math.inf and 0 < average.estimate().low < math.inf
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_language_model_matches_per_sequence_gradients(tmp_path, text, precision):
     folder = train_here(tmp_path / "run", text, "model.depth=1", "train.steps=40", f"precision={precision}").folder
@@ -82,6 +84,7 @@ def test_one_pass_is_split_now_and_then_and_training_is_the_same(tmp_path, text)
 RUN = ("train.steps=150", "model.depth=1", "train.micro_batch_size=4", "checkpoint.every=10", "health.patience=12")
 
 
+@pytest.mark.long
 def test_the_estimate_survives_a_resume_and_a_rewind_and_skipped_steps_stay_out(tmp_path, text):
     class Corrupted(Trainer):
         def backward(self):

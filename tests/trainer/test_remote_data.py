@@ -64,6 +64,7 @@ def store():
     server.stop()
 
 
+@pytest.mark.long
 def test_a_folder_of_objects_is_read_through_dropped_connections(store, tmp_path):
     (system, relay), rows = store, "\n".join(json.dumps({"text": one}) for one in STORIES[:2000])
     pyarrow.parquet.write_table(pyarrow.table({"text": STORIES[2000:]}), tmp_path / "b.parquet")
@@ -79,6 +80,7 @@ def test_a_folder_of_objects_is_read_through_dropped_connections(store, tmp_path
     assert "no file in s3://lab/absent" in refusal("prepare", "data.train=s3://lab/absent")
 
 
+@pytest.mark.long
 def test_token_files_are_trained_on_where_they_lie_and_no_secret_is_saved(store, tmp_path, text):
     system, relay = store
     system.pipe("lab/toy.bin", np.array(byte_ids([text.read_text()]), "<u2").tobytes())

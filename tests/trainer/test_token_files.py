@@ -168,6 +168,7 @@ def test_in_a_large_source_a_bad_id_is_refused_when_it_is_read(tmp_path, monkeyp
     assert "position 6,200" in refusal("prepare", f"data.train={tmp_path / 'a.bin'}", BYTES, "data.verify=true")
 
 
+@pytest.mark.long
 def test_a_trillion_tokens_in_more_files_than_may_be_open(tmp_path):
     for index in range(1242):
         with (tmp_path / f"{index}.npy").open("wb") as file:

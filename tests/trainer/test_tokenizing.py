@@ -90,6 +90,7 @@ def test_a_trained_bpe_stays_with_its_run_and_its_shards_with_it(tmp_path, text,
     assert column(folder, "train/loss") == column(whole, "train/loss")
 
 
+@pytest.mark.long
 def test_a_killed_pass_goes_on_without_doing_its_work_again(tmp_path, monkeypatch):
     (root := tmp_path / "data").mkdir()
     stories = [awkward_text(150_000 + 7 * index) for index in range(4)]
