@@ -116,6 +116,7 @@ class TrainingState:
             spared_steps.append(stable_step)
 
         state = {"progress": asdict(progress), "noise": asdict(self.batching.noise), **self.guard.state(progress)}
+        state["attempt"] = self.record.attempt  # which tells its settings, if the run later goes back past it
         if is_milestone(config, progress.step):
             state["milestone"] = config.checkpoint.keep_as
         self.saver.start(progress.step, tensors_of(self.model, self.optimizer), state, spared_steps)

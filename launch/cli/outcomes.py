@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..processes import CLI
 from ..studies.base.report import as_text, report_of
 from ..studies.kinds import Result
 from ..terminal.output import printable
@@ -15,9 +16,11 @@ from .command import Outcome
 
 def _dashboard_command(folder: str) -> str:
     root = Path(folder).parent
-    program = "widthwise" if shutil.which("widthwise") else sys.argv[0]  # `make train` activates no environment
+    program = ["widthwise"]
+    if not shutil.which("widthwise"):  # as under `make train`, which activates no environment
+        program = [sys.argv[0]] if Path(sys.argv[0]).name == "widthwise" else [sys.executable, "-m", CLI]
     where = [] if root == Path("runs").absolute() else [str(root)]
-    return shlex.join([program, "dashboard", *where])
+    return shlex.join([*program, "dashboard", *where])
 
 
 def _begun(result: dict[str, Any]) -> Outcome:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 from ...trainer.errors import RunError, UserError
@@ -66,7 +67,7 @@ def _as_flags(command: Command, options: dict[str, Any]) -> list[str]:
             raise _no_such_option(command, f"--{keyword.replace('_', '-')}")
         if value is True:
             words.append(flags[keyword])
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, Sequence) and not isinstance(value, str):
             words.append(f"{flags[keyword]}={','.join(map(str, value))}")
         elif value is not None and value is not False:
             words.append(f"{flags[keyword]}={value}")

@@ -82,7 +82,7 @@ def inherit_branch(values: Values, request: Request) -> None:
         return  # `train` refuses it
     run = run_holding(path)
     if not run:
-        say(f"warning: {path} is not in a run folder, so its settings cannot be inherited; give all of them")
+        say(f"warning: {path} is not among a run's own checkpoints, so it has no settings to inherit; give them all")
         return
     parent = RunAtStep.of(run, Checkpoint(path))
     own = composed(request).changed_keys

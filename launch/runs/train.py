@@ -180,7 +180,7 @@ def _link_to_its_study(folder: RunFolder, request: Request) -> None:
     if request.config_file:
         study = StudyFolder(request.config_file.parent.absolute())
         if study.exists:
-            study.link_target(folder)
+            study.link_target(folder, request.config_file.stem)
 
 
 def _after_its_parent(corpus: Corpus, config: Config, source: Checkpoint) -> Corpus:

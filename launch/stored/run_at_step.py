@@ -17,11 +17,13 @@ from ...trainer.run.corpus import Corpus
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lines import Row
 from ...trainer.run.recovery import Recovery
+from ...trainer.run.standing import BEGINNINGS
 from ..terminal.output import say
 from .find import DAMAGE
 
 # What a resume or a rewind can change of how a run trains. All else that it can change only says where and how it runs.
 CHANGEABLE = ("lr", "clip", "beta2", "weight_decay")
+_TURNS = (*BEGINNINGS, "config_change")  # the events whose step is the one that the run goes on from
 
 
 def changeable_settings(config: Config, recovery: Recovery) -> dict[str, Any]:
@@ -62,6 +64,22 @@ def _settings_by_step(first: dict[str, Any], events: list[Row]) -> dict[int, dic
     return history
 
 
+def _events_of_its_line(events: list[Row], checkpoint: Checkpoint, step: int) -> list[Row]:
+    """The events up to the one at which the run went back past this checkpoint, if it ever did."""
+    goes_back = [i for i, event in enumerate(events) if event["kind"] in _TURNS and event["step"] < step]
+    attempt = checkpoint.state().get("attempt")  # a checkpoint of weights alone has none
+    if attempt is not None:
+        began = [i for i, event in enumerate(events) if event["kind"] in BEGINNINGS and event["attempt"] == attempt]
+        cuts = [i for i in goes_back if began and i > began[0]]
+    elif checkpoint.path.parent.name == "finished" or checkpoint.path.suffix:
+        # Earlier releases stored no attempt, but its place shows that it was left behind: after the run got this far.
+        reached = [i for i, event in enumerate(events) if event["step"] >= step]
+        cuts = [i for i in goes_back if reached and i > reached[0]]
+    else:
+        cuts = []
+    return events[: min(cuts, default=len(events))]
+
+
 @dataclass(frozen=True)
 class RunAtStep:
     folder: RunFolder
@@ -82,11 +100,7 @@ class RunAtStep:
         first = _first_settings(config, events)
         latest = [*_settings_by_step(first, events).values()][-1]
 
-        if checkpoint.path.parent.name == "finished":  # the end of a line that the run then left, to be extended
-            ends = [
-                i for i, event in enumerate(events) if (event["kind"], event["step"]) == ("finished", progress.step)
-            ]
-            events = events[: max(ends, default=len(events))]
+        events = _events_of_its_line(events, checkpoint, progress.step)
         step = max(0, progress.step - 1) if trained_with else progress.step
         history = _settings_by_step(first, events)
         then = history[max(start for start in history if start <= step)]

@@ -43,12 +43,16 @@ class StudyFolder:
     def _target_rows(self) -> Lines:
         return Lines(self.path / "targets.jsonl")
 
-    def link_target(self, run: RunFolder) -> None:
-        """Note in both folders that `run` is trained from this study's answer."""
-        run.update_summary(study=str(self.path))
+    def link_target(self, run: RunFolder, config_name: str) -> None:
+        """Note in both folders that `run` is trained from the config file of that name in this study."""
+        run.update_summary(study=str(self.path), study_config=config_name)
         with suppress(OSError):  # it may be a colleague's study
             self._target_rows.mend()
             self._target_rows.append({"dir": str(run.path)})
+
+    @property
+    def has_linked_a_target(self) -> bool:
+        return self._target_rows.path.exists()
 
     def owns(self, run: RunFolder) -> bool:
         """Whether `run` is a target of this study, and not another run that has since taken a target's name."""

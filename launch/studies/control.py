@@ -110,29 +110,36 @@ def describe_standing(study: Standing) -> str:
     lines = [f"{study['dir']}: {' '.join(words).rstrip()}"]
     for target in study.get("targets", ()):
         line = f"Its target {target['dir']}: {target['state']}"
-        if target["alive"] and not target["launched"]:
-            line += f"; it was started apart from the study, so `widthwise stop {shlex.quote(target['dir'])}` stops it"
+        if target["alive"]:
+            line += f"; `widthwise stop {shlex.quote(target['dir'])}` stops it"
         lines.append(line)
     return printable("\n".join(lines))
 
 
 def stop_study(study: StudyFolder, wait: bool) -> Standing:
-    """Have its trials, or the target that it has launched, save and stop."""
+    """Have its trials save and stop or, once those are done, the target that it has launched."""
     standing = study_standing(study)
     if not standing["alive"]:
         say(f"Nothing is running in {study.path}.")
         return standing
+    # To stop a study that is being run again is not to stop the big run that an earlier command launched.
+    has_trials_running = standing["state"] == "running"
+    spared = launched_target(study) if has_trials_running else None
     study.job.halt_request.touch()
-    say(f"Its {'target has' if standing['state'] == 'finished' else 'trials have'} been asked to save and stop.")
+    say(f"Its {'trials have' if has_trials_running else 'target has'} been asked to save and stop.")
     while True:
-        # Each time, since the study may just be launching it.
-        target = launched_target(study)
-        if target and standing_now(target)["alive"]:
+        target = launched_target(study)  # each time, since the study may just be launching it
+        if target and target != spared and standing_now(target)["alive"]:
             control.ask_to_stop(target)
-        standing = study_standing(study)
-        if not (wait and standing["alive"]):
-            return standing
-        time.sleep(scheduler_of(read_record(target)).poll_seconds if target else _TICK_SECONDS)
+            pause = scheduler_of(read_record(target)).poll_seconds
+        elif _process_lives(study):
+            pause = _TICK_SECONDS
+        else:
+            break
+        if not wait:
+            break
+        time.sleep(pause)
+    return study_standing(study)
 
 
 def study_logs(study: StudyFolder, follow: bool, out: TextIO | None) -> Standing:

@@ -22,6 +22,7 @@ from ..runs import origin
 from ..stored.ancestry import root_of
 from ..stored.checkpoints import model_checkpoints
 from ..stored.find import find_run, run_holding
+from ..stored.run_at_step import RunAtStep
 from ..terminal.output import say
 
 _USUAL_COUNT = 3  # of a single run's last checkpoints
@@ -111,9 +112,14 @@ def _destination(first: RunFolder, out: str | None) -> Path:
 
 
 def _write_run(draft: RunFolder, parts: list[_Part], sources: list[Checkpoint], destination: Path) -> dict[str, Any]:
-    """Make `draft` a finished run with the mean as its model, and the first run's settings. Returns facts about it."""
+    """Make `draft` a finished run with the mean as its model. Returns facts about it.
+
+    Its settings are those that the first run's latest checkpoint among the parts was trained with.
+    """
     first = parts[0].run
-    config = first.config()
+    own = [source for part, source in zip(parts, sources, strict=True) if part.run == first]
+    latest = RunAtStep.of(first, max(own, key=lambda source: source.progress().step), trained_with=True)
+    config = replace(latest.config, optim=latest.optim)
     progress = max((source.progress() for source in sources), key=lambda progress: progress.step)
     draft.path.mkdir()
     final = Checkpoint(draft.path / "milestones" / draft.checkpoint(progress.step).name)

@@ -9,6 +9,7 @@ import pytest
 
 from support import TROUBLED, Troubled, column, refusal, tiny, widthwise
 from widthwise._src.launch.dashboard.library import Library
+from widthwise._src.trainer.checkpoint import Checkpoint
 from widthwise._src.trainer.run.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -115,3 +116,18 @@ def test_an_older_run_that_is_moved_to_the_parents_name_is_not_the_parent_and_a_
         library = Library(tmp_path / root)
         assert library.run("b")["family"]["parent"] == library.study(study.name)["parent"] == name
     assert "no longer the run" in refusal("resume", study, "critical_batch.batch_sizes=[16]")
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["by its attempt", "written by an earlier release"])
+def test_a_checkpoint_that_was_left_behind_and_a_mean_keep_their_own_settings(train, tmp_path, recorded):
+    run = train("run", "optim.lr=0.004", "train.steps=40", "train.stop_after=20")
+    widthwise("resume", run.path, "optim.lr=0.001", "train.stop_after=31")
+    mean = made("average", run.path, "--steps", "10,20", "--out", "mean")
+    assert mean.config().optim.lr == 0.004
+
+    widthwise("resume", run.path, "--from-step", 10, "optim.lr=0.02")
+    abandoned = Checkpoint(run.checkpoint(30).with_suffix(".abandoned"))
+    if not recorded:
+        abandoned.restate({key: value for key, value in abandoned.state().items() if key != "attempt"})
+    for path, lr in ((abandoned.path, 0.001), (run.checkpoint(30), 0.02)):
+        assert widthwise("train", f"train.branch_from={path}", "--cfg", "job")[0]["optim"]["lr"] == lr

@@ -186,3 +186,20 @@ def test_arms_have_their_own_seeds_and_data(tmp_path, text, documents, in_proces
         (0, documents.stem),
     ]
     assert len({trial.loss for arm in trials.values() for trial in arm}) == 3
+
+
+def test_a_study_that_is_run_again_still_knows_its_target_and_passes_overrides_on_to_it(sweep, tmp_path):
+    study = sweep("sweep.launch=true", "run.name=big", "train.stop_after=5")["dir"]
+    assert sweep("run.name=other", "train.stop_after=5")["config"].endswith("target-2.yaml")
+    run = widthwise("resume", study, "sweep.launch=true", "train.stop_after=9")[0]["run"]
+    assert (run["dir"], run["status"], run["step"]) == (str(tmp_path / "big"), "stopped", 9)
+
+
+@pytest.mark.parametrize("from_the_study", [False, True])
+def test_resuming_a_study_never_trains_a_run_that_has_taken_its_targets_name(sweep, tmp_path, text, from_the_study):
+    result = sweep("sweep.launch=true", "run.name=big", "train.stop_after=5")
+    shutil.rmtree(tmp_path / "big")
+    own = tiny(f"data.train={text}", "model.depth=1", f"run.dir={tmp_path / 'big'}")
+    widthwise(*(shlex.split(result["command"])[1:] if from_the_study else ["train", *own]), "train.stop_after=3")
+    resumed, said = widthwise("resume", result["dir"])
+    assert "run" not in resumed and "no longer in" in said and RunFolder(tmp_path / "big").summary()["step"] == 3

@@ -5,10 +5,13 @@ import json
 import fsspec
 import pyarrow
 import pyarrow.parquet
+import pytest
 
 from support import tiny, widthwise
 from wandb_server import stand_in
 from widthwise._src.launch.jobs import notify
+
+pytestmark = pytest.mark.process
 
 
 def test_from_a_corpus_to_a_scored_and_exported_model(tmp_path, text):

@@ -1,6 +1,10 @@
 """The kernels that are generated for an H100, run in Triton's interpreter."""
 
+import pytest
+
 import stand_in
+
+pytestmark = pytest.mark.process
 
 
 def test_the_loss_and_every_gradient_are_the_cpus():

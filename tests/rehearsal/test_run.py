@@ -3,10 +3,13 @@
 import subprocess
 
 import psutil
+import pytest
 
 import stand_in
 from support import CLI, column, events, identical, ranks_among, stored, tiny, wait_for, widthwise
 from widthwise._src.trainer.run.folder import RunFolder
+
+pytestmark = pytest.mark.process
 
 
 def test_a_run_goes_through_a_ramp_saves_validation_a_rewind_and_sampling(tmp_path, text):

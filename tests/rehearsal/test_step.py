@@ -10,6 +10,8 @@ from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.tools.plan import plan
 
+pytestmark = pytest.mark.process
+
 GB = 1e9
 ONE_B = "model=1b train.batch_size=128"
 FRUGAL = "train.micro_batch_size=2 parallel.reshard_after_backward=true parallel.reduce_each_micro_batch=true"
