@@ -174,16 +174,16 @@ function compareView(main) {
 
 function studyView(main) {
   const [title, answer, picture, table] = [el("div", { class: "row" }), el("section", { class: "card verdict" }), el("div"), runTable()];
-  const [card, numbers] = [el("section", { class: "card" }, picture), el("div")];
-  main.append(title, answer, card, numbers, table);
+  const [card, numbers, details] = [el("section", { class: "card" }, picture), el("div"), el("div")];
+  main.append(title, answer, card, numbers, details, table);
   return ({ kind, state, answered, finding, command, parent, trained, figure, facts, table: rows, runs }, query) => {
     fill(title, el("h1", {}, query.get("name")), badge(kind), badge(state),
       parent && el("span", {}, "of ", runLink(parent)), trained.map((name) => el("span", {}, "target ", runLink(name))));
     answer.className = `card verdict ${answered || state === "running" ? "" : "warn"}`;
     fill(answer, el("h2", {}, finding[0]), finding.slice(1).map((words) => el("p", {}, words)), command && el("pre", {}, command));
     const labelled = Object.entries(facts);
-    fill(numbers, rows && el("section", { class: "card" }, settingsTable(rows[0], rows.slice(1))),
-      labelled.length > 0 && el("section", { class: "card" }, settingsTable(null, labelled)));
+    fill(numbers, rows && el("section", { class: "card" }, settingsTable(rows[0], rows.slice(1))));
+    fill(details, labelled.length > 0 && el("section", { class: "card" }, settingsTable(null, labelled)));
     [card.hidden, table.hidden] = [!figure, !runs.length];
     if (figure) drawStudy(picture, figure);
     table.update(runs, query);
