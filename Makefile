@@ -11,9 +11,8 @@ train: .venv/.train
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not (process or browser or hub or compile or long)' $(ARGS)
 
-# One more worker than two cores, since many of these tests wait for other processes.
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(CLUSTER)) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(CLUSTER)) $(ARGS)
 
 # These need root, and spend much of their time waiting for Slurm.
 cluster: .venv/.dev

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -209,7 +210,8 @@ def test_a_sigterm_to_every_process_is_a_stop_in_wandb_and_a_dead_client_is_repo
         before = (folder.path / "wandb.json").stat().st_mtime
         wait_for(lambda: (folder.path / "wandb.json").stat().st_mtime > before and clients())
         for process in (*psutil.Process(job.pid).children(recursive=True), job):
-            process.terminate()
+            with suppress(psutil.NoSuchProcess):  # the client's own short-lived helpers
+                process.terminate()
         assert "may lack" not in job.stderr.read() and job.wait() == 0
     assert server.steps() == list(range(1, folder.summary()["step"] + 1))
     assert [one["exitcode"] for one in server.asked if one.get("complete")][-1] == 0

@@ -101,6 +101,7 @@ def test_the_users_own_groups_and_config_files(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["train"]["steps"] == 800
 
 
+@pytest.mark.long
 def test_a_typed_launch_beats_a_config_file_and_other_groups_that_lose_are_named(tmp_path, capsys):
     for engine in ("local", "slurm"):
         own = f"model: {{depth: 3}}\nlaunch: {{engine: {engine}, nodes: 8, partition: gpu}}"

@@ -26,6 +26,7 @@ def test_thinning_keeps_every_spike():
         assert len(kept) <= 1002 and {0, length - 1, *spikes} <= set(kept)
 
 
+@pytest.mark.long
 def test_a_refresh_reads_only_what_is_new_and_passes_over_damage(tmp_path, text, monkeypatch):
     folder = train_here(tmp_path / "run", text, *TROUBLED, kind=Troubled).folder
     whole, expected, read = folder.metrics.path.read_bytes(), column(folder, "train/loss"), []
@@ -80,6 +81,7 @@ def test_the_server_answers_only_its_own_name_and_only_from_its_folder(tmp_path,
     assert before == {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
 
 
+@pytest.mark.long
 def test_the_verdict_names_a_divergence_and_a_batch_far_too_large(tmp_path, text):
     train_here(tmp_path / "diverged", text, *TROUBLED, "health.max_rewinds=0", kind=Troubled)
     train_here(tmp_path / "large", text, "train.batch_size=64", "train.micro_batch_size=32", "optim.lr=1e-4")

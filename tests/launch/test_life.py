@@ -306,6 +306,7 @@ def phased(tmp_path, text):
     return train_here(tmp_path / "parent", f"[{text},{other}]", *KEPT, *words).folder
 
 
+@pytest.mark.long
 def test_a_cooldown_stays_on_the_mixture_in_force(phased, tmp_path, here):
     here.trainer = Reading
     for step, sources in ((20, 2), (32, 1)):  # the last phase begins after step 32
@@ -313,6 +314,7 @@ def test_a_cooldown_stays_on_the_mixture_in_force(phased, tmp_path, here):
         assert len({name for name, _ in read(RunFolder(tmp_path / str(step)))}) == sources
 
 
+@pytest.mark.long
 def test_the_charts_of_an_extended_run_mark_only_the_mixtures_that_stand(phased, tmp_path, here):
     widthwise("resume", phased.path, "train.steps=50")
     assert [event["step"] for event in events(phased, "mixture")] == [11, 33, 41]

@@ -44,6 +44,7 @@ def branched(parent, *words):
     return RunFolder(parent.path.with_name(widthwise("branch", parent.path, *words)[0]["dir"].rpartition("/")[2]))
 
 
+@pytest.mark.long
 def test_two_extensions_keep_the_batch_repeat_nothing_and_export_their_rope(tmp_path, numbered):
     parent = train_here(tmp_path / "run", numbered, *GOING, "train.stop_after=40").folder
     first = branched(parent, "model.seq_len=128", "model.rope_scaling=yarn", "train.steps=100", "train.stop_after=60")

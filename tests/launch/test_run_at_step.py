@@ -118,6 +118,7 @@ def test_an_older_run_that_is_moved_to_the_parents_name_is_not_the_parent_and_a_
     assert "no longer the run" in refusal("resume", study, "critical_batch.batch_sizes=[16]")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recorded", [True, False], ids=["by its attempt", "written by an earlier release"])
 def test_a_checkpoint_that_was_left_behind_and_a_mean_keep_their_own_settings(train, tmp_path, recorded):
     run = train("run", "optim.lr=0.004", "train.steps=40", "train.stop_after=20")

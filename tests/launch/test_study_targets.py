@@ -134,6 +134,7 @@ def test_stopping_a_study_stops_the_target_that_it_launched_and_resuming_it_goes
     assert widthwise("resume", result["dir"])[0]["run"]["status"] == "finished" == target.summary()["status"]
 
 
+@pytest.mark.long
 def test_a_target_that_was_started_by_hand_or_replaced_is_named_but_not_stopped(sweep, tmp_path, text, in_process):
     result = sweep("sweep.launch=true", "run.name=big")
     shutil.rmtree(tmp_path / "big")
@@ -149,6 +150,7 @@ def test_a_target_that_was_started_by_hand_or_replaced_is_named_but_not_stopped(
     assert not namesake.halt_request.exists() and not by_hand.halt_request.exists()
 
 
+@pytest.mark.long
 def test_resuming_a_study_warns_only_of_the_keys_that_its_command_would(sweep):
     study = sweep()["dir"]
     result, said = widthwise("resume", study, "sweep.lrs=[0.003]")

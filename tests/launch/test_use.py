@@ -97,6 +97,7 @@ def test_a_sample_goes_on_past_the_context_and_each_token_costs_one_position(tra
     assert len(more) == 40 and lengths == [3, *[1] * 29, 16, *[1] * 9]
 
 
+@pytest.mark.long
 def test_eval_and_sample_take_an_export_as_they_take_its_run(tmp_path, text):
     run = train_here(tmp_path / "a|b`", text, "model.kv_group=2").folder.path
     widthwise("export", run, out := tmp_path / "out")
@@ -111,6 +112,7 @@ def test_eval_and_sample_take_an_export_as_they_take_its_run(tmp_path, text):
     assert "token_type_ids" not in json.loads((out / "tokenizer_config.json").read_text())["model_input_names"]
 
 
+@pytest.mark.long
 def test_eval_takes_another_held_out_share_and_says_what_that_means(tmp_path, text):
     run = train_here(tmp_path / "run", text, "train.steps=1").folder.path
     found, said = widthwise("eval", run, "data.val_fraction=0.5", "eval.tokens=1000000")

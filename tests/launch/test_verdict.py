@@ -20,6 +20,7 @@ def listed(folder):
     return listing.runs(str(folder.path))["runs"][0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "health", "advice"),
     [
@@ -115,6 +116,7 @@ def test_a_crash_is_survived_only_once_steps_follow(tmp_path, text):
     assert widthwise("resume", folder.path)[0]["verdict"]["headline"].startswith("Recovered from 1 crash")
 
 
+@pytest.mark.long
 def test_a_continued_run_that_ends_worse_than_it_began_says_so(tmp_path, text):
     parent = train_here(tmp_path / "parent", text, "model.depth=1", "train.steps=200", "optim.lr=0.01").folder
     harsh = (

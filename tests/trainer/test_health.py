@@ -144,6 +144,7 @@ def test_a_rewind_heals_corrupted_weights_and_survives_a_kill(tmp_path, text, cl
     assert killed.recovery() == healed.recovery() and identical(stored(killed), stored(healed))
 
 
+@pytest.mark.long
 def test_recurring_trouble_lowers_the_rate_and_then_stops(tmp_path, text, clean):
     always = type("Always", (Corrupted,), {"times": 99})
     options = ("health.max_rewinds=2", "health.clip_factor=0.5", "health.lower_beta2=true", "model.base_width=4")

@@ -150,6 +150,7 @@ def test_a_cooldown_reaches_zero_just_after_the_last_step(tmp_path, text, decay,
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kept", ["full", "weights"])
 def test_milestones_outlive_retention_and_not_a_rewind(tmp_path, text, kept):
     class Checked(Troubled):

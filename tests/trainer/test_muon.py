@@ -230,6 +230,7 @@ def test_other_precisions_and_a_ramp_follow_fp32(tmp_path, text, options):
     assert not identical(stored(other.folder), stored(plain))
 
 
+@pytest.mark.long
 def test_a_spike_is_skipped_and_a_divergence_rewound(tmp_path, text):
     folder = train_here(tmp_path / "run", text, *TROUBLED, "optim=muon", kind=Troubled).folder
     assert 60 in [event["step"] for event in events(folder, "skip")] and len(events(folder, "rewind")) == 1

@@ -118,6 +118,7 @@ def test_an_estimate_that_a_resume_turns_off_is_forgotten(tmp_path, text, key, l
     assert keys & folder.metrics.rows()[-1].keys() == left
 
 
+@pytest.mark.long
 def test_a_batch_far_above_the_estimate_is_warned_of_once(tmp_path, text):
     options = ("model.depth=1", "train.steps=40", "train.micro_batch_size=32", "noise.window=5", "optim.lr=1e-4")
     large = new_run(tmp_path / "large", text, *options, "train.batch_size=64")

@@ -30,6 +30,7 @@ def test_a_ramp_keeps_the_data_and_the_schedule_over_tokens_and_scales_the_rate(
     assert (ramped.folder.summary()["status"], ramped.folder.summary()["steps"]) == ("finished", 21)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ramp", [("ramp.schedule=[[0.2,6],[0.5,11]]",), ("ramp.follow=true", "ramp.multiple=4")])
 def test_a_ramp_resumes_bit_for_bit(tmp_path, text, ramp):
     options = (*ramp, "train.steps=120", "train.batch_size=4", "model.depth=1", "noise.window=10", "noise.every=1")

@@ -192,6 +192,7 @@ def test_what_the_user_sets_stands():
     assert planned("model=7b", "model.seq_len=32768", "train.micro_batch_size=1", "plan.gpus=8")["fits"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("asked", "advice"),
     [
