@@ -103,6 +103,7 @@ class _OutputLoss(torch.autograd.Function):
             if training:
                 target_probability = (-loss[rows]).exp()
                 d_target = scored[rows] * (target_probability * (1 + 2 * z_loss * log_z[rows]) - 1)
+                del target_probability
                 d_logits.scatter_(1, target_index[rows], d_target[:, None].to(d_logits.dtype))
                 torch.mm(d_logits, weight, out=d_hidden[rows])
                 _add_product(d_head, d_logits.T, hidden[rows], first=start == 0)

@@ -1,5 +1,6 @@
 """The `widthwise` program: words in; text or JSON, and an exit code, out."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ _MISTAKE, _FAILURE, _INTERRUPTED = 2, 1, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a corpus may hold characters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = build_parser()
     args, overrides = parser.parse_known_args(words)

@@ -1,5 +1,6 @@
 """What is refused or answered before any rank starts."""
 
+import io
 import json
 import subprocess
 import sys
@@ -205,3 +206,10 @@ def test_the_defaults_and_the_declarations_list_the_same_keys():
 )
 def test_the_other_tests_shortcut_gives_what_hydra_gives(words):
     assert quick_compose(Request(words)) == compose(Request(words))
+
+
+def test_text_that_the_locale_lacks_is_shown_escaped(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("Bië. " * 2000, encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["prepare", f"data.train={tmp_path / 'a.txt'}"]) == 0
+    assert rb"Bi\xeb." in sys.stdout.buffer.getvalue()
