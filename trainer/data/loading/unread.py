@@ -7,7 +7,7 @@ is left, and skip over the gaps.
 import numpy as np
 
 from ...run.corpus import Earlier
-from ..tokens.held_out import Reordered
+from ..tokens.held_out import Reordered, read_scattered
 from .mixture import ids_at
 
 _GROUP = 1024  # sequences that share one running count, so that a look-up scans only one group's bits
@@ -48,12 +48,7 @@ class Unread:
         return range(start, start + max(1, self._seq_len - offset))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:
-            in_whole = self._rest_of_sequence(start)[: stop - start]
-            parts.append(self._whole.read(in_whole.start, in_whole.stop))
-            start += len(parts[-1])
-        return np.concatenate(parts)
+        return read_scattered(self._whole.read, self._rest_of_sequence, start, stop)
 
     def source_at(self, position: int) -> str:
         """The file that the token at `position` came from."""

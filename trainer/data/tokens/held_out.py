@@ -6,6 +6,7 @@ as though those stretches came last, and then each split is a plain range of tok
 
 import bisect
 import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -65,6 +66,21 @@ def _snapped(position: int, document_starts: np.ndarray, most_shift: int) -> int
     return int(near[np.abs(near - position).argmin()])
 
 
+def read_scattered(
+    read: Callable[[int, int], np.ndarray], rest_of_piece: Callable[[int], range], start: int, stop: int
+) -> np.ndarray:
+    """Tokens [start, stop) of an array that is stored in scattered pieces.
+
+    `rest_of_piece` gives the stored positions from a token to the end of its piece, and `read` takes stored positions.
+    """
+    parts = []
+    while start < stop:
+        stored = rest_of_piece(start)[: stop - start]
+        parts.append(read(stored.start, stored.stop))
+        start += len(parts[-1])
+    return np.concatenate(parts)
+
+
 class Reordered:
     """Shards as one array, in which the `moved` stretches have gone to the end."""
 
@@ -83,12 +99,7 @@ class Reordered:
         return range(start + position - self._new_starts[index], stop)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:
-            stored = self._rest_of_stretch(start)[: stop - start]
-            parts.append(self.shards.read(stored.start, stored.stop))
-            start += len(parts[-1])
-        return np.concatenate(parts)
+        return read_scattered(self.shards.read, self._rest_of_stretch, start, stop)
 
     def source_at(self, position: int) -> str:
         """The file that the token at `position` came from."""
