@@ -89,7 +89,8 @@ train:
   batch_size: 16              # global batch size: sequences per step, over all ranks
   micro_batch_size: null      # most sequences per rank at once; sets gradient accumulation; default: see parallel.tune
   stop_after: null            # this launch saves a checkpoint and stops at that step
-  attention: auto             # GPU kernel: auto, cudnn, flash, efficient or math
+  attention: auto             # GPU kernel: cudnn, flash, efficient or math; auto: the one that PyTorch prefers
+  avoid: []                   # fast paths to do without; the run adds any that fails; see docs/check.md
   branch_from: null           # a checkpoint's folder: go on from it, counting steps from 0; see also `widthwise branch`
   branch_v_scale: 1.0         # multiplies that checkpoint's second moments, which depend on the batch size
   until_loss: null            # stop early, once three validation losses in a row are at or under this
@@ -168,6 +169,10 @@ health:                       # loss spikes and divergence; see docs/health.md
   clip_factor: 1.0            # multiplies the gradient clipping threshold at each recurrence
   lower_beta2: false          # double 1 - beta2 at each recurrence
 
+check:                        # of the machines and kernels; see docs/check.md
+  enabled: auto               # the short check before a launch and after a crash; auto: on GPUs; false: never
+  deadline: null              # seconds for each check; default: 120, or 900 for one that compiles
+
 log:
   every: 1                    # steps between metrics rows
   layers_every: 50            # steps between per-layer metrics
@@ -200,6 +205,7 @@ launch:                       # see docs/jobs.md
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
   options: []                 # more options for sbatch, such as "--qos=high"
+  exclude: []                 # nodes to keep off; the run adds any whose GPU fails twice
   dry_run: false              # print the job script, or what a sweep, a ladder, coord-check or auto would do, and do nothing
 
 fp8:                          # with precision=fp8
@@ -228,13 +234,13 @@ auto:                         # see docs/auto.md; `plan` takes these budgets too
   parallel: null
 
 plan:
-  card: null                  # the GPU type: h100, a100, ...; default: this machine's, or else an 80 GB H100
+  card: null                  # the GPU type: h100, a100, ...; default: this machine's, the last checked, or an H100
   gpus: null                  # default: launch.nproc x launch.nodes, or this machine's, or 1
   memory_gb: null             # these two describe a GPU type that Widthwise does not know
   tflops: null
-  mfu: null                   # the model FLOPs utilization to assume; default: 0.4
+  mfu: null                   # the model FLOPs utilization to assume; default: as `check` measured, or 0.4
   run: null                   # a run whose measured MFU to use
-  write_gb_per_s: 1.0         # what the storage takes from all nodes together
+  write_gb_per_s: null        # what the storage takes from all nodes together; default: as `check` measured, or 1
 
 bench:
   rounds: 15                  # timed rounds for each implementation, after warm-up

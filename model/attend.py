@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import kernel, strips
 from .shape import SHORT_CONTEXT
 
 _QUERIES_PER_STRIP = 64
@@ -11,13 +12,18 @@ _QUERIES_PER_STRIP = 64
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Causal attention of queries [B, H, T, K] over keys and values [B, G, T, K]. Returns [B, H, T, K]."""
+    if kernel.causal == kernel.PLAIN:
+        return strips.attend_in_strips(q, k, v, scale, None, strips.plainly)
+    if kernel.causal == "efficient":  # which takes no grouped queries
+        k = strips.with_a_copy_for_each_query_head(k, q.shape[1])
+        v = strips.with_a_copy_for_each_query_head(v, q.shape[1])
     dtype = q.dtype
     if q.device.type == "cpu":
         is_short = q.shape[2] <= SHORT_CONTEXT
         if is_short and dtype == torch.bfloat16:
             return _attend_by_matmuls(q, k, v, scale)
         if is_short and dtype == torch.float32 and torch.compiler.is_compiling():
-            return _attend_in_strips(q, k, v, scale)  # only when compiled does this beat the fused kernel
+            return _attend_skipping_the_future(q, k, v, scale)  # only when compiled does this beat the fused kernel
         # On a CPU, the fused kernel's backward is slower in 16 bits than in fp32.
         q, k, v = q.float(), k.float(), v.float()
     grouped = q.shape[1] > k.shape[1]
@@ -41,7 +47,7 @@ def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return (weights @ v.flatten(0, 1)).view(q.shape)
 
 
-def _attend_in_strips(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def _attend_skipping_the_future(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Attention for a few queries at a time, over only the keys up to them. That skips most of the masked half."""
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     strips = []

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from . import kernel, strips
 from .attend import attend
 
 Mask = Tensor | BlockMask
@@ -24,8 +25,11 @@ def mask_between(ends: Tensor, fused: bool) -> Mask:
     """Return the mask under which a token sees only itself and the earlier tokens of its own document.
 
     `ends` [B, T] is true at each document's last token. The mask is FlexAttention's if `fused`, and else [B, 1, T, T].
+    After a fallback it is only the documents' numbers [B, T], from which each strip makes its own part.
     """
     document = ends.cumsum(dim=1) - ends.long()  # [B, T]: the number of each token's document
+    if kernel.masked in (kernel.PLAIN, "efficient"):
+        return document
     if fused:
         return _block_mask(document)
     same_document = document[:, None, :, None] == document[:, None, None, :]
@@ -75,6 +79,9 @@ def _compiled_flex_attention() -> Callable[..., Any]:
 def attend_within(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> Tensor:
     """Attend under a document mask. The shapes are those of `attend`."""
     options: dict[str, Any] = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        strip_kernel = strips.plainly if kernel.masked == kernel.PLAIN else strips.efficiently
+        return strips.attend_in_strips(q, k, v, scale, mask, strip_kernel)
     if isinstance(mask, Tensor):
         return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, **options).to(q.dtype)
     if torch.compiler.is_compiling():

@@ -39,7 +39,7 @@ def _materialized(x8: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("widthwise::transposed", mutates_args=())
-def _transposed(x8: Tensor) -> Tensor:
+def _transposed_copy(x8: Tensor) -> Tensor:
     """Return a transposed copy. As an operator, it keeps the compiler from casting the 16-bit values all over again."""
     if not x8.is_cuda:
         return x8.T.clone(memory_format=torch.contiguous_format)
@@ -48,7 +48,12 @@ def _transposed(x8: Tensor) -> Tensor:
     return transposed(x8)
 
 
-_transposed.register_fake(lambda x8: x8.new_empty(x8.T.shape))
+_transposed_copy.register_fake(lambda x8: x8.new_empty(x8.T.shape))
+
+
+def _transposed(x8: Tensor) -> Tensor:
+    """Return the transpose. Eager code leaves the copy to `_matmul`, and so needs neither Triton nor a C compiler."""
+    return _transposed_copy(x8) if torch.compiler.is_compiling() else x8.T
 
 
 def _matmul(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, emulate: bool) -> Tensor:

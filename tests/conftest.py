@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,12 @@ def isolated(tmp_path_factory):
         patch.setenv("NETRC", str(home / "netrc"))
         patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
         yield
+
+
+@pytest.fixture(autouse=True)
+def nothing_checked(isolated):
+    """What `check` has measured would change what `plan` says in later tests."""
+    shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"]) / "widthwise" / "checks", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

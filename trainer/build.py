@@ -86,6 +86,13 @@ def _mup_factors(model: Decoder, config: Config) -> dict[str, Factors]:
 
 def build_optimizer(model: Decoder, config: Config) -> AdamW:
     """Return the optimizer that `optim.algorithm` names. Each is an `AdamW` or a subclass of it."""
+    optimizer = _optimizer_of_kind(model, config)
+    if "fused_adamw" in config.train.avoid:
+        optimizer.fused = False
+    return optimizer
+
+
+def _optimizer_of_kind(model: Decoder, config: Config) -> AdamW:
     optim = config.optim
     factors = _mup_factors(model, config)
     beta1 = 0.0 if optim.algorithm == "sgd" else optim.beta1

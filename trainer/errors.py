@@ -11,3 +11,11 @@ class RunError(Exception):
 
 class TokensError(UserError):
     """Stored tokens are corrupt, gone or out of reach. A job repairs what it can, and starts again."""
+
+
+class HardwareError(Exception):
+    """The device of a rank on `host` computes wrongly. The job starts again, and leaves that node if it recurs."""
+
+    def __init__(self, message: str, host: str) -> None:
+        super().__init__(message)
+        self.host = host

@@ -6,13 +6,14 @@ from typing import NamedTuple
 from .batch import ramp
 from .config import batch_sizes
 from .health.detector import Verdict
+from .health.replay import Gradients
 from .optim import NonFiniteError
 from .profiling import paced_collector, tracing
 from .run import phase
 from .run.lines import Row
 from .run.phase import Phase
 from .state import TrainingState, due
-from .step import Losses, Measurement, accumulate, attention_kernels, calibrate_fp8, measure, remember_fp8_maxima
+from .step import Losses, Measurement, accumulate, calibrate_fp8, measure, remember_fp8_maxima
 
 
 class Outcome(NamedTuple):
@@ -33,7 +34,7 @@ class Trainer(TrainingState):
         self._begin()
         done = self.progress.step
         with (
-            attention_kernels(config),
+            self.replay.fast_paths(),
             paced_collector() as collect_garbage,
             tracing(config.profile, self.folder.path / "profile", done, self.last_step - done, self.world) as trace,
         ):
@@ -87,7 +88,7 @@ class Trainer(TrainingState):
 
         # Run forward and backward on each micro-batch.
         batch, measuring_noise = self.batching.measured(batch, step)
-        with measuring_noise, self._pace.timing(self.step_began):
+        with measuring_noise, self.pace.timing(self.step_began):
             return accumulate(self.model, batch, self.world, progress.loss_scale)
 
     def update(self, losses: Losses) -> Outcome:
@@ -96,11 +97,9 @@ class Trainer(TrainingState):
         progress = self.progress
         loss_scale = progress.loss_scale  # that of these gradients; judging may change the next step's
 
-        # Reduce. The two flags go along, so that if one rank wants to stop or save, all do.
-        flags = (self.stop_requested(), self._checkpoint_is_overdue())
-        phase.advance(Phase.REDUCING)
-        noise_sums = self.batching.norm_probe.sums()
-        measurement = measure(self.optimizer, losses, loss_scale, flags, noise_sums, self._pace.own_seconds())
+        # Reduce. If the result is not finite, the batch is run again, in case a GPU or a kernel is at fault.
+        gradients = self.replay.checked(self._reduce(losses), lambda: self._reduce(self.backward()), progress)
+        measurement, losses, _ = gradients
         stop, save = measurement.flags
 
         # Judge.
@@ -134,6 +133,15 @@ class Trainer(TrainingState):
         progress.cursor += self.batch_size
         self.batching.react(progress)
         return Outcome(self.metrics(measurement, lr, verdict.skip), verdict, stop, save)
+
+    def _reduce(self, losses: Losses) -> Gradients:
+        """Make the step's one reduction. Two flags go along, so that if one rank wants to stop or save, all do."""
+        flags = (self.stop_requested(), self._checkpoint_is_overdue())
+        phase.advance(Phase.REDUCING)
+        own_norms = self.batching.norm_probe.sums()
+        own_seconds = self.pace.own_seconds()
+        measurement = measure(self.optimizer, losses, self.progress.loss_scale, flags, own_norms, own_seconds)
+        return Gradients(measurement, losses, own_norms)
 
     def _checkpoint_is_overdue(self) -> bool:
         minutes = self.config.checkpoint.minutes

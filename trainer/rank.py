@@ -7,31 +7,20 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
-import psutil
-
+from . import process
+from .blame import ATTENTION, suspect_of
 from .config import Config
-from .cost.memory import out_of_memory_advice
-from .errors import RunError, TokensError, UserError
+from .cost import hardware
+from .errors import HardwareError, RunError, TokensError, UserError
 from .run import phase
-from .run.failure import report_failure
+from .run.failure import HARDWARE, report_failure
 from .run.folder import RunFolder
 
-_PARENT_POLL_SECONDS = 0.5
 _WRITER_LOCK_SECONDS = 10  # to wait for an earlier launch's rank 0 to let go of the folder
-
-
-def _exit_with_parent(parent_id: int) -> None:
-    """End this process when the launcher ends. A rank must not go on writing after its job is killed."""
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(parent_id)
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_PARENT_POLL_SECONDS)
-    os._exit(1)
 
 
 def _report_status_in(reports: Path) -> None:
@@ -56,7 +45,7 @@ def _report_compiling() -> None:
 
 
 def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> None:
-    """Join the other ranks and run the trainer. A full disk or memory becomes a RunError that says what to do."""
+    """Join the other ranks and run the trainer. A full disk becomes a RunError that says what to do."""
     gc.disable()
     # Imported here, so that the signal handlers are in place during the seconds that torch takes to load.
     import torch
@@ -66,9 +55,7 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
 
     gc.freeze()  # what imports make lives for ever, so searching it for garbage only slows each restart
     gc.enable()
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+    process.configure_libraries(config)
     if config.launch.device == "cuda" or config.compile:  # a GPU compiles its document masks in any case
         _report_compiling()
     world = join(config.launch)
@@ -84,14 +71,35 @@ def _train(config: Config, folder: RunFolder, signalled: threading.Event) -> Non
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise RunError(f"the disk under {folder.path} is full; free some space, then resume") from error
         raise
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunError(out_of_memory_advice(config)) from error
-        raise
 
     if world.size > 1:
         world.gather_bytes(b"")  # no rank may leave while another still needs it
         torch.distributed.destroy_process_group()
+
+
+def _report(error: Exception, folder: RunFolder) -> None:
+    """Tell the job why this rank failed, and what is to blame, if the error points to anything."""
+    if isinstance(error, RunError | UserError):  # a restart would meet it again, unless it remakes the tokens
+        report_failure(str(error), not isinstance(error, TokensError))
+        return
+    if isinstance(error, HardwareError):
+        report_failure(str(error), False, HARDWARE, error.host)
+        return
+
+    message = f"{type(error).__name__}: {error}"
+    suspect = None
+    with suppress(Exception):  # the GPU may be past answering which kernel it prefers
+        suspect = suspect_of(error)
+        if suspect == ATTENTION:
+            from .kernels import kernels_for
+
+            config = folder.config()
+            suspect = kernels_for(config, folder.corpus().is_masked(config.data))[0]
+    if suspect is None:
+        report_failure(message, False)
+        return
+    host = hardware.host_name()
+    report_failure(f"rank {os.environ.get('RANK', 0)} on {host}: {message}", False, suspect, host)
 
 
 def main() -> None:
@@ -109,18 +117,14 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, time_is_up)  # a scheduler's warning of its time limit
     if reports := os.environ.get(phase.REPORTS_VARIABLE):
         _report_status_in(Path(reports))
-    launcher_id = int(sys.argv[2])
-    threading.Thread(target=_exit_with_parent, args=(launcher_id,), daemon=True).start()
+    process.end_with(parent_id=int(sys.argv[2]))
 
     exit_code = 0
     try:
         _train(folder.config(), folder, signalled)
     except Exception as error:
         traceback.print_exc()
-        if isinstance(error, RunError | UserError):  # a restart would meet it again, unless it remakes the tokens
-            report_failure(str(error), final=not isinstance(error, TokensError))
-        else:
-            report_failure(f"{type(error).__name__}: {error}", final=False)
+        _report(error, folder)
         exit_code = 1
     sys.stdout.flush()
     sys.stderr.flush()

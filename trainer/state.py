@@ -25,6 +25,8 @@ from .health import diagnostics
 from .health.detector import Detector
 from .health.guard import Guard
 from .health.pace import Pace
+from .health.replay import Replay
+from .kernels import attention_kernels
 from .parallel import context_parallel
 from .parallel.world import World
 from .run import phase
@@ -32,7 +34,7 @@ from .run.folder import RunFolder
 from .run.lines import Row
 from .run.phase import Phase
 from .run.recorder import Recorder
-from .step import Measurement, attention_kernels
+from .step import Measurement
 from .tokenizer import start_ids
 
 
@@ -76,8 +78,9 @@ class TrainingState:
         self.record = Recorder(folder, active=world.is_main)
         self.history = History(folder, self.record, world)
         self.guard = Guard(config, self.model, self.loader, self.tokenizer, self.history, self.record, world)
+        self.replay = Replay(config, self.model, self._corpus.is_masked(config.data), folder, self.record, world)
         self.batching = Batching(config, NormProbe(self.model, self.optimizer, world), self.record, world.data_size)
-        self._pace = Pace(self.model, world, self.record)
+        self.pace = Pace(self.model, world, self.record)
         self.saver = Saver(folder, config.checkpoint.keep, world)
 
         self.batch_size = config.train.batch_size  # of the step in hand
@@ -233,7 +236,7 @@ class TrainingState:
             "perf/tokens_per_s": tokens_per_s,
             "perf/mfu": hardware.mfu(tokens_per_s, config.model.flops_per_token, self.device_name, self.world.size),
             "perf/memory_bytes": hardware.peak_memory(self.world.device.type),
-            **self._pace.end_step(progress.step, found.rank_seconds),
+            **self.pace.end_step(progress.step, found.rank_seconds),
         }
         if config.precision == "fp16":
             row["train/loss_scale"] = progress.loss_scale

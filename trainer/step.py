@@ -1,54 +1,20 @@
 """One step's gradients: micro-batches in, one reduced measurement out. It commits nothing."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..model.decoder import Decoder
 from ..model.loss import IGNORE
-from .config import Config
 from .data.loading.batches import Batch
 from .optim import AdamW, GradientStatistics
 from .parallel import fsdp
 from .parallel.world import World
 from .run import phase
 from .run.phase import Phase
-
-_KERNELS = {  # the fastest first
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-
-
-def attention_kernels(config: Config) -> AbstractContextManager[object]:
-    """Return a context in which a GPU uses the attention kernel asked for, or the fastest that takes the shape."""
-    if config.launch.device != "cuda":
-        return nullcontext()
-    if config.train.attention != "auto":
-        return _preferring([config.train.attention])
-    names = list(_KERNELS)
-    if config.deterministic:
-        names.remove("cudnn")  # its backward pass is not repeatable
-    return _preferring(names)
-
-
-@contextmanager
-def _preferring(names: list[str]) -> Iterator[None]:
-    """Allow only those attention kernels, in that order of preference."""
-    # Compiling fixes the kernel, but torch's cache key leaves it out: a warm cache would bring back an earlier run's.
-    tag = " ".join([torch.compiler.config.cache_key_tag, *names])
-    with (
-        sdpa_kernel([_KERNELS[name] for name in names], set_priority=True),
-        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-    ):
-        yield
 
 
 class Losses(NamedTuple):

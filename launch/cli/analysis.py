@@ -3,10 +3,16 @@
 from argparse import Namespace
 
 from ..config.request import Request
+from ..tools import check as checking
 from ..tools import spikes as spike_finding
 from ..tools.budget.first_answer import describe_plan_within, plan_within
 from ..tools.forecast import command as forecasting
 from .command import Outcome
+
+
+def check(args: Namespace, request: Request) -> Outcome:
+    result = checking.check(request)
+    return Outcome(result, checking.describe_check(result), result.get("passed", True))
 
 
 def plan(args: Namespace, request: Request) -> Outcome:

@@ -141,7 +141,7 @@ _OF_RANKS = (
     *("parallel", "launch.nproc", "launch.node", "launch.threads", "launch.timeout", "launch.max_restarts"),
     *("launch.detach", "launch.address", "launch.port", "launch.engine", "launch.partition", "launch.account"),
     *("launch.gpus", "launch.cpus", "launch.memory", "launch.time", "launch.grace", "launch.setup", "launch.options"),
-    "launch.dry_run",
+    *("launch.dry_run", "launch.exclude", "check"),
 )
 _USING_A_MODEL = (
     Command(
@@ -205,6 +205,13 @@ _USING_A_MODEL = (
 )
 
 _ANALYSIS = (
+    Command(
+        "check",
+        "test the machines and kernels for a run, before it is launched",
+        "analysis.check",
+        settings=Settings.COMPOSED,
+        ignores=("check.enabled", "launch.detach"),
+    ),
     Command(
         "plan",
         "say whether a run fits in GPU memory, and how long it will take, or what a budget buys",

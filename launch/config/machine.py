@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...trainer.config import Config, LaunchConfig
-from ...trainer.cost import hardware, memory, tuning
+from ...trainer.cost import hardware, measured, memory, tuning
 from ...trainer.cost.hardware import Card
 from ...trainer.cost.layout import context_degrees, shard_size
 from ...trainer.errors import UserError
@@ -11,7 +11,9 @@ from ...trainer.errors import UserError
 
 def _require_fp8(config: Config, card: Card | None) -> None:
     if not (config.fp8.emulate or (card and card.has_fp8)):
-        have = f"{card.name} has {card.capability[0]}.{card.capability[1]}" if card else "a CPU has none"
+        have = f"{card.name} has none for these formats" if card else "a CPU has none"
+        if card and card.capability < (8, 9):
+            have = f"{card.name} has {card.capability[0]}.{card.capability[1]}"
         raise UserError(
             f"precision=fp8 needs fp8 tensor cores, from compute capability 8.9 on, and {have}; "
             "use precision=bf16, or fp8.emulate=true for the rounding without the speed"
@@ -47,7 +49,7 @@ def fitted_to_machine(config: Config, launch: LaunchConfig, card: Card | None) -
     if config.precision == "fp8":
         _require_fp8(config, card)
     if config.parallel.tune:
-        return tuning.tuned(config, card)
+        return tuning.tuned(config, card and measured.as_measured(card))
     if card and config.train.micro_batch_size is None:
         room = card.memory_gib * 2**30
         if not memory.fits(config, room):

@@ -18,7 +18,7 @@ from .request import Request, Values
 
 _LENGTHS = ("steps", "tokens", "epochs")
 _MOST_STREAMED = 10**10  # tokens of a hub data set that count as one epoch
-_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "memory", "time", "grace", "setup", "options")
+_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "memory", "time", "grace", "setup", "options", "exclude")
 
 
 def requested(request: Request) -> Config:

@@ -18,7 +18,7 @@ class PlanConfig:
     tflops: Positive | None
     mfu: Share | None
     run: Text
-    write_gb_per_s: Positive = 1.0
+    write_gb_per_s: Positive | None = None
 
 
 @strictly

@@ -22,6 +22,7 @@ _SURVIVED = {
     "rewind": "divergence",
     "restart": "crash",
     "killed": "kill",
+    "hardware_fault": "hardware fault",
     "damaged_checkpoint": "corrupt checkpoint",
 }
 # These need no alert of their own: nothing is wrong, or an event has announced it.
@@ -138,6 +139,11 @@ def _remarks(history: History, config: Config, state: str) -> list[str]:
         remarks.append(f"Rewinds lowered the learning rate from optim.lr={config.optim.lr:g} to {lr:.3g}.")
     for event in history.standing_events("hard_data"):
         remarks.append(f"Some text in {event['source']} is much harder than most.")
+    for event in history.events:
+        if event["kind"] in ("fallback", "excluded"):
+            remarks.append(f"At step {event['step']:,}: {event['message']}.")
+    if fault := history.last_event("hardware_fault"):
+        remarks.append(f"At step {fault['step']:,}: {fault['message']}.")
     straggler = history.last_event("straggler")
     if straggler and history.rows and straggler["attempt"] == history.rows[-1]["attempt"]:
         remarks.append(f"At step {straggler['step']:,}: {straggler['message']}.")

@@ -8,7 +8,7 @@ from ...trainer.errors import UserError
 _HIDDEN = ("", "-1", "NoDevFiles")  # CUDA_VISIBLE_DEVICES, as users and Slurm set it to give a job no GPU
 
 
-def _first_card() -> str | None:
+def first_card() -> str | None:
     """The first GPU's name and driver, as nvidia-smi gives them, whatever PyTorch thinks."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
@@ -38,7 +38,7 @@ def require_no_unusable_gpu() -> None:
 
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDDEN:
         return
-    card = _first_card()
+    card = first_card()
     reason = _torch_reason()
     if card or "too old" in reason:
         which = f" ({card})" if card else ""

@@ -14,12 +14,12 @@ from ..stored.checkpoints import newest_step
 from ..terminal.output import say
 from ..views.console import describe_summary
 from . import notify
-from .nodes.follower import follow
+from .check_job import FILE, job_for
+from .nodes.follower import follow, require_shared
 from .record import LOG, JobRecord
 from .schedulers import SCHEDULERS
 from .schedulers.base import Scheduler
 from .signals import stop_on_signal
-from .supervisor import Job
 
 _HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
 
@@ -36,7 +36,7 @@ def _train_and_requeue(folder: RunFolder, scheduler: Scheduler, stopping: Callab
     if not scheduler.runs_here and folder.summary()["status"] in ("finished", "diverged"):
         return folder.summary()  # it was requeued in its last moments
     record = scheduler.begin_job(folder, JobRecord.of_process(os.getpid(), logged=True))
-    job = Job(folder, stopping, record=record)
+    job = job_for(folder)(folder, stopping, record=record)
     summary = job.run()
 
     signalled = folder.requeue_request.exists()
@@ -97,6 +97,8 @@ def main() -> int:
                 _after_a_crash(folder, scheduler)
                 return 0
             if node:
+                if not scheduler.runs_here:
+                    require_shared(folder, node)
                 timeout = args.timeout or folder.config().launch.timeout
                 # Node 0 may end before it ever listens.
                 follow(folder, node, timeout, lambda: stopping() or scheduler.has_ended(folder))
@@ -105,7 +107,8 @@ def main() -> int:
     except (UserError, RunError, OSError) as error:
         say(f"error: {error}")
         return 1
-    say(describe_summary(summary))
+    if not (folder.path / FILE).exists():
+        say(describe_summary(summary))
     return 0 if summary["status"] in ("finished", "stopped") else 1
 
 

@@ -1,9 +1,9 @@
 """One launch of a run's ranks on this node, through Accelerate."""
 
 import os
+import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,15 +17,17 @@ import psutil
 
 from ...trainer.config import LaunchConfig
 from ...trainer.cost import hardware
-from ...trainer.run.failure import Failure, failure_in
+from ...trainer.run.failure import Failure, failure_in, likeliest_cause
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.phase import REPORTS_VARIABLE, read_report
 from ..processes import deaf_to, python_module
+from . import flight_record
 from .network import Meeting, interface_towards
 from .rank_status import RankStatus, place_in
 
 # Given so that the user's own default Accelerate config is not read.
 _ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
+_TRAINING, _CHECKING = "widthwise.trainer.rank", "widthwise._src.trainer.checks.rank"
 _ANSWER_SECONDS = 1.0
 # The beginnings of the variables that would make our ranks take themselves for those of an enclosing job.
 _OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
@@ -43,31 +45,50 @@ def rank_command(launch: LaunchConfig, program: list[str], meeting: Meeting | No
     return [*deaf_to("USR1", "HUP"), *agent, *options.split(), *program]
 
 
+def _site_chooses_nccls_interface() -> bool:
+    """Whether one of NCCL's own config files does. A variable would overrule it."""
+    for path in (os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf", "/etc/nccl.conf"):
+        with suppress(OSError):
+            if re.search(rb"^NCCL_SOCKET_IFNAME=", Path(path).expanduser().read_bytes(), re.MULTILINE):
+                return True
+    return False
+
+
 def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> dict[str, str]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith(_OUTER_JOB)}
     environment["OMP_NUM_THREADS"] = str(launch.threads or max(1, hardware.cores() // (launch.nproc or 1)))
     environment["PYTHONSAFEPATH"] = "1"  # a user's own files must not shadow modules
     if interface := interface_towards(meeting.address if meeting else "127.0.0.1"):
         environment.setdefault("GLOO_SOCKET_IFNAME", interface)
-        environment.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        if not _site_chooses_nccls_interface():
+            environment.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if launch.device == "cpu":
         environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     return environment
 
 
 class Ranks:
-    """The running processes. Their output goes to logs/ranks.log."""
+    """The running processes. Their output goes to logs/ranks.log.
+
+    They train or, given the arguments of a `check`, they make that.
+    """
 
     def __init__(
-        self, folder: RunFolder, launch: LaunchConfig, gpus: str | None = None, meeting: Meeting | None = None
+        self,
+        folder: RunFolder,
+        launch: LaunchConfig,
+        gpus: str | None = None,
+        meeting: Meeting | None = None,
+        check: list[str] | None = None,
     ) -> None:
         self.log = folder.logs / (f"ranks-{meeting.node}.log" if meeting and meeting.node else "ranks.log")
         self.failures: list[Failure] = []
         self._family: set[psutil.Process] = set()
         self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0  # descendants; one rank is the process itself
-        program = ["-m", "widthwise.trainer.rank", str(folder.path), str(os.getpid())]
+        program = ["-m", _CHECKING if check else _TRAINING, str(folder.path), str(os.getpid()), *(check or ())]
         self._reports = Path(tempfile.mkdtemp(prefix="widthwise-ranks-"))
         environment = rank_environment(launch, meeting) | {REPORTS_VARIABLE: str(self._reports)}
+        environment |= flight_record.environment(self._reports, folder.logs)
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
         self._process = subprocess.Popen(
@@ -109,7 +130,8 @@ class Ranks:
                 self._family.update(psutil.Process(self._process.pid).children(recursive=True))
 
     def statuses(self) -> list[RankStatus]:
-        """Ask this node's ranks what they are doing. The log gets their whole stacks."""
+        """Ask this node's ranks what they are doing. The logs get their whole stacks, and NCCL's flight records."""
+        flight_record.fetch(self._reports, self.log.parent)
         self._note_family()
         processes: dict[int, Any] = {process.pid: process for process in (*self._family, self._process)}
         dumps = {}
@@ -125,7 +147,7 @@ class Ranks:
         for rank, path in sorted(dumps.items()):
             dump = path.read_text(errors="replace")
             report = read_report(path.with_suffix(".phase"))
-            statuses.append(RankStatus(rank, socket.gethostname(), report.phase, report.position, place_in(dump)))
+            statuses.append(RankStatus(rank, hardware.host_name(), report.phase, report.position, place_in(dump)))
             with suppress(OSError), self.log.open("a") as log:
                 log.write(f"The stack of rank {rank}:\n{dump or 'It does not answer.'}\n")
         return statuses
@@ -142,7 +164,6 @@ class Ranks:
         shutil.rmtree(self._reports, ignore_errors=True)
 
     def failure(self) -> Failure:
-        """Why the ranks ended early. One rank's failure makes the others fail too, so the first counts."""
-        final = [failure for failure in self.failures if failure.final]
+        """Why the ranks ended early."""
         unexplained = Failure(f"a rank died (exit code {self._process.returncode})", final=False)
-        return [*final, *self.failures, unexplained][0]
+        return likeliest_cause([*self.failures, unexplained])

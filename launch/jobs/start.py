@@ -4,9 +4,9 @@ from typing import Any
 
 from ...trainer.run.folder import RunFolder
 from . import provenance
+from .check_job import job_for
 from .schedulers import scheduler_for
 from .signals import stop_on_signal
-from .supervisor import Job
 
 
 def announce(folder: RunFolder) -> None:
@@ -24,6 +24,6 @@ def run_job(folder: RunFolder) -> dict[str, Any]:
     announce(folder)
     if scheduler.attaches(launch):
         with stop_on_signal() as stopping:
-            return Job(folder, stopping).run()
+            return job_for(folder)(folder, stopping).run()
     record = scheduler.submit(folder)
     return folder.summary() | {"slurm_id": record.slurm_id}

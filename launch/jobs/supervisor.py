@@ -13,7 +13,7 @@ from ...trainer.config import Config
 from ...trainer.cost import hardware
 from ...trainer.data.tokens.cache import users
 from ...trainer.errors import RunError
-from ...trainer.run.failure import Failure
+from ...trainer.run.failure import Failure, likeliest_cause
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lines import Row, step_rows
 from ...trainer.run.recorder import Recorder
@@ -26,9 +26,11 @@ from ..terminal.output import say
 from ..views.console import Console
 from ..views.wandb.client import FLUSH_SECONDS
 from ..views.wandb.mirror import Mirror
+from . import flight_record, notify, provenance
 from . import gpus as cards
-from . import notify, provenance
 from .banner import banner
+from .checking.bad_nodes import BadNode, NodeFailed
+from .checking.faults import Faults
 from .nodes.group import NodeGroup, NodeLost
 from .ranks import Ranks
 from .record import BEAT_SECONDS, Heartbeat, JobRecord, mark_running, write_record
@@ -38,6 +40,7 @@ from .watchdog import Watchdog
 
 _WANDB_PROCESS = "widthwise.launch.dashboard.wandb_figures"
 _TICK_SECONDS = 0.2
+_LEAVE_IT = "Resume on another machine, or without that GPU in CUDA_VISIBLE_DEVICES"
 
 
 class Job:
@@ -67,6 +70,7 @@ class Job:
         self._health = verdict.VerdictWatch(folder)
         self._messages: list[notify.Sending] = []
         self._hangs = 0  # since the last new checkpoint
+        self._told_of: set[str] = set()  # the bad nodes that the job cannot leave
 
     def run(self) -> dict[str, Any]:
         """Train until the run ends or stops, and return its summary."""
@@ -93,61 +97,72 @@ class Job:
 
     def _restart_until_done(self) -> None:
         launch = self.config.launch
-        if launch.nodes > 1:
-            self._note_waiting(f"all {launch.nodes} nodes to join")
-        obstacle = self._nodes.gather(self._giving_up)
-        self._note_waiting(None)
+        obstacle = self._gather_nodes()
         if self._giving_up():
             self._stop("stopped before it began")
             return
         obstacle = obstacle or self._restore_tokens()
         if self._console and not obstacle:
             say(banner(self.config, self.folder))
+        faults = Faults(self.folder, self._nodes, self._gpus, self._giving_up)
 
         restarts = 0
         last_checkpoint = newest_step(self.folder)
-        while failure := obstacle or self._launch_once():
+        obstacle = obstacle or faults.check(restarts)
+        while failure := obstacle or self._launch_once(faults):
             checkpoint = newest_step(self.folder)
             if checkpoint != last_checkpoint:  # a run that gets on between faults deserves to go on
                 restarts = self._hangs = 0
                 last_checkpoint = checkpoint
+            # A fallback is no restart of the same thing, and there are only so many of them.
+            if not self._stopping() and faults.gave_way(failure, is_last_chance=restarts >= launch.max_restarts):
+                obstacle = None
+                continue
+
             restarts += 1
+            failure = faults.weighed(failure)
             if self._leave_to_scheduler(failure):
                 self._stop(f"stopped at its last checkpoint: {failure.message}")
                 return
             if failure.final or restarts > launch.max_restarts or self._stopping():
-                self._fail(failure.message)
+                self._fail(_with_way_out(failure))
                 return
             message = f"{failure.message}; restart {restarts} of {launch.max_restarts}"
             Recorder(self.folder).event("restart", checkpoint, message, alert=True)
-            obstacle = self._restore_tokens()
+            self._refresh_console()
+            obstacle = self._restore_tokens() or faults.check(restarts)
 
-    def _launch_once(self) -> Failure | None:
+    def _launch_once(self, faults: Faults) -> Failure | None:
         """Run the ranks until they end. Returns why, unless they ended the run in an orderly way."""
         folder, launch = self.folder, self.config.launch
         folder.clear_drafts()
         watchdog = Watchdog(folder, launch.timeout, lambda: self._nodes.statuses(ranks), patience=2**self._hangs)
         ranks = Ranks(folder, launch, self._gpus, self._nodes.next_launch())
-        hang = None
+        hang = bad_node = None
         try:
             while not hang and ranks.running(wait=_TICK_SECONDS) and not self._nodes.trouble():
-                if self._stopping():
+                bad_node = bad_node or self._node_to_leave(faults)
+                if self._stopping() or bad_node:
                     folder.stop_request.touch()
                 self._show_news()
                 hang = watchdog.hang()
         finally:
             ranks.end()
 
-        if folder.summary()["status"] != "running":
+        status = folder.summary()["status"]
+        if bad_node and status in ("running", "stopped") and not folder.halt_request.exists():
+            return NodeFailed(bad_node)
+        if status != "running":
             return None
         if hang and not isinstance(self._nodes.trouble(), NodeLost):
             self._hangs += 1
+            if flight_record.exists(folder.logs):
+                hang += f". NCCL's flight records are in {folder.logs}, for torchfrtrace"
             self._notify("has stalled", f"{hang[0].upper()}{hang[1:]}. The job restarts them.")
             return Failure(hang, final=False)
         if launch.nodes > 1:
             time.sleep(1)  # for the other nodes' word on why
-        causes = [cause for cause in (self._nodes.trouble(), ranks.failure()) if cause]
-        return max(causes, key=lambda cause: cause.final)
+        return likeliest_cause([cause for cause in (self._nodes.trouble(), ranks.failure()) if cause])
 
     # Before the ranks start.
 
@@ -157,6 +172,14 @@ class Job:
         note_kill(self.folder)
         mark_running(self.folder)
         provenance.note_machine(self.folder, self.config)
+
+    def _gather_nodes(self) -> Failure | None:
+        nodes = self.config.launch.nodes
+        if nodes > 1:
+            self._note_waiting(f"all {nodes} nodes to join")
+        obstacle = self._nodes.gather(self._giving_up)
+        self._note_waiting(None)
+        return obstacle
 
     def _take_gpus(self, held: ExitStack) -> None:
         """Claim GPUs of this machine, until `held` closes. Only a detached job waits for free ones."""
@@ -217,6 +240,21 @@ class Job:
         """Whether to stop before the ranks start. A job to be requeued takes a step, or it might never get on."""
         return self._stopping() and (self.folder.halt_request.exists() or not self.folder.requeue_request.exists())
 
+    def _node_to_leave(self, faults: Faults) -> BadNode | None:
+        """A node whose faults the ranks have outlived, but for which they should now save and stop.
+
+        With no scheduler there is no other node. Each fault was cured, so the run goes on, and someone is told.
+        """
+        node = faults.bad_node()
+        if node is None or node.is_everywhere or not self._scheduler.runs_here:
+            return node
+        if node.host not in self._told_of:
+            self._told_of.add(node.host)
+            warning = f"{node.message}. The run goes on, but a fault that gives no NaN would go unseen. {_LEAVE_IT}"
+            self._warn(warning)
+            self._notify("needs a look", warning)
+        return None
+
     def _refresh_console(self) -> None:
         if self._console:
             self._console.refresh()
@@ -243,15 +281,30 @@ class Job:
     # When they have ended.
 
     def _leave_to_scheduler(self, failure: Failure) -> bool:
-        """Whether a requeue may mend it: a node is lost, or the job's time is up anyway."""
+        """Whether a requeue may mend it: a node is lost or bad, or the job's time is up anyway."""
         if self._scheduler.grace_seconds(self.config.launch) is None:
             return False
+        if isinstance(failure, NodeFailed):
+            return not failure.node.is_everywhere and self._exclude(failure.node)
         if isinstance(failure, NodeLost) and self._scheduler.may_requeue_after_fault(
             self.folder, newest_step(self.folder)
         ):
             self.lost_node = failure.message
             return True
         return not failure.final and self._stopping()
+
+    def _exclude(self, node: BadNode) -> bool:
+        """Keep this job and the run's later ones off that node. Returns whether the scheduler can do that."""
+        if not self._scheduler.exclude([node.host]):
+            return False
+        config = self.folder.config()
+        exclude = (*config.launch.exclude, node.host)
+        self.folder.write_config(replace(config, launch=replace(config.launch, exclude=exclude)))
+        message = f"{node.host} is excluded from now on (launch.exclude)"
+        Recorder(self.folder).event("excluded", newest_step(self.folder), message, host=node.host, alert=True)
+        self._notify("has left a node", f"{node.message}. The job is requeued without it.")
+        self.lost_node = f"{node.host} has failed twice"
+        return True
 
     def _stop(self, message: str) -> None:
         step = newest_step(self.folder)
@@ -310,6 +363,12 @@ class Job:
             # The requeue must come before the time limit, and the next launch sends what is left.
             return min(FLUSH_SECONDS, grace / 4)
         return FLUSH_SECONDS
+
+
+def _with_way_out(failure: Failure) -> str:
+    if isinstance(failure, NodeFailed) and not failure.node.is_everywhere:
+        return f"{failure.message}. {_LEAVE_IT}; check.enabled=false goes on without checking it"
+    return failure.message
 
 
 def _console_for(folder: RunFolder, config: Config) -> Console:

@@ -146,7 +146,12 @@ def _changed(saved: Config, asked: Values, progress: Progress) -> Config:
     changes: dict[str, Any] = once | asked
     if saved.train.earlier_batches and isinstance(changes.get("train.steps"), int):
         changes["train.steps"] = steps_ending_at(changes["train.steps"], saved, progress)
-    config = overridden(saved, changes, keys_with(Trait.RESUME), "on resume")
+    may_change = keys_with(Trait.RESUME)
+    if saved.precision == "fp8" and changes.get("precision") == "bf16":  # all but the projections is in bf16 already
+        may_change += ("precision",)
+    if "train.avoid" not in changes:  # to ask for a kernel by name is to give it another try
+        changes["train.avoid"] = [name for name in saved.train.avoid if name != changes.get("train.attention")]
+    config = overridden(saved, changes, may_change, "on resume")
     unused.warn_of_idle(config, asked.keys())
     if config.train.steps != saved.train.steps and config.schedule.kind == "cosine":
         raise UserError(

@@ -49,7 +49,7 @@ def train(request: Request, when_created: FolderStep | None = None) -> Summary:
     config = requested(request)
     if config.launch.dry_run:
         return _dry_run(config)
-    _require_nodes_can_meet(config)
+    require_nodes_can_meet(config)
     path = named_folder(config)
     if config.launch.node_rank and path:
         return join(RunFolder(path), config.launch)
@@ -157,7 +157,7 @@ def join(folder: RunFolder, launch: LaunchConfig) -> Summary:
         return follow(folder, node, launch.timeout, stopping)
 
 
-def _require_nodes_can_meet(config: Config) -> None:
+def require_nodes_can_meet(config: Config) -> None:
     launch = config.launch
     if launch.nodes > 1 and scheduler_for(launch).runs_here and not named_folder(config):
         raise UserError("the nodes find each other through the run folder, so name it with run.dir= on each")

@@ -1,12 +1,11 @@
 """`widthwise plan`: does it fit, and how long will it take? Arithmetic only; no weight is allocated."""
 
-import math
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from ...trainer.config import Config, LaunchConfig
 from ...trainer.config.batch_sizes import last_step, planned
-from ...trainer.cost import hardware, host_memory, memory
+from ...trainer.cost import hardware, host_memory, measured, memory, stopping
 from ...trainer.cost.hardware import Card
 from ...trainer.cost.layout import micro_batch, shard_size
 from ...trainer.cost.optimizer_cost import muon_cost, second_moments, stored_bytes
@@ -33,23 +32,41 @@ from ..terminal.table import labelled, table
 
 _GPUS_A_NODE = 8
 USUAL_MFU = 0.4
-_GRACE_SHARE = 0.75  # of Slurm's grace time, for the last step and its save; the rest is for W&B
+_ASSUMED_WRITE_RATE = 1e9  # bytes a second
+# The rates that tuning takes from `check`, with their names and units.
+_MEASURED = {
+    "matmul_flops": ("matrix products", 1e12, "TFLOP/s"),
+    "link": ("within a node", 1e9, "GB/s"),
+    "network": ("between nodes", 1e9, "GB/s"),
+}
 _GPU_COUNTS = [2**power for power in range(1, 11)]  # that are tried for a run that does not fit
 
 
 class Mfu(NamedTuple):
     value: float
-    source: str  # "stated", "assumed" or "measured in RUN"
+    source: str  # "stated", "assumed", "measured by `check`" or "measured in RUN"
 
 
 def planned_card(settings: PlanConfig) -> Card:
-    """The GPU to plan for: plan.card, or this machine's, or an H100. plan.memory_gb and plan.tflops overrule it."""
-    name = settings.card or (hardware.device_name("cuda") if hardware.gpu_count() else "h100")
+    """The GPU to plan for: plan.card, this machine's, the one that was checked last, or an H100.
+
+    It has the rates that `check` measured. plan.memory_gb and plan.tflops overrule them.
+    """
+    checked = measured.last_checked_card()
+    name = (
+        settings.card
+        or (hardware.gpu_count() and hardware.device_name("cuda"))
+        or (checked.name if checked else "h100")
+    )
     card = next((known for known in hardware.CARDS if known.name == name.lower()), hardware.card_named(name))
-    if card is None and not (settings.memory_gb and settings.tflops):
+    if card is None and checked and checked.name == name:
+        card = checked
+    card = card and measured.as_measured(card)
+    if not (card and card.tflops) and not (settings.memory_gb and settings.tflops):
         names = ", ".join(known.name for known in hardware.CARDS)
         raise UserError(
-            f"{name} is not a known GPU: set plan.card to one of {names}, or give plan.memory_gb and plan.tflops"
+            f"{name} is not a known GPU: set plan.card to one of {names}, give plan.memory_gb and plan.tflops, "
+            "or measure it with `widthwise check`"
         )
     card = card or Card(name, (), 0, 0, (9, 0))
     gib = settings.memory_gb * 1e9 / 2**30 if settings.memory_gb else card.memory_gib
@@ -74,10 +91,10 @@ def planned_mfu(settings: PlanConfig, config: Config) -> Mfu:
     """The MFU of a step with no padding."""
     if settings.run is not None:
         run = find_run(settings.run)
-        measured = run.summary().get("mfu")
-        if not measured:
+        of_the_run = run.summary().get("mfu")
+        if not of_the_run:
             raise UserError(f"{settings.run} has no measured MFU; state one with plan.mfu")
-        return Mfu(measured / (1 - padding(run.config())), f"measured in {settings.run}")
+        return Mfu(of_the_run / (1 - padding(run.config())), f"measured in {settings.run}")
     if settings.mfu:
         return Mfu(settings.mfu, "stated")
     useful = config.model.flops_per_token
@@ -147,14 +164,27 @@ def _largest_micro_batch(config: Config, card_bytes: float, fits: bool) -> int:
     return max(largest, known_to_fit)
 
 
+def _write_rate(settings: PlanConfig, rates: measured.Rates | None) -> tuple[float, str]:
+    """The bytes a second that the storage takes, and how that is known."""
+    if settings.write_gb_per_s:
+        return settings.write_gb_per_s * 1e9, "stated"
+    for one in (rates, *measured.stored()):  # a check on any device has used the same storage
+        if one and one.write:
+            return one.write, "measured by `check`"
+    return _ASSUMED_WRITE_RATE, "assumed"
+
+
 def plan(request: Request) -> dict[str, Any]:
     """The plan of the run that a user asks for."""
     asked, settings = requested_with(request, "plan", PlanConfig)
-    return plan_for(asked, settings)
+    return plan_for(asked, settings, use_checked_mfu=True)
 
 
-def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
-    """That run's memory, time and traffic on the GPUs that `settings` describes."""
+def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False) -> dict[str, Any]:
+    """That run's memory, time and traffic on the GPUs that `settings` describes.
+
+    `check` measures the MFU of one run only, so a caller that compares several must not use it.
+    """
     card = planned_card(settings)
     launch = planned_launch(asked.launch, settings)
     config = fitted_to_machine(asked, launch, card)
@@ -162,12 +192,16 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
     tokens = config.train.steps * config.batch_tokens
 
     # Time.
+    rates = measured.rates_of(card)
     mfu, mfu_source = planned_mfu(settings, config)
+    checked_mfu = rates.mfu.get(measured.step_key(config)) if rates else None
+    if use_checked_mfu and checked_mfu and mfu_source == "assumed":
+        mfu, mfu_source = checked_mfu, "measured by `check`"
     flops = tokens * shape.flops_per_token
     # A step lasts until the rank with the most matrices to orthogonalize is done.
     orthogonalizing = muon_cost(config).flops * launch.ranks * last_step(config, planned(config))
     executed_flops = flops / (1 - padding(config))
-    if settings.run is None:  # a measured MFU has that time in it already
+    if not mfu_source.startswith("measured"):  # a measured MFU has that time in it already
         executed_flops += orthogonalizing
     gpu_hours = executed_flops / (mfu * card.tflops * 1e12) / 3600
     step_seconds = gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens
@@ -179,8 +213,9 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
     _, micro_batch_size = micro_batch(config)
 
     # Stopping within Slurm's grace time.
-    save_seconds = stored_bytes(config) / (settings.write_gb_per_s * 1e9)
-    stop_seconds = step_seconds + 2 * save_seconds  # an earlier save may have just begun
+    write_rate, write_source = _write_rate(settings, rates)
+    save_seconds = stored_bytes(config) / write_rate
+    grace_needed = stopping.grace_needed(step_seconds, save_seconds)
     return {
         "parameters": shape.parameters,
         "tokens": tokens,
@@ -209,8 +244,11 @@ def plan_for(asked: Config, settings: PlanConfig) -> dict[str, Any]:
         "staged_bytes": host_memory.staged_bytes(config),
         "save_seconds": save_seconds,
         "grace_seconds": grace_seconds(launch),
-        "grace_needed": math.ceil(stop_seconds / _GRACE_SHARE),
-        "save_fits_grace": stop_seconds <= _GRACE_SHARE * grace_seconds(launch),
+        "write_bytes_per_s": write_rate,
+        "write_source": write_source,
+        "grace_needed": grace_needed,
+        "save_fits_grace": grace_needed <= grace_seconds(launch),
+        "measured": {key: getattr(rates, key) for key in _MEASURED if getattr(rates, key, None)},
         "rank_bytes": asdict(memory.rank_memory(config)),
         "fits": fits,
         "to_fit": None if fits else _overrides_that_fit(asked, launch, card),
@@ -251,7 +289,11 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
         kinds = [f"{kind.replace('_', '-')} {_gb(size)}" for kind, size in plan["traffic_bytes"].items() if size]
         facts["Traffic"] = f"{', '.join(kinds)} per step on each GPU, or {_gb(total / plan['step_seconds'])} per second"
 
-    saving = f"{_gb(plan['checkpoint_bytes'])}, written in {plan['save_seconds']:,.0f} s at plan.write_gb_per_s"
+    if rates := [(*_MEASURED[key], rate) for key, rate in plan["measured"].items()]:
+        facts["Measured"] = ", ".join(f"{name} {rate / unit:,.3g} {units}" for name, unit, units, rate in rates)
+
+    speed = f"{plan['write_bytes_per_s'] / 1e9:.3g} GB/s ({plan['write_source']})"
+    saving = f"{_gb(plan['checkpoint_bytes'])}, written in {plan['save_seconds']:,.0f} s at {speed}"
     grace = f"Slurm's grace time of {plan['grace_seconds']} s"
     if plan["save_fits_grace"]:
         facts["Checkpoint"] = f"{saving}; a stop fits in {grace}"

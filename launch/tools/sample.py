@@ -9,6 +9,7 @@ from ...trainer.config import Config, Trait
 from ...trainer.data.tokens.chats import templates
 from ...trainer.data.tokens.chats.marking import ChatTokenizer
 from ...trainer.errors import UserError
+from ...trainer.kernels import attention_kernels
 from ...trainer.tokenizer import start_ids
 from ..config.inherit import learned_template, open_model_of
 from ..config.request import override_values
@@ -63,9 +64,10 @@ def sample(
         say(f"warning: the prompt has {len(prompt_ids):,} tokens, and the model sees only the last {seen:,}")
 
     model, world = load_model(chosen.path, config)
-    new_ids = evaluate.generate(
-        model, prompt_ids or [tokenizer.end], tokens, tokenizer.vocab_size, seed, world, temperature, top_k, stops
-    )
+    with attention_kernels(config):
+        new_ids = evaluate.generate(
+            model, prompt_ids or [tokenizer.end], tokens, tokenizer.vocab_size, seed, world, temperature, top_k, stops
+        )
     # Decoded together, since some tokenizers drop the space before a text's first word.
     completion = tokenizer.decode(prompt_ids + new_ids)[len(tokenizer.decode(prompt_ids)) :]
     text = completion if chat else prompt + completion

@@ -33,6 +33,8 @@ _MARKS = {
     "spike": ("spike", "triangle-down", RED),
     "divergence": ("divergence", "x", RED),
     "rewind": ("rewound to here", "triangle-left", GREEN),
+    "fallback": ("fallback", "square", ORANGE),
+    "hardware_fault": ("hardware fault", "cross", RED),
     "mixture": ("new mixture", "diamond", PURPLE),
     "branch": ("branched", "circle", PURPLE),
 }

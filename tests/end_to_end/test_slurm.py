@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import faults
 from cluster import boot_node, flaky_commands, kill_node, processes, run, slurm_cluster
 from support import column, events, identical, ranks_among, stored, tiny, trains_on, wait_for, wandb_history, widthwise
 from widthwise._src.launch.jobs.record import read_record
@@ -18,6 +19,13 @@ pytestmark = pytest.mark.process
 
 NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
 RUN = ("model.depth=1", "train.steps=240")
+HIDING_RUNS = """
+import ctypes, os
+if os.environ.get("SLURMD_NODENAME") == "n2":
+    libc, NEW_MOUNTS, ALL_PRIVATE = ctypes.CDLL(None), 0x20000, 0x44000
+    if libc.unshare(NEW_MOUNTS) == 0 and libc.mount(b"none", b"/", None, ALL_PRIVATE, None) == 0:
+        libc.mount(b"none", {runs!r}.encode(), b"tmpfs", 0, None)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +175,35 @@ def test_preemption_saves_and_requeues_but_scancel_and_stop_do_not(cluster, slur
     steps = [row["step"] for row in folder.metrics.rows()]
     assert steps == list(range(1, len(steps) + 1)) and folder.checkpoint_steps()[-1] == steps[-1]
     assert slurm("runs")["runs"][0]["state"] == "stopped"
+
+
+def test_a_node_whose_device_fails_twice_is_left_and_the_run_loses_no_bit(cluster, slurm, tmp_path, text):
+    prefix, unbroken, folder = cluster[1], RunFolder(tmp_path / "unbroken"), RunFolder(tmp_path / "runs" / "a")
+    widthwise("train", *tiny(*RUN, f"data.train={text}", f"run.dir={unbroken.path}"))
+    environment = os.environ | faults.environment(tmp_path, "glitches@n1")
+    options = tiny(*RUN, f"data.train={text}", "launch=slurm", "run.name=a")
+    run(*prefix, "scontrol", "update", "node=n2", "state=drain", "reason=test")  # so that it begins on n1
+    try:
+        job = slurm("train", *options, env=environment)["slurm_id"]
+        wait_for(lambda: events(folder, "start"))
+    finally:
+        run(*prefix, "scontrol", "update", "node=n2", "state=resume")
+    wait_for(lambda: state(prefix, job) == "COMPLETED", 240)
+    assert {"ExcNodeList=n1", "NodeList=n2"} <= set(run(*prefix, "scontrol", "show", "job", job).split())
+    assert [event["host"] for event in events(folder, "hardware_fault")] == ["n1", "n1"]
+    assert folder.config().launch.exclude == ("n1",) and identical(stored(folder), stored(unbroken))
+
+
+def test_a_check_goes_through_slurm_and_finds_a_folder_that_one_node_lacks(cluster, slurm, tmp_path, text):
+    options = tiny(f"data.train={text}", "launch=slurm", "launch.nodes=2", f"data.cache={tmp_path / 'cache'}")
+    found = slurm("check", *options)
+    assert found["checks"][0]["message"] == "2 x cpu started, on n1, n2"
+    assert {row["status"] for row in found["checks"]} == {"passed", "not_checked"}
+
+    # On n2, the job's Python gets a mount namespace in which the runs' folder is empty.
+    (tmp_path / "sitecustomize.py").write_text(HIDING_RUNS.format(runs=str(tmp_path / "runs")))
+    found = slurm("check", *options, env=os.environ | {"PYTHONPATH": str(tmp_path)}, expect=1)
+    assert "is not shared with node 1 (n2)" in found["checks"][0]["message"]
 
 
 def test_the_queue_a_rejection_and_a_dry_run(cluster, slurm, tmp_path, text):

@@ -9,7 +9,7 @@ import torch
 
 import counters
 from fake_cluster import report, trainer_among
-from widthwise._src.trainer.step import attention_kernels
+from widthwise._src.trainer.kernels import attention_kernels
 
 
 def main(ranks, overrides, path):

@@ -4,9 +4,11 @@ from ...model.shape import Trait
 from .keys import (
     Beta,
     CheckpointConfig,
+    ChecksConfig,
     Config,
     DataConfig,
     EvalConfig,
+    FastPath,
     Format,
     Fp8Config,
     HealthConfig,
@@ -33,9 +35,11 @@ from .parsing import flatten, keys_of, keys_with, later_keys, parse, unknown_key
 __all__ = [
     "Beta",
     "CheckpointConfig",
+    "ChecksConfig",
     "Config",
     "DataConfig",
     "EvalConfig",
+    "FastPath",
     "Format",
     "Fp8Config",
     "HealthConfig",

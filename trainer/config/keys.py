@@ -98,6 +98,9 @@ class DataConfig:
     chat_template: Annotated[str | None, Trait.TEXT | Trait.EVAL | Trait.SAMPLE] = None
 
 
+FastPath = Literal["cudnn", "flash", "efficient", "flex", "cpu_attention", "fused_adamw", "sharp"]
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     steps: Annotated[Count, Trait.RESUME]
@@ -112,6 +115,7 @@ class TrainConfig:
     # (first step, batch size) of the stages that a branch's parent went through.
     earlier_batches: Annotated[tuple[tuple[Count, Whole], ...] | None, Trait.FIXED] = None
     epochs: Positive | None = None
+    avoid: Annotated[tuple[FastPath, ...], Trait.ANY_COMMAND | Trait.INCIDENTAL] = ()
 
 
 @dataclass(frozen=True)
@@ -267,6 +271,12 @@ class ForecastConfig:
 
 
 @dataclass(frozen=True)
+class ChecksConfig:
+    enabled: bool | Literal["auto"] = "auto"
+    deadline: Annotated[float, Gt(0), Le(86400)] | None = None
+
+
+@dataclass(frozen=True)
 class LaunchConfig:
     device: Annotated[Literal["auto", "cpu", "cuda"], Trait.RETUNE]
     nproc: Annotated[Count | None, Trait.RETUNE]
@@ -289,6 +299,7 @@ class LaunchConfig:
     options: tuple[str, ...] = ()
     dry_run: bool = False
     memory: Text = None
+    exclude: tuple[str, ...] = ()
 
     @property
     def ranks(self) -> int:
@@ -322,6 +333,7 @@ class Config:
     noise: Annotated[NoiseConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=NoiseConfig)
     ramp: RampConfig = field(default_factory=RampConfig)
     forecast: Annotated[ForecastConfig, Trait.RESUME | Trait.INCIDENTAL] = field(default_factory=ForecastConfig)
+    check: Annotated[ChecksConfig, Trait.RESUME | Trait.BRANCH | Trait.INCIDENTAL] = field(default_factory=ChecksConfig)
 
     @property
     def largest_batch(self) -> int:

@@ -1,6 +1,6 @@
 """An estimate of a step's time on a GPU, by which tuning ranks its choices. Imports no torch.
 
-It is good only for ranking. Its rates are round assumptions, which no GPU has checked.
+It is good only for ranking. Its rates are round assumptions, but for those that `widthwise check` has measured.
 """
 
 import itertools
@@ -13,10 +13,10 @@ from .strategy import Stage, context_traffic, recomputed_flops, stages, strategy
 
 _UNKNOWN_CARD_TFLOPS = 300
 _SHARE_OF_PEAK = 0.5  # of the card's rate, that a pass reaches
+_PRODUCT_SHARE_OF_PEAK = 0.7  # and that one large product does
 _FLOPS_PER_BYTE = 300  # the card's rate over its memory's, so that memory traffic can be counted as FLOPs
 _BYTES_PER_WEIGHT = 10  # moved in each pass, to measure a weight's gradient and add it up
 _HOST_SECONDS = 1e-3  # to launch one block's kernels
-_NETWORK = 25e9  # bytes a second between nodes, for each GPU
 _EXPOSED = 0.2  # the share of the shorter of computing and traffic that the longer does not hide
 
 
@@ -43,8 +43,10 @@ def _stage_tokens(config: Config) -> list[float]:
 def _stage_seconds(config: Config, stage: Stage, card: Card) -> float:
     """Return the time of one step at that stage, in which computing and FSDP2's traffic mostly overlap."""
     peak_flops = (card.tflops or _UNKNOWN_CARD_TFLOPS) * 1e12
+    if card.matmul_flops:
+        peak_flops = card.matmul_flops / _PRODUCT_SHARE_OF_PEAK
     node_ranks = config.launch.nproc or 1
-    between_nodes = min(card.link, _NETWORK)
+    between_nodes = min(card.link, card.network)
     shard_link = card.link if shard_size(config) <= node_ranks else between_nodes
     context_link = card.link if node_ranks % config.context_ranks == 0 else between_nodes
     sent = traffic(config, stage.passes)
@@ -55,7 +57,7 @@ def _stage_seconds(config: Config, stage: Stage, card: Card) -> float:
     computing = stage.passes * pass_seconds + unpacking
     computing += context_traffic(config, stage) / context_link  # nothing hides context parallelism's exchanges
 
-    sending = (sent.all_gather + sent.reduce_scatter) / shard_link + 2 * sent.all_reduce / _NETWORK
+    sending = (sent.all_gather + sent.reduce_scatter) / shard_link + 2 * sent.all_reduce / card.network
     return max(computing, sending) + _EXPOSED * min(computing, sending)
 
 

@@ -42,6 +42,8 @@ _MEMORY_ERROR = 1.05  # of the formula, which a choice leaves room for if it can
 _SMALL_ON_CPU = 2**28  # parameters of which a rank can hold whole copies
 # Recomputing, splitting sequences and filling the whole card must each gain this share of a step to be chosen.
 _MARGIN = 0.01
+_AFTER_RUNNING_OUT = 0.75  # the share of the memory besides the training state that the next choice may use
+_NO_CARD = Card("cpu", marks=(), memory_gib=1024, tflops=0.1, capability=(0, 0))  # to rank a CPU's choices by
 
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:
@@ -53,13 +55,14 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
     return config
 
 
-def _value(config: Config, key: str) -> Any:
+def value_of(config: Config, key: str) -> Any:
+    """Return the value of a key that is given as section.key."""
     section, leaf = key.split(".")
     return getattr(getattr(config, section), leaf)
 
 
 def _is_unset(config: Config, key: str) -> bool:
-    return _value(config, key) == UNSET[key]
+    return value_of(config, key) == UNSET[key]
 
 
 def with_choices_unset(config: Config, keys: Collection[str] = UNSET) -> Config:
@@ -81,7 +84,32 @@ def tuned(config: Config, card: Card | None) -> Config:
         config = with_choices_unset(config)
     open_keys = _open_keys(config)
     choice = _fastest(config, open_keys, card) if card else _for_cpu(config, open_keys)
-    chosen = [key for key in UNSET if key in config.parallel.chosen or _value(choice, key) != _value(config, key)]
+    return _noted_as_chosen(choice, config)
+
+
+def leaner(config: Config, card: Card | None) -> Config | None:
+    """Return the fastest choice that needs clearly less memory than this one, which has run out of it.
+
+    Only keys that the user left to tuning change. None if no choice of those needs less.
+    """
+    if not config.parallel.tune:
+        return None
+    used = memory.rank_memory(config)
+    room = (used.state + _AFTER_RUNNING_OUT * (used.peak - used.state)) / memory.USABLE_SHARE
+    unset = with_choices_unset(config)
+    choices = [one for one in _choices(unset, _open_keys(unset), room) if memory.rank_memory(one).peak < used.peak]
+    if not choices:
+        return None
+    if fitting := [choice for choice in choices if memory.fits(choice, room)]:
+        best = min(fitting, key=lambda choice: _cost(choice, card or _NO_CARD))
+    else:
+        best = min(choices, key=lambda choice: memory.rank_memory(choice).peak)
+    return _noted_as_chosen(best, unset)
+
+
+def _noted_as_chosen(choice: Config, config: Config) -> Config:
+    """Return the choice, with the keys in which it differs from `config` added to parallel.chosen."""
+    chosen = [key for key in UNSET if key in config.parallel.chosen or value_of(choice, key) != value_of(config, key)]
     return with_values(choice, {"parallel.chosen": tuple(chosen)})
 
 

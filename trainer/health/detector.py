@@ -170,6 +170,10 @@ class Detector:
         """The step before which no divergence that is found later will be dated."""
         return min(self.near_best, self.onset or self.near_best)
 
+    def is_usual(self, loss: float) -> bool:
+        """Whether that loss is finite, and no outlier."""
+        return math.isfinite(loss) and loss <= self._loss_at(_OUTLIER)
+
     def judge(
         self, step: int, loss: float, grad_norm: float | None, warmup: int, patience: int, run: _Run | None = None
     ) -> Verdict:

@@ -67,6 +67,7 @@ class Guard:
         self._longest_warmup = warmup_steps(config.schedule, config.train.steps)  # a ramp ends it sooner
         self.detector = Detector()
         self.hard_data = HardData()
+        self._only_gradient_failed = False  # whether the last step's gradient was not finite, under a usual loss
         self.shares: dict[Split, float] = {}  # each source's share of the mixture, where phases have changed it
 
     def unigram_loss(self, progress: Progress) -> float:
@@ -152,6 +153,8 @@ class Guard:
             message = f"{verdict.reason}, {_NOTES[verdict.kind]}"
             self.record.event(verdict.kind, step, message, onset=verdict.onset, alert=verdict.kind != "shift")
 
+        self._only_gradient_failed = not math.isfinite(found.grad_norm) and self.detector.is_usual(found.loss)
+
         # Two divergences show in no single step: a run that ends within a spike, and one that never learns.
         if self.detector.onset is not None and step == progress.last_step(config):
             return self.detector.at_end(inquiry) or verdict
@@ -209,6 +212,10 @@ class Guard:
 
         back_to = max(last_good(checkpoints.steps(), verdict.onset), checkpoints.branched_at or 0)
         plan = so_far.after_divergence(verdict.onset, step, back_to, config, progress.sizes(config))
+        # An unstable run that is given other data does not fail on the very same step, nor on one that it has passed.
+        is_no_instability = self._only_gradient_failed and so_far.tries > 0 and step <= so_far.last_trouble
+        if is_no_instability:
+            plan = None
         if plan and verdict.onset == 0 and self._is_stuck(progress):
             # Other data would not help, so none is skipped, and the learning rate goes straight to a usual one.
             usual_lr = usual_rate(config.model, config.optim.is_muon)
@@ -221,7 +228,7 @@ class Guard:
         if plan:
             return None
         checkpoints.drop_abandoned()
-        advice = so_far.advice(config, back_to)
+        advice = _software_advice(config, back_to) if is_no_instability else so_far.advice(config, back_to)
         self.record.event("diverged", step, advice, alert=True)
         return advice
 
@@ -236,6 +243,15 @@ class Guard:
         health = self.config.health
         may_rewind = health.enabled and health.max_rewinds and progress.step < progress.last_step(self.config)
         return worth_keeping(steps, self.detector.sound_until) if may_rewind else []
+
+
+def _software_advice(config: Config, last_good_step: int) -> str:
+    other_precision = " or resume with precision=bf16," if config.precision == "fp8" else ""
+    return (
+        "the gradient is not finite under a usual loss, with other data and with other kernels too. That points to "
+        "the software or the hardware, so the learning rate was left as it is. The last good step is "
+        f"{last_good_step}. Run `widthwise check` with this run's settings,{other_precision} or try another torch."
+    )
 
 
 def _layer_grad_norms(measurement: Measurement, loss_scale: float) -> dict[str, float]:

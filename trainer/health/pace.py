@@ -4,7 +4,6 @@ Every rank's step takes as long as the slowest's, since they meet in each collec
 waits for no other: for its batch, and in its blocks' forward passes, after their weights have been gathered.
 """
 
-import socket
 import statistics
 import time
 from collections.abc import Iterator
@@ -16,15 +15,16 @@ import torch
 from torch import Tensor
 
 from ...model.decoder import Decoder
+from ..cost import hardware
 from ..parallel.world import World
 from ..run.lines import Row
 from ..run.recorder import Recorder
 
 WINDOW = 20  # steps in one mean
-# A rank is slow if it takes this many times the other ranks' median. A CPU's times vary more.
-_SLOW_GPU = 1.15
-_SLOW_CPU = 1.5
-_LEAST_COST = 0.02  # the share of the steps' time that it must also cost
+# A rank is slow if it takes longer than the other ranks' median: a little in nearly every step, or much on average.
+_STEADILY_SLOW, _STEADY_SHARE = 1.06, 0.85
+_MUCH_SLOWER = 1.5
+_LEAST_COST = 0.01  # the share of the steps' time that it must also cost, in its forward passes alone
 # It is named once it has been slow for this long.
 _LASTING_WINDOWS = 3
 _LASTING_SECONDS = 5.0
@@ -39,6 +39,20 @@ class _Suspect:
     windows: int = 0
 
 
+def _median_without(seconds: list[float], rank: int) -> float:
+    return statistics.median(seconds[:rank] + seconds[rank + 1 :])
+
+
+def steady_slowness(steps: list[list[float]], rank: int, bar: float) -> float | None:
+    """Return a rank's time over the others' median, if that is above `bar` in nearly all steps, and else None.
+
+    `steps` has every rank's seconds, for each step.
+    """
+    ratios = [seconds[rank] / max(_median_without(seconds, rank), 1e-9) for seconds in steps]
+    is_steady = sum(ratio > bar for ratio in ratios) >= _STEADY_SHARE * len(steps)
+    return statistics.median(ratios) if is_steady else None
+
+
 class Pace:
     """Times this rank's own work in each step, and names a rank that is lastingly slower than the others."""
 
@@ -46,13 +60,13 @@ class Pace:
         self._world = world
         self._record = record
         self._on_gpu = world.device.type == "cuda"
-        self._hosts = [name.decode() for name in world.gather_bytes(socket.gethostname().encode())]
+        self._hosts = [name.decode() for name in world.gather_bytes(hardware.host_name().encode())]
 
         # This rank's timing of the step in hand.
         self._is_timing = False
         self._batch_wait = 0.0
         self._marks: list[Any] = []  # each block's start and end in turn: CUDA events, or readings of the clock
-        self._last_step_seconds = 0.0
+        self.last_step_seconds = 0.0
 
         # All ranks' times, over the window in hand.
         self._window: list[list[float]] = []  # by step, then by rank
@@ -91,7 +105,7 @@ class Pace:
         if self._world.size == 1:
             return None
         seconds = torch.zeros(self._world.size, dtype=torch.float64, device=self._world.device)
-        seconds[self._world.rank].fill_(self._last_step_seconds)
+        seconds[self._world.rank].fill_(self.last_step_seconds)
         return seconds
 
     def end_step(self, step: int, rank_seconds: list[float]) -> Row:
@@ -99,7 +113,7 @@ class Pace:
 
         Call it after the step's host read. The CUDA events are then done, and reading them waits for nothing.
         """
-        self._last_step_seconds = self._batch_wait + self._seconds_in_blocks()
+        self.last_step_seconds = self._batch_wait + self._seconds_in_blocks()
         self._marks = []
         if any(rank_seconds):  # a launch's first step has none to report
             self._window.append(rank_seconds)
@@ -122,10 +136,10 @@ class Pace:
     def _look_for_straggler(self, step: int, means: list[float], now: float) -> None:
         """Judge the window that has just ended, by each rank's mean seconds in it."""
         rank = means.index(max(means))
-        usual = statistics.median(means[:rank] + means[rank + 1 :])
+        usual = _median_without(means, rank)
         lost_seconds = (means[rank] - usual) * len(self._window)
         is_costly = lost_seconds > _LEAST_COST * (now - self._window_began)
-        is_slow = means[rank] > usual * (_SLOW_GPU if self._on_gpu else _SLOW_CPU)
+        is_slow = means[rank] > _MUCH_SLOWER * usual or steady_slowness(self._window, rank, _STEADILY_SLOW)
         if not (is_slow and is_costly):
             self._suspect = None
             return

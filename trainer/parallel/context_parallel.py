@@ -28,6 +28,7 @@ def with_context_group(world: World, config: Config) -> World:
         return world
     if ranks not in _GROUPS:
         own_group, _ = dist.new_subgroups(ranks, timeout=timedelta(seconds=config.launch.timeout))
+        world.connect(own_group, with_all_to_all=True)
         _GROUPS[ranks] = own_group
     return replace(world, context_size=ranks, context_group=_GROUPS[ranks])
 

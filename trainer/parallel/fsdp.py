@@ -1,4 +1,4 @@
-"""FSDP2: plan the model is laid over the ranks. One rank needs none of it."""
+"""FSDP2: how the model is laid over the ranks. One rank needs none of it."""
 
 import math
 from collections.abc import Callable
@@ -54,6 +54,8 @@ def shard(model: Decoder, config: Config, world: World) -> None:
     if world.size == 1:
         return
     mesh = _device_mesh(config, world)
+    for group in mesh.get_all_groups():
+        world.connect(group, with_all_to_all=config.optim.is_muon)
     plan = strategy(config)
     _STRATEGIES[model] = plan
     policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

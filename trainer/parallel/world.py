@@ -11,6 +11,11 @@ from torch import Tensor
 from ..config import LaunchConfig
 from ..errors import RunError
 
+_CONNECTING_ELEMENTS = 2**24  # enough for NCCL to choose the algorithms that it has for large tensors
+# torch 2.13 has renamed these two.
+all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 @dataclass(frozen=True)
 class World:
@@ -57,6 +62,22 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
+    def connect(self, group: dist.ProcessGroup | None, with_all_to_all: bool = False) -> None:
+        """Run each collective once on a group of GPUs, before the model is built. None is the group of all ranks.
+
+        NCCL takes its buffers at their first use, and fails if PyTorch has by then cached all of the memory.
+        """
+        if self.device.type != "cuda" or self.size == 1:
+            return
+        ranks = dist.get_world_size(group)
+        whole = torch.zeros(ranks, _CONNECTING_ELEMENTS // ranks, device=self.device)
+        part = torch.zeros_like(whole[0])
+        dist.all_reduce(whole, group=group)
+        all_gather_flat(whole.view(-1), part, group=group)
+        reduce_scatter_flat(part, whole.view(-1), group=group)
+        if with_all_to_all:
+            dist.all_to_all_single(torch.empty_like(whole), whole, group=group)
+
     def sum(self, values: Tensor) -> Tensor:
         """Sum the values over all ranks, in place and with no host read, and return them."""
         if self.size > 1:
@@ -101,4 +122,5 @@ def join(launch: LaunchConfig) -> World:
     storage_group = dist.new_group(backend="gloo", timeout=timeout) if launch.ranks > 1 else None
     world = World(state.process_index, state.num_processes, device, storage_group)
     world.claim_device()
+    world.connect(None)
     return world

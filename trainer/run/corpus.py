@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..config import DataConfig
+
 
 @dataclass(frozen=True)
 class Earlier:
@@ -99,6 +101,10 @@ class Corpus:
     @property
     def vals(self) -> tuple[Split, ...]:
         return self.val, *self.more_val
+
+    def is_masked(self, data: DataConfig) -> bool:
+        """Whether a run trains on it under document masks, as it always does on conversations."""
+        return data.mask_documents or self.has_chats
 
     @property
     def has_chats(self) -> bool:

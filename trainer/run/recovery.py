@@ -105,6 +105,7 @@ class Recovery:
         anew += [] if config.model.z_loss else ["model.z_loss=1e-4"]
         change = f"optim.lr={optim.lr / 4:.3g}" + ("" if optim.clip else " optim.clip=1")
         change += " optim.beta2=0.95" if optim.beta2 > 0.95 else ""
+        change += " or with precision=bf16" if config.precision == "fp8" else ""
         return (
             f"the run diverged, and {self.tries} rewinds did not cure it. The last good step is {last_good_step}. "
             f"Resume with {change}, look at the spikes' text in events.jsonl, or start anew with {', '.join(anew)}."

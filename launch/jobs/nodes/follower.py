@@ -8,8 +8,9 @@ from typing import Any
 
 from ....trainer import files
 from ....trainer.config import LaunchConfig
+from ....trainer.cost import hardware
 from ....trainer.errors import RunError
-from ....trainer.run.failure import Failure
+from ....trainer.run.failure import Failure, as_list, report_failure
 from ....trainer.run.folder import RunFolder
 from .. import gpus
 from ..network import Meeting
@@ -17,6 +18,8 @@ from ..ranks import Ranks
 from ..schedulers import scheduler_for
 from .link import Link
 from .protocol import VERSION, notice_of, patience
+
+_SEEING_SECONDS = 20  # for a network file system to show a new folder
 
 
 def follow(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], bool]) -> dict[str, Any]:
@@ -38,6 +41,20 @@ def follow(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], 
     return folder.summary()
 
 
+def require_shared(folder: RunFolder, node: int) -> None:
+    """For a node that a scheduler has started, when the run's folder was long since made."""
+    deadline = time.monotonic() + _SEEING_SECONDS
+    while not folder.holds_run:
+        if time.monotonic() > deadline:
+            message = (
+                f"{folder.path} is not shared with node {node} ({hardware.host_name()}), which cannot see it. "
+                "Put run.root on storage that all nodes mount"
+            )
+            report_failure(message, final=True)
+            raise RunError(message)
+        time.sleep(0.5)
+
+
 def _call_in(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], bool]) -> tuple[Link, str]:
     """Returns the link to node 0, and that node's address."""
     deadline = time.monotonic() + timeout
@@ -48,7 +65,7 @@ def _call_in(folder: RunFolder, node: int, timeout: float, stopping: Callable[[]
         try:  # the notice may be absent, or left by a job that was killed
             notice = files.read_json(notice_of(folder), VERSION)
             connection = socket.create_connection((notice["address"], notice["port"]), timeout=5)
-            ours = {"node": node, "job": notice["job"], "host": socket.gethostname()}
+            ours = {"node": node, "job": notice["job"], "host": hardware.host_name()}
             return Link(connection, ours, patience(notice["timeout"])), notice["address"]
         except OSError as error:
             cause = str(error)
@@ -72,7 +89,7 @@ class _Follower:
 
     def obey(self, orders: dict[str, Any]) -> None:
         if orders.get("launch", 0) != self.launch:
-            self._launch_ranks(orders["launch"], orders["port"])
+            self._launch_ranks(orders["launch"], orders["port"], orders.get("check"))
         ranks = self._ranks
         if not ranks:
             return
@@ -86,7 +103,7 @@ class _Follower:
         self._end_ranks()
         self._gpu_claim.close()
 
-    def _launch_ranks(self, launch: int, port: int) -> None:
+    def _launch_ranks(self, launch: int, port: int, check: list[str] | None) -> None:
         self._end_ranks()
         is_first = self.launch == 0
         self.launch = launch
@@ -94,7 +111,7 @@ class _Follower:
         try:
             if is_first:
                 self._claim_gpus(settings)
-            self._ranks = Ranks(self._folder, settings, self._gpus, Meeting(self._address, port, self._node))
+            self._ranks = Ranks(self._folder, settings, self._gpus, Meeting(self._address, port, self._node), check)
         except RunError as error:
             self._report(Failure(str(error), final=True))
 
@@ -113,4 +130,4 @@ class _Follower:
             self._ranks = None
 
     def _report(self, failure: Failure) -> None:
-        self._link.ours["failure"] = [self.launch, failure.message, failure.final]
+        self._link.ours["failure"] = [self.launch, *as_list(failure)]

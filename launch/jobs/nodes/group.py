@@ -1,5 +1,6 @@
 """Node 0's side of a job on several nodes. protocol.py says what they tell each other."""
 
+import os
 import socket
 import time
 import uuid
@@ -9,8 +10,9 @@ from typing import Any
 
 from ....trainer import files
 from ....trainer.config import LaunchConfig
+from ....trainer.cost import hardware
 from ....trainer.errors import UserError
-from ....trainer.run.failure import Failure
+from ....trainer.run.failure import Failure, failure_from, failure_in, likeliest_cause
 from ....trainer.run.folder import RunFolder
 from ....trainer.run.phase import Phase
 from ..network import Meeting, free_port, own_address
@@ -36,6 +38,7 @@ class NodeGroup:
         self._launch = launch
         self._started_by_hand = scheduler_for(launch).runs_here
         self._notice = notice_of(folder)
+        self._log = folder.path / LOG
         self._job_name = uuid.uuid4().hex  # so that a caller who read an older notice is turned away
         self._links: dict[int, Link] = {}
         self._orders: dict[str, Any] = {"launch": 0}
@@ -54,6 +57,7 @@ class NodeGroup:
         wait = launch.timeout if self._started_by_hand else min(launch.timeout, _SCHEDULED_JOIN_SECONDS)
         deadline = time.monotonic() + wait
         callers = []  # that have not yet said who they are
+        log_start = self._log.stat().st_size if self._log.exists() else 0
         with server:
             server.settimeout(0.2)
             place = {"address": self._address, "port": server.getsockname()[1]}
@@ -63,6 +67,8 @@ class NodeGroup:
                     return None
                 if time.monotonic() > deadline:
                     return self._did_not_join(missing[0], wait)
+                if failure := self._reported_in_the_log(log_start):
+                    return failure
                 with suppress(TimeoutError):
                     callers.append(Link(server.accept()[0], {}, patience(launch.timeout)))
                 for link in [link for link in callers if link.theirs or link.lost]:
@@ -70,10 +76,18 @@ class NodeGroup:
                     self._admit(link, missing)
         return None
 
+    def _reported_in_the_log(self, start: int) -> Failure | None:
+        """A node that cannot see the run folder cannot call in. But the scheduler still brings its output here."""
+        with suppress(OSError), self._log.open("rb") as log:
+            log.seek(start)
+            return next(filter(None, (failure_in(line) for line in log if line.endswith(b"\n"))), None)
+        return None
+
     def _did_not_join(self, node: int, seconds: float) -> Failure:
         fix = f"see {LOG}"
         if self._started_by_hand:
             fix = f"start the same command there with launch.node_rank={node}, or use launch.nodes=1"
+            fix += f". If it was started, {self._notice.parent} is not shared with it"
         return NodeLost(f"node {node} did not join within {seconds:g} s; {fix}", final=True)
 
     def _admit(self, link: Link, missing: list[int]) -> None:
@@ -85,12 +99,21 @@ class NodeGroup:
             link.ours = {"over": f"launch.node_rank={node} is taken, or not under launch.nodes={self._launch.nodes}"}
             link.close()
 
-    def next_launch(self) -> Meeting | None:
-        """Order the other nodes to start their ranks anew. Returns where all of them meet."""
+    @property
+    def hosts(self) -> list[str]:
+        """The names of the nodes that have joined, from node 0 on."""
+        return [hardware.host_name(), *(self._links[node].theirs.get("host", "") for node in sorted(self._links))]
+
+    def place(self, gpus: str | None) -> str:
+        """A name for these nodes, with node 0's CUDA_VISIBLE_DEVICES."""
+        return " ".join([*sorted(self.hosts), gpus or os.environ.get("CUDA_VISIBLE_DEVICES", "")])
+
+    def next_launch(self, check: list[str] | None = None) -> Meeting | None:
+        """Order the other nodes to start their ranks anew, to train or for that check. Returns where all meet."""
         if not self._links:
             return None
         port = self._launch.port + 1 if self._launch.port else free_port(self._address)
-        self._orders.update(launch=self._orders["launch"] + 1, port=port)
+        self._orders.update(launch=self._orders["launch"] + 1, port=port, check=check)
         return Meeting(self._address, port, 0)
 
     @property
@@ -109,11 +132,12 @@ class NodeGroup:
                 )
                 host = f" ({link.theirs['host']})" if "host" in link.theirs else ""
                 return NodeLost(f"node {node} {link.lost}{host}{fix}", final=True)
+        failures = []
         for node, link in self._links.items():
-            launch, message, final = link.theirs.get("failure") or (None, "", False)
+            launch, message, *rest = link.theirs.get("failure") or (None, "")
             if launch == self._orders["launch"]:
-                return Failure(f"node {node}: {message}", final)
-        return None
+                failures.append(failure_from(f"node {node}: {message}", *rest))
+        return likeliest_cause(failures) if failures else None
 
     def statuses(self, own_ranks: Ranks) -> list[RankStatus]:
         """Ask every node's ranks what they are doing. A node that does not answer in time is left out."""

@@ -3,8 +3,9 @@
 Node 0 writes a notice, with its address, into the run folder, which every node must see. Each other node calls in
 there. Over that link, each side then repeats a dictionary:
 
-- Node 0's orders: `launch`, which counts the launches of the ranks, and their `port`; `question`, which counts the
-  times that it has asked what the ranks are doing; and at the end `over`, with the reason.
+- Node 0's orders: `launch`, which counts the launches of the ranks, their `port`, and the `check` that they are
+  to make, if any; `question`, which counts the times that it has asked what the ranks are doing; and at the end
+  `over`, with the reason.
 - A follower's state: `node`, `job` and `host`; `stopping`, if it has had a signal; `failure`, the launch that failed
   there and why; and `statuses`, its answer to the question that `answered` numbers.
 """

@@ -1,7 +1,8 @@
 """What a scheduler does for a job. The rest of the code knows a scheduler only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -37,6 +38,10 @@ class Scheduler(ABC):
     @abstractmethod
     def launch_of_trial(self, launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:
         """The launch of one of a study's trials, which takes only `ranks` of what `launch` asks for."""
+
+    def launch_of_check(self, launch: LaunchConfig) -> LaunchConfig:
+        """The launch of `widthwise check` for a run with that one. It has the same nodes, and is waited for."""
+        return replace(launch, detach=False)
 
     @abstractmethod
     def script(self, config: Config, folder: Path) -> str:
@@ -85,6 +90,10 @@ class Scheduler(ABC):
 
     def may_requeue_after_fault(self, folder: RunFolder, step: int) -> bool:
         """Whether a job that has lost a node may ask for new ones. `step` is that of its newest checkpoint."""
+        return False
+
+    def exclude(self, hosts: Sequence[str]) -> bool:
+        """Keep this job off those nodes once it is requeued. False if the scheduler cannot give it others."""
         return False
 
     def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:  # noqa: B027

@@ -15,7 +15,9 @@ from ...config.request import Request
 from ...config.resolve import warn_of_no_effect
 from ...config.sections import AutoConfig, LadderConfig, SweepConfig
 from ...config.warnings import hazards
+from ...jobs.checking.faults import checks_first
 from ...jobs.placement import placed
+from ...jobs.schedulers import scheduler_for
 from ...runs.new_folder import named_folder, require_unused
 from ...stored.study_folder import StudyFolder
 from ...terminal.output import say
@@ -23,6 +25,7 @@ from ...tools.budget.brief import brief_of
 from ...tools.budget.budget import flops_of
 from ...tools.budget.choices import choices, design_sizes, unspent_notes
 from ...tools.budget.design import design
+from ...tools.check import check_for, describe_check, obstacles_in
 from ...tools.plan import plan_for
 from ..base.process import detachable
 from ..base.proxy import beyond_evidence, with_depth_transfer
@@ -89,6 +92,7 @@ def run_auto(order: Order, announced: Result | None = None) -> Result:
     with open_study("auto", recipe, asked.dir, identity, asked.nproc, asked.parallel, corpus, request) as study:
         if not (study.path / "target.yaml").exists():  # or else the run there may be its own
             require_unused(named_folder(recipe))
+        _check_the_machines(order, study, draft.target.config)
         if asked.minutes:
             order = _with_measured_speed(order, study, draft.target.config)
             draft = draft_of(order, most_tokens)
@@ -179,6 +183,22 @@ def _hazards(order: Order, target: Config) -> list[str]:
     if order.budget.gpus:
         return list(plan_for(target, order.budget.gpus)["warnings"])
     return hazards(target, hardware.has_bf16("cpu"))
+
+
+def _check_the_machines(order: Order, study: Study, target: Config) -> None:
+    """Check the drafted target on its own nodes, once, so that no study is spent before a fault is known."""
+    done = study.path / ".checked"
+    if done.exists() or not checks_first(target, on_gpus=order.budget.gpus is not None):
+        return
+    if target.launch.nodes > 1 and scheduler_for(target.launch).runs_here:
+        say("warning: the target's nodes are started by hand, so they are not checked; see `widthwise check`")
+        return
+    result = check_for(target, study.path / ".check")
+    say(describe_check(result))
+    if obstacles := obstacles_in(result):
+        names = ", ".join(row["name"] for row in obstacles)
+        raise RunError(f"no study was begun, since a check failed: {names}. Mend it, or add check.enabled=false")
+    done.touch()
 
 
 def _with_measured_speed(order: Order, study: Study, target: Config) -> Order:

@@ -11,11 +11,12 @@ from ....trainer import build
 from ....trainer.config import Config
 from ....trainer.data.loading.batches import Loader
 from ....trainer.errors import UserError
+from ....trainer.kernels import attention_kernels
 from ....trainer.loop import Trainer
 from ....trainer.parallel.world import World
 from ....trainer.run.corpus import Corpus
 from ....trainer.run.folder import RunFolder
-from ....trainer.step import Losses, attention_kernels
+from ....trainer.step import Losses
 from ...runs.new_folder import create
 
 

@@ -20,6 +20,7 @@ from ....trainer.data.tokens.chats import packing
 from ....trainer.data.tokens.opening import inputs
 from ....trainer.data.tokens.prepare import prepare, tokenized
 from ....trainer.errors import UserError
+from ....trainer.kernels import attention_kernels
 from ....trainer.parallel.world import World
 from ....trainer.run.corpus import Split
 from ....trainer.tokenizer import Tokenizer
@@ -167,7 +168,8 @@ def score_model(chosen: ChosenModel, overrides: tuple[str, ...]) -> dict[str, An
         batches = np.split(ids, range(rows, len(ids), rows))
         sums = _Sums.of_nothing(seq_len)
         for batch_ids in tqdm(batches, desc=f"Scoring {split.name}", delay=2):
-            sums = sums.plus(_score_batch(model, world, tokenizer, sequences, batch_ids))
+            with attention_kernels(config):
+                sums = sums.plus(_score_batch(model, world, tokenizer, sequences, batch_ids))
         sources.append(_source_result(split, sums))
         total = total.plus(sums)
 

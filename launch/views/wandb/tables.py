@@ -20,6 +20,10 @@ _TROUBLES = (
     "shift",
     "hard_data",
     "straggler",
+    "fallback",
+    "hardware_fault",
+    "excluded",
+    "check_warning",
     "requeue_failed",
 )
 _MOST_ROWS = 10_000  # that W&B shows

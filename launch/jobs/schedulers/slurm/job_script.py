@@ -23,7 +23,7 @@ _CPUS_PER_GPU = 4
 _OURS = ("job-name", "nodes", "ntasks", "ntasks-per-node", "output", "chdir", "signal", "no-requeue", "array", "wrap")
 
 
-def _seconds(limit: str) -> int:
+def seconds_of(limit: str) -> int:
     """A time limit in any of sbatch's forms."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", limit)
     if not match:
@@ -63,7 +63,7 @@ def placed(launch: LaunchConfig) -> LaunchConfig:
 
 def grace_seconds(launch: LaunchConfig) -> int:
     """The time from Slurm's warning to the time limit."""
-    limit = _seconds(launch.time) if launch.time else 0
+    limit = seconds_of(launch.time) if launch.time else 0
     if not limit:
         return launch.grace or _USUAL_GRACE
     grace = launch.grace or min(_USUAL_GRACE, max(1, limit // 4))
@@ -134,7 +134,11 @@ def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
     }
     ours = [f"--{name}={value}" for name, value in values.items() if value is not None]
     lines = [_directive(option, is_the_users=False) for option in (*ours, "--requeue")]
-    return lines + [_directive(option, is_the_users=True) for option in launch.options]
+    lines += [_directive(option, is_the_users=True) for option in launch.options]
+    if launch.exclude:  # sbatch takes only the last --exclude, so this one has the user's too
+        theirs = [option[len("--exclude=") :] for option in launch.options if re.match("--exclude[= ]", option)]
+        lines.append(_directive(f"--exclude={','.join([*theirs[-1:], *launch.exclude])}", is_the_users=False))
+    return lines
 
 
 def job_name(folder: Path) -> str:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from . import job_script, requeueing, slurm_queue
 from .slurm_queue import Queue
 
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED")
+_CHECK_MINUTES = 60
 
 
 class Slurm(Scheduler):
@@ -40,6 +42,11 @@ class Slurm(Scheduler):
         nodes = next(count for count in range(math.ceil(ranks / most_per_node), ranks + 1) if ranks % count == 0)
         gpus = re.sub(r"\d+$", str(ranks // nodes), launch.gpus or "") if gpus_asked else None
         return replace(launch, nproc=ranks // nodes, nodes=nodes, gpus=gpus, port=None, threads=threads)
+
+    def launch_of_check(self, launch: LaunchConfig) -> LaunchConfig:
+        """A short job gets its nodes sooner."""
+        is_long = launch.time and job_script.seconds_of(launch.time) > 60 * _CHECK_MINUTES
+        return replace(launch, detach=False, time=str(_CHECK_MINUTES) if is_long else launch.time, grace=None)
 
     def script(self, config: Config, folder: Path) -> str:
         return job_script.script(job_script.with_memory(config), folder)
@@ -87,6 +94,9 @@ class Slurm(Scheduler):
 
     def may_requeue_after_fault(self, folder: RunFolder, step: int) -> bool:
         return requeueing.may_try_again(folder, step)
+
+    def exclude(self, hosts: Sequence[str]) -> bool:
+        return slurm_queue.exclude(os.environ["SLURM_JOB_ID"], hosts)
 
     def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
         requeueing.requeue_patiently(folder, step, signalled, fault)

@@ -120,3 +120,15 @@ def why_requeue(job: str, signalled: bool) -> str | None:
 
 def requeue(job: str) -> None:
     commands.ask_once("scontrol", "requeue", job)
+
+
+def exclude(job: str, hosts: Sequence[str]) -> bool:
+    """Add to the nodes that the job keeps off. Returns whether Slurm took that."""
+    try:
+        before = re.search(r"\bExcNodeList=(\S+)", commands.ask("scontrol", "show", "job", job))
+        nodes = [before[1], *hosts] if before and before[1] != "(null)" else hosts
+        commands.ask("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(nodes)}")
+    except UserError as error:
+        say(f"warning: {', '.join(hosts)} could not be excluded: {error}")
+        return False
+    return True
