@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 REHEARSAL ?= .venv-rehearsal
+WHEELS ?= wheels
+GPU_PYTHON_VERSION ?= 3.12
+# The tests hold torch to one release. A machine with a GPU gets the newest, which is the one that the rehearsal runs.
+PINS := $(if $(shell command -v nvidia-smi),,-c constraints.txt)
 CLUSTER := tests/end_to_end/test_slurm.py tests/end_to_end/test_nodes.py
 
-.PHONY: train quick test cluster rehearse lowest lint
+.PHONY: train quick test cluster rehearse lowest lint wheels gpu
 
 train: .venv/.train
 	$(BIN)/widthwise train $(ARGS)
@@ -24,6 +28,18 @@ rehearse: $(REHEARSAL)/.installed
 lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest tests/lowest $(ARGS)
 
+# What `make gpu` needs besides torch, accelerate and transformers. Hydra's parser has no wheel, so pip builds one.
+wheels:
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(WHEELS) 'antlr4-python3-runtime==4.9.*'
+	$(PYTHON) -m pip download --dest $(WHEELS) --find-links $(WHEELS) --only-binary :all: \
+		--python-version $(GPU_PYTHON_VERSION) 'hydra-core>=1.3.2,<1.4' pydantic pytest pytest-xdist setuptools
+
+# It leaves the machine's Python as it is, and uses no network.
+gpu:
+	rm -rf build/gpu build/lib
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --find-links $(WHEELS) --target build/gpu $(WHEELS)/*.whl .
+	PYTHONPATH="$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(ARGS)
+
 # mypy and import-linter need the five folders under one package, as they are once installed.
 lint: .venv/.dev
 	rm -rf build/links && mkdir -p build/links
@@ -39,13 +55,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.train: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e .
+	$(BIN)/python -m pip install $(PINS) -e .
 	touch $@
 
 # s3fs pins botocore. Unless it is told, pip tries boto3's releases one by one for the matching version.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e '.[s3]'
-	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]' \
+	$(BIN)/python -m pip install $(PINS) -e '.[s3]'
+	$(BIN)/python -m pip install $(PINS) -e '.[dev]' \
 		boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')
 	touch $@ .venv/.train
 

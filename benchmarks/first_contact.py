@@ -58,7 +58,7 @@ RUNS = [
     ("broken_late", ""),
     ("little_memory", ""),
     ("no compiler", "compile=true data.mask_documents=true"),
-    ("a_tenth_slow@1", "model.width=128 model.depth=4"),
+    ("a_tenth_slow@1", "train.steps=600 train.batch_size=32"),
 ]
 
 
@@ -94,7 +94,8 @@ def checks():
 
 def runs():
     for fault, words in RUNS:
-        summary = answer(start("train", fault, "train.steps=300", "checkpoint.every=50", *words.split()))
+        words = words if "train.steps" in words else f"{words} train.steps=300"
+        summary = answer(start("train", fault, "checkpoint.every=50", *words.split()))
         print(f"{fault or 'clean'} {words}: {summary['status']}, validation loss {summary['val_loss']}", flush=True)
         for event in map(json.loads, (Path(summary["dir"]) / "events.jsonl").read_text().splitlines()):
             if event["kind"] not in ("start", "resume", "finished", "skip"):

@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 VARIABLE = "INJECTED_FAULTS"
 
@@ -215,3 +216,38 @@ def little_memory(patch):
         return forward(block, x, *words)
 
     patch(Block, "forward", within_memory)
+
+
+# For the rehearsal's stand-in GPU.
+
+
+def without_cudnn(_):
+    import no_cudnn
+
+    no_cudnn.replace_cudnn()
+
+
+def cudnn_raises(patch):
+    import no_cudnn
+
+    def refuse(_):
+        raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
+
+    patch(no_cudnn, "cudnn_shapes", SimpleNamespace(add=refuse))
+
+
+def most_memory_taken(patch):
+    """All but 2 GB, once the rank has its GPU."""
+    import torch
+
+    from widthwise._src.trainer.parallel.world import World
+
+    claim, taken = World.claim_device, []
+
+    def claiming(world):
+        claim(world)
+        size = torch.cuda.get_device_properties(0).total_memory - 2 * 10**9
+        if not taken:
+            taken.append(torch.empty(size, dtype=torch.uint8, device=world.device))
+
+    patch(World, "claim_device", claiming)

@@ -17,6 +17,7 @@ _BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _FUSED = ("cudnn", "flash", "efficient")
+_SMALLEST_FLEX_HEAD = 16
 
 
 def _pytorchs_choice(config: Config, names: list[str]) -> str:
@@ -62,6 +63,8 @@ def causal_kernels(config: Config) -> list[str]:
 def masked_kernels(config: Config) -> list[str]:
     """Return the kernels for attention under a document mask, likewise."""
     fast = ["flex", "efficient"] if config.launch.device == "cuda" else ["cpu_attention"]
+    if config.launch.device == "cuda" and config.model.head_dim < _SMALLEST_FLEX_HEAD:
+        fast.remove("flex")
     return [*(name for name in fast if name not in config.train.avoid), PLAIN]
 
 

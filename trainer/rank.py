@@ -16,6 +16,7 @@ from .blame import ATTENTION, suspect_of
 from .config import Config
 from .cost import hardware
 from .errors import HardwareError, RunError, TokensError, UserError
+from .fallback import MEMORY
 from .run import phase
 from .run.failure import HARDWARE, report_failure
 from .run.folder import RunFolder
@@ -99,7 +100,8 @@ def _report(error: Exception, folder: RunFolder) -> None:
         report_failure(message, False)
         return
     host = hardware.host_name()
-    report_failure(f"rank {os.environ.get('RANK', 0)} on {host}: {message}", False, suspect, host)
+    cause = "it ran out of memory" if suspect == MEMORY else message.partition("\n")[0]  # the log has all of it
+    report_failure(f"rank {os.environ.get('RANK', 0)} on {host}: {cause}", False, suspect, host)
 
 
 def main() -> None:

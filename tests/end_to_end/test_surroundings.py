@@ -17,7 +17,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
+from functorch.compile import make_boxed_func
 from torch import Tensor
+from torch._dynamo.backends.common import aot_autograd
 
 from support import CLI, column, events, refusal, tiny, train_here, trains_on, widthwise
 from widthwise._src.launch.jobs import notify, watchdog
@@ -26,6 +29,7 @@ from widthwise._src.launch.jobs.schedulers.slurm import commands, slurm_queue
 from widthwise._src.launch.jobs.watchdog import Watchdog
 from widthwise._src.model.decoder import Decoder
 from widthwise._src.trainer import locks
+from widthwise._src.trainer import rank as trainer_rank
 from widthwise._src.trainer.checkpoint import origin
 from widthwise._src.trainer.checkpoint.staging import Staging
 from widthwise._src.trainer.data.loading.batches import Loader
@@ -216,3 +220,22 @@ def test_logs_holds_no_more_than_a_few_rows(tmp_path, text):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert "20/20" in said and peak < folder.metrics.path.stat().st_size / 3
+
+
+@pytest.mark.compile
+def test_a_backward_graph_that_compiles_off_the_main_thread_is_reported_as_compiling():
+    phases = []
+
+    def noting(graph, _):
+        phases.append((threading.current_thread().name, phase._parsed(phase._report).phase))
+        return make_boxed_func(graph.forward)
+
+    torch.compiler.reset()
+    trainer_rank._report_compiling()
+    function = torch.compile(lambda x: x.sin().sum(), backend=aot_autograd(fw_compiler=noting, bw_compiler=noting))
+    loss = function(torch.ones(3, requires_grad=True))
+    phase.advance(Phase.BACKWARD)
+    (thread := threading.Thread(target=loss.backward, name="autograd")).start()  # as on a GPU
+    thread.join()
+    torch.compiler.reset()
+    assert phases[1:] == [("autograd", Phase.COMPILING)] and phase._parsed(phase._report).phase == Phase.BACKWARD

@@ -1,17 +1,16 @@
 """Rank 0 of the real trainer on the stand-in GPU, among ranks that do not exist.
 
-What the stand-in cannot do is replaced here, and nowhere else.
+What the stand-in cannot do is replaced here and in no_cudnn.py.
 """
 
 import json
 import os
-import warnings
 
 import torch
 import torch.distributed as dist
-from torch import _meta_registrations
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from no_cudnn import replace_cudnn
 from widthwise._src.launch.config.machine import fitted_to_machine
 from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
@@ -20,29 +19,11 @@ from widthwise._src.launch.tools.plan import _spread_over
 from widthwise._src.trainer import build
 from widthwise._src.trainer.cost import hardware
 from widthwise._src.trainer.data.tokens.prepare import prepare
+from widthwise._src.trainer.health.witness import Witness
 from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.optim.shards import Spread
 from widthwise._src.trainer.parallel.world import World
 from widthwise._src.trainer.run.folder import RunFolder
-
-_operators = torch.library.Library("aten", "IMPL")
-cudnn_shapes = set()  # the real one builds a plan for each
-
-
-def _replace_cudnn():
-    """It cannot start without a card, so its attention only allocates its results."""
-
-    def forward(q, *others, **options):
-        cudnn_shapes.add(tuple(q.shape))
-        results = _meta_registrations.meta__scaled_dot_product_cudnn_attention(q, *others, **options)
-        return tuple(torch.empty_like(x, device=q.device) if getattr(x, "is_meta", False) else x for x in results)
-
-    def backward(grad, q, k, v, *others, **options):
-        return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-
-    with warnings.catch_warnings(action="ignore"):
-        _operators.impl("_scaled_dot_product_cudnn_attention", forward, "CUDA")
-        _operators.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CUDA")
 
 
 def _replace_readings(loss):
@@ -76,8 +57,9 @@ def trainer_among(ranks, overrides, path, loss=lambda: 5.0):
     if ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         dist.ProcessGroup.set_timeout = lambda *_: None  # torch 2.11's fake groups refuse one
-    _replace_cudnn()
+    replace_cudnn()
     _replace_readings(loss)
+    Witness._those_with = lambda *_: []  # a read of whether a tensor is finite gives zero too
     # These two only save time: nothing reads the weights, and every kernel is equally fast.
     build.initialise = lambda model, seed: None
     torch._inductor.config.triton.autotune_pointwise = False

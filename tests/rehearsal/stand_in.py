@@ -59,7 +59,16 @@ def environment():
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "0",
+        "STAND_IN": "1",
     }
+
+
+def for_real_jobs(folder, *injected):
+    """The environment in which the product's own commands run on the stand-in, with those faults in their ranks."""
+    import faults
+
+    variables = faults.environment(folder, "without_cudnn", *injected)
+    return environment() | variables | {"PYTHONPATH": f"{variables['PYTHONPATH']}{os.pathsep}{HERE}"}
 
 
 def run(script, *arguments, **variables):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import counters
 import fake_cluster
+import no_cudnn
 
 
 def main(path, ranks, bad_step, overrides):
@@ -14,22 +15,23 @@ def main(path, ranks, bad_step, overrides):
         return math.nan if sick else 5.0
 
     trainer = fake_cluster.trainer_among(ranks, overrides, path, loss)
-    steps, backward, update = [], trainer.backward, trainer.update
+    steps, began, backward, update = [], [], trainer.backward, trainer.update
 
     def counted_backward():
-        steps.append(counters.totals())
+        began.append(counters.totals())  # a replay adds more
         return backward()
 
     def counted_update(losses):
         outcome = update(losses)
-        added = counters.totals() - steps.pop()
+        added = counters.totals() - began[0]
+        began.clear()
         facts = {"step": trainer.progress.step, "batch": trainer.batch_size, "verdict": outcome.verdict.kind}
         steps.append(facts | {name: added[name] for name in ("syncs", "graphs")})
         return outcome
 
     trainer.backward, trainer.update = counted_backward, counted_update
     trainer.run()
-    return {"steps": steps, "cudnn_shapes": sorted(fake_cluster.cudnn_shapes)}
+    return {"steps": steps, "cudnn_shapes": sorted(no_cudnn.cudnn_shapes)}
 
 
 if __name__ == "__main__":

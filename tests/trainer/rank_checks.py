@@ -8,6 +8,7 @@ import math
 import sys
 import zlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -132,7 +133,8 @@ def muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout):
         sharded = build.build_optimizer(model_of(configs[0], world), configs[0])
     alone, random = build.build_optimizer(model_of(configs[1]), configs[1]), torch.Generator().manual_seed(1)
     # Here the last ranks hold no row at all.
-    few = [optim.Muon([("few", lay(torch.ones(2, 5)).requires_grad_())], ["few"]) for lay in (laid_out, torch.clone)]
+    in_fp32 = partial(optim.Muon, dtype=torch.float32)  # a GPU's default is bf16, which is 6% off
+    few = [in_fp32([("few", lay(torch.ones(2, 5)).requires_grad_())], ["few"]) for lay in (laid_out, torch.clone)]
     for ours, theirs, pieces in ((sharded, alone, 7), (*few, 1)):
         for trace in (False, True, False):
             for name, weight in theirs.parameters.items():
@@ -160,7 +162,9 @@ def muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout):
 
 
 def split_sequences_give_one_ranks_gradients_noise_and_samples(degree, source, *layout):
-    options = ("model.seq_len=256", "model.width=64", "model.kv_group=2", "train.batch_size=5", "eval.tokens=700")
+    options = ("model.seq_len=256", "model.kv_group=2", "train.batch_size=5", "eval.tokens=700")
+    # FlexAttention takes no head under 16.
+    options += ("model.width=128", "model.head_dim=16") if device == "cuda" else ("model.width=64",)
     options += ("train.micro_batch_size=2", "eval.sample_tokens=8", "noise.preconditioned=true", "noise.every=1")
     options += tuple(word for word in layout if word.startswith(("model.", "data.")))
     name = f"split-{ranks}-{degree}-{zlib.crc32(repr(layout).encode())}"

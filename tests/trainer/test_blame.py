@@ -1,6 +1,7 @@
 """A step that is not finite is run again, so that a kernel or a GPU is not taken for the learning rate."""
 
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from widthwise._src.trainer import fallback
 from widthwise._src.trainer.blame import suspect_of
 from widthwise._src.trainer.cost import hardware, memory
 from widthwise._src.trainer.cost.tuning import tuned
+from widthwise._src.trainer.health.pace import Lag
 from widthwise._src.trainer.loop import Trainer
 from widthwise._src.trainer.parallel.world import World
 
@@ -170,3 +172,19 @@ def test_a_run_may_leave_fp8_for_bf16_and_not_go_back(tmp_path, text, in_process
     summary, _ = widthwise("resume", folder.path)
     assert summary["val_loss"] == pytest.approx(whole.summary()["val_loss"], rel=0.01)
     assert folder.config().precision == "bf16" and "precision" in events(folder, "config_change")[0]["message"]
+
+
+@pytest.mark.parametrize(("slowness", "noise", "latest"), [(1.1, 0.0, 12), (1.1, 0.06, 40), (1.5, 0.06, 3)])
+def test_a_slow_rank_is_found_even_among_noisy_timings(slowness, noise, latest):
+    for seed in range(20):
+        rng, lag = random.Random(seed), Lag()
+        for _ in range(latest):
+            lag.add(slowness * rng.lognormvariate(0, noise), 0)
+        assert lag.ratio == pytest.approx(slowness, rel=0.1)
+
+
+def test_noise_and_pauses_make_no_rank_slow():
+    rng, lag = random.Random(0), Lag()
+    for window in range(20_000):
+        lag.add(30 if window % 1000 == 0 else rng.lognormvariate(0, 0.06), 0)
+        assert lag.ratio is None

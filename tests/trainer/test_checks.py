@@ -121,7 +121,7 @@ def test_without_a_compiler_the_later_checks_run_eagerly(checked, monkeypatch):
 def test_running_out_of_memory_gives_way_only_where_tuning_chose(checked, monkeypatch, micro_batch, fallbacks):
     faults.little_memory(monkeypatch.setattr)
     (result,) = checked("steps", f"train.micro_batch_size={micro_batch}")
-    assert result.status == "failed" and "allocate memory" in result.message and set(result.fallbacks) == fallbacks
+    assert result.status == "failed" and "ran out of memory" in result.message and set(result.fallbacks) == fallbacks
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def _of_error(error: Exception, under_test: UnderTest | None, bench: Bench) -> R
         return bench.result("not_checked", f"the check itself broke, with {_in_words(error)}")
     if under_test.suspect == MEMORY and suspect != MEMORY:
         return bench.result("failed", f"{what} raised {_in_words(error)}", suspect)
-    return bench.result("failed", f"{what} raised {_in_words(error)}", under_test.suspect)
+    how = "ran out of memory" if suspect == MEMORY else f"raised {_in_words(error)}"
+    return bench.result("failed", f"{what} {how}", under_test.suspect)
 
 
 def _in_the_child(check: Check, bench: Bench, to_parent: Connection, parent_id: int) -> None:

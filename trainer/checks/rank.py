@@ -65,7 +65,7 @@ class Checker:
             else:
                 latest = replace(latest, status="passed")
             # A kernel that only drew a warning gives way only to one that passes, which confirms the threshold.
-            if latest.status == "passed" or (latest.status == "warned" and first.status == "failed"):
+            if latest.status == "passed" or (first.status == "failed" and latest.status != "failed"):
                 return _cured(first, latest, taken), one.config
             if first.status == "warned":
                 break

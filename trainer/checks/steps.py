@@ -15,7 +15,7 @@ from ..cost import hardware, memory
 from ..cost.optimizer_cost import stored_bytes
 from ..cost.strategy import padding
 from ..fallback import MEMORY
-from ..health.pace import steady_slowness
+from ..health.pace import over_the_others
 from ..loop import Trainer
 from ..run.lines import Row
 from .bench import Bench
@@ -29,6 +29,7 @@ _LEARNING_RATE = 1e-5  # at most, so that a rate that is too high is not taken f
 _REPLAY_TOLERANCE = 1e-3  # of the loss and the gradient norm, where sums come in no fixed order
 _MEMORY_TOLERANCE = 1.15  # times `plan`'s peak
 _SLOW_GPU, _SLOW_CPU = 1.06, 1.5
+_STEADY_SHARE = 0.85  # of the steps, in which a slow rank must be slow
 _LEAST_TIMED_BYTES = 2**30  # a smaller save measures the storage's delay, and not its rate
 
 
@@ -81,6 +82,13 @@ def _replay_difference(first: list[Row], again: list[Row]) -> float:
     return max((abs(a - b) / abs(a) for a, b in pairs if a and math.isfinite(a)), default=0.0)
 
 
+def _steady_slowness(steps: list[list[float]], rank: int, bar: float) -> float | None:
+    """Return a rank's time over the others', if that is above `bar` in nearly all steps. Each has all ranks' times."""
+    ratios = [over_the_others(seconds, rank) for seconds in steps]
+    is_steady = sum(ratio > bar for ratio in ratios) >= _STEADY_SHARE * len(steps)
+    return statistics.median(ratios) if is_steady else None
+
+
 def steps(bench: Bench) -> Result:
     config = _for_a_few_steps(bench.config)
     if bench.peers.rank == 0:
@@ -124,7 +132,7 @@ def steps(bench: Bench) -> Result:
     by_step = [list(seconds) for seconds in zip(*own_seconds, strict=True)]
     bar = _SLOW_GPU if bench.on_gpu else _SLOW_CPU
     is_comparable = config.launch.ranks > 1 and not shares_cores
-    if is_comparable and (slowness := steady_slowness(by_step, bench.peers.rank, bar)):
+    if is_comparable and (slowness := _steady_slowness(by_step, bench.peers.rank, bar)):
         message = f"slow: its own work takes {slowness:.2f} times as long as the other ranks', who wait for it"
         return bench.result("warned", f"{message}. See its clocks, its temperature and what else runs there", **facts)
     used = f"{found['peak_bytes'] / 1e9:.3g} GB"

@@ -4,11 +4,11 @@ Every rank's step takes as long as the slowest's, since they meet in each collec
 waits for no other: for its batch, and in its blocks' forward passes, after their weights have been gathered.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,36 +21,43 @@ from ..run.lines import Row
 from ..run.recorder import Recorder
 
 WINDOW = 20  # steps in one mean
-# A rank is slow if it takes longer than the other ranks' median: a little in nearly every step, or much on average.
-_STEADILY_SLOW, _STEADY_SHARE = 1.06, 0.85
-_MUCH_SLOWER = 1.5
-_LEAST_COST = 0.01  # the share of the steps' time that it must also cost, in its forward passes alone
-# It is named once it has been slow for this long.
-_LASTING_WINDOWS = 3
-_LASTING_SECONDS = 5.0
+_LEAST_COST = 0.01  # the share of the steps' time that a slow rank must cost, in its forward passes alone
+_LASTING_SECONDS = 5.0  # for which it must have been slow
 
 
-@dataclass
-class _Suspect:
-    """The rank that was slow in the latest windows."""
+class Lag:
+    """The evidence that one rank is slow: a cumulative sum of how far its windows lie over the allowance.
 
-    rank: int
-    since: float
-    windows: int = 0
-
-
-def _median_without(seconds: list[float], rank: int) -> float:
-    return statistics.median(seconds[:rank] + seconds[rank + 1 :])
-
-
-def steady_slowness(steps: list[list[float]], rank: int, bar: float) -> float | None:
-    """Return a rank's time over the others' median, if that is above `bar` in nearly all steps, and else None.
-
-    `steps` has every rank's seconds, for each step.
+    So a rank that is twice as slow is found in three windows, and one that is 10% slow in about twelve, however noisy
+    each of them is.
     """
-    ratios = [seconds[rank] / max(_median_without(seconds, rank), 1e-9) for seconds in steps]
-    is_steady = sum(ratio > bar for ratio in ratios) >= _STEADY_SHARE * len(steps)
-    return statistics.median(ratios) if is_steady else None
+
+    _ALLOWANCE = 1.05  # times the others' median
+    _MOST_OF_A_WINDOW = 0.2  # so that one long pause proves nothing
+    _ENOUGH = 0.55
+
+    def __init__(self) -> None:
+        self.since = 0.0  # when the sum last left zero
+        self._sum = 0.0
+        self._log_ratios: list[float] = []  # since then
+
+    def add(self, ratio: float, began: float) -> None:
+        """Take in a window that began at that time, with the rank's seconds over the others' median."""
+        if not self._sum:
+            self.since = began
+            self._log_ratios = []
+        self._log_ratios.append(math.log(ratio))
+        self._sum = max(0.0, self._sum + min(math.log(ratio / self._ALLOWANCE), self._MOST_OF_A_WINDOW))
+
+    @property
+    def ratio(self) -> float | None:
+        """How many times as long the rank takes, once it is sure to be slow."""
+        return math.exp(statistics.fmean(self._log_ratios)) if self._sum > self._ENOUGH else None
+
+
+def over_the_others(seconds: list[float], rank: int) -> float:
+    """Return a rank's seconds over the median of the other ranks'."""
+    return max(seconds[rank], 1e-9) / max(statistics.median(seconds[:rank] + seconds[rank + 1 :]), 1e-9)
 
 
 class Pace:
@@ -71,8 +78,7 @@ class Pace:
         # All ranks' times, over the window in hand.
         self._window: list[list[float]] = []  # by step, then by rank
         self._window_began = time.perf_counter()
-        self._suspect: _Suspect | None = None
-        self._named_ranks: set[int] = set()
+        self._lags = {rank: Lag() for rank in range(world.size)}
 
         if world.size > 1:
             for block in model.blocks:  # both hooks run inside FSDP2's
@@ -135,22 +141,15 @@ class Pace:
 
     def _look_for_straggler(self, step: int, means: list[float], now: float) -> None:
         """Judge the window that has just ended, by each rank's mean seconds in it."""
-        rank = means.index(max(means))
-        usual = _median_without(means, rank)
-        lost_seconds = (means[rank] - usual) * len(self._window)
-        is_costly = lost_seconds > _LEAST_COST * (now - self._window_began)
-        is_slow = means[rank] > _MUCH_SLOWER * usual or steady_slowness(self._window, rank, _STEADILY_SLOW)
-        if not (is_slow and is_costly):
-            self._suspect = None
-            return
-
-        if self._suspect is None or self._suspect.rank != rank:
-            self._suspect = _Suspect(rank, since=self._window_began)
-        self._suspect.windows += 1
-        has_lasted = self._suspect.windows >= _LASTING_WINDOWS and now - self._suspect.since >= _LASTING_SECONDS
-        if has_lasted and rank not in self._named_ranks:
-            self._named_ranks.add(rank)
-            host = self._hosts[rank]
-            ratio = means[rank] / max(usual, 1e-9)
-            message = f"rank {rank} on {host} takes {ratio:.2f} times as long as the others, who wait for it"
-            self._record.event("straggler", step, message, rank=rank, host=host, ratio=ratio, alert=True)
+        for rank in list(self._lags):
+            lag = self._lags[rank]
+            lag.add(over_the_others(means, rank), self._window_began)
+            ratio = lag.ratio
+            if ratio is None or now - lag.since < _LASTING_SECONDS:
+                continue
+            lost_seconds = means[rank] * (1 - 1 / ratio) * len(self._window)
+            if lost_seconds > _LEAST_COST * (now - self._window_began):
+                del self._lags[rank]  # it is named once
+                host = self._hosts[rank]
+                message = f"rank {rank} on {host} takes {ratio:.2f} times as long as the others, who wait for it"
+                self._record.event("straggler", step, message, rank=rank, host=host, ratio=ratio, alert=True)

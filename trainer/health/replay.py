@@ -136,7 +136,7 @@ class Replay:
         latest = self._failures[-_BATCHES_THAT_CONVICT:]
         places = latest[-1]
         if self._world.size > 1 and len(places) == 1 and latest == [places] * _BATCHES_THAT_CONVICT:
-            message = f"{len(latest)} batches in a row were not finite on {places[0]}, and were on every other rank"
+            message = f"{len(latest)} batches in a row were not finite on {places[0]}, and finite on all other ranks"
             raise HardwareError(message, places[0].host)
 
     # The fast paths.
@@ -174,7 +174,7 @@ class Replay:
         if not self._world.is_main:
             return
         for one in way:
-            cause = f"{first.what_failed} was not finite with {IN_WORDS[one.suspect]}, twice, and was without it"
+            cause = f"{first.what_failed} was twice not finite with {IN_WORDS[one.suspect]}, and finite without it"
             fallback.store(one, cause, step, self._folder, self._record)
 
     @contextmanager

@@ -120,4 +120,4 @@ def _hardware_faults(results: list[Result]) -> dict[str, str]:
 
 
 def _first_sentence(message: str) -> str:
-    return message.partition("\n")[0].partition(". ")[0].rstrip(".")
+    return message.partition(". ")[0].rstrip(".")

@@ -1,0 +1,23 @@
+"""cuDNN cannot start without a card, so on the stand-in its attention only allocates its results."""
+
+import warnings
+
+import torch
+from torch import _meta_registrations
+
+_operators = torch.library.Library("aten", "IMPL")
+cudnn_shapes = set()  # the real one builds a plan for each
+
+
+def replace_cudnn():
+    def forward(q, *others, **options):
+        cudnn_shapes.add(tuple(q.shape))
+        results = _meta_registrations.meta__scaled_dot_product_cudnn_attention(q, *others, **options)
+        return tuple(torch.empty_like(x, device=q.device) if getattr(x, "is_meta", False) else x for x in results)
+
+    def backward(grad, q, k, v, *others, **options):
+        return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+
+    with warnings.catch_warnings(action="ignore"):
+        _operators.impl("_scaled_dot_product_cudnn_attention", forward, "CUDA")
+        _operators.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CUDA")
