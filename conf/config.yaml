@@ -116,7 +116,7 @@ optim:
   beta1: 0.9
   beta2: 0.95
   eps: 1.0e-8
-  weight_decay: 0.1
+  weight_decay: 0.1           # under muP, at the base width; studies choose it by its timescale; see docs/advice.md
   clip: 1.0                   # gradient clipping threshold, on the global norm; null or 0 turns it off
   muon_momentum: 0.95         # these two are for Muon; see docs/muon.md
   adamw_lr_mult: 0.5          # the learning rate of the embedding, the head and the gains, as a multiple of lr
@@ -255,7 +255,7 @@ sweep:
   depth: null                 # set it for a shallower proxy, using CompleteP
   steps: null                 # default: the target's, or 20 tokens per parameter if the target is long
   batch_size: null            # default: the target's, or a smaller one that suits the proxy's tokens
-  lrs: null                   # the learning rates to start with; default: a grid around optim.lr
+  lrs: null                   # the learning rates to start with; default: a grid, as below
   points: 5                   # learning rates in that grid
   factor: 2.0                 # the ratio between neighbours in that grid
   widen: 8                    # most learning rates added while the best is at an edge of the grid
@@ -267,12 +267,19 @@ sweep:
   correct: true               # correct the learning rate for batch size, run length and standard parametrization
   tokens_exponent: null       # that correction's powers, if `transfer` has measured your own; see docs/transfer.md
   batch_exponent: null
+  width_exponent: null
+  choose_decay: true          # by its timescale, in the trials and the target, unless you set optim.weight_decay
+  start_by_rule: true         # centre the grid on the published rule's learning rate, unless you set optim.lr
   launch: false               # train the target straight away
 
 ladder:                       # see docs/forecast.md
   dir: null
   shapes: null                # pairs of width and depth; default: four, up to 8% of the target's parameters
   tokens_per_parameter: null  # the lengths of each size; default: half the target's, the same, and twice
+  tokens_exponent: null       # as in `sweep`, to give each size its learning rate
+  batch_exponent: null
+  width_exponent: null
+  choose_decay: true          # by its timescale, in the small runs and the target, unless you set optim.weight_decay
   nproc: 1                    # ranks per trial
   parallel: null
 
@@ -295,7 +302,7 @@ transfer:
 
 critical_batch:
   dir: null                   # default: a folder beside the run
-  step: null                  # the checkpoint to branch from; default: the newest
+  step: null                  # the checkpoint to branch from; default: the newest from before the cooldown
   batch_sizes: null           # default: the run's x 1/4, 1/2, 1, 2, 4 and 8
   steps: null                 # steps to the target loss at the run's batch size; default: steps so far, 100 to 1,000
   lr_exponent: 0.5            # a branch's learning rate scales as its batch size to this power

@@ -1,6 +1,7 @@
 """The config sections that belong to a command, and are not saved with a run. conf/config.yaml explains each key."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, MinLen
@@ -31,6 +32,7 @@ class BenchConfig:
     optimizer_parameters: Whole
 
 
+_Power = Annotated[float, Ge(-1), Le(1)] | None
 Knob = Literal["init_std", "embedding_lr", "adamw_lr", "input_mult", "output_mult", "weight_decay", "warmup"]
 
 
@@ -53,8 +55,17 @@ class SweepConfig:
     parallel: Count | None
     correct: bool
     launch: bool
-    tokens_exponent: Annotated[float, Ge(-1), Le(1)] | None = None
-    batch_exponent: Annotated[float, Ge(-1), Le(1)] | None = None
+    tokens_exponent: _Power = None
+    batch_exponent: _Power = None
+    width_exponent: _Power = None
+    choose_decay: bool = False
+    start_by_rule: bool = False
+
+    def keeping(self, user_keys: Collection[str]) -> "SweepConfig":
+        """Without the rules for what the user has set. A decay that is a knob is there to be chosen."""
+        keeps_decay = "optim.weight_decay" in user_keys and "weight_decay" not in self.knobs
+        start_by_rule = self.start_by_rule and "optim.lr" not in user_keys
+        return replace(self, choose_decay=self.choose_decay and not keeps_decay, start_by_rule=start_by_rule)
 
 
 @strictly
@@ -65,6 +76,10 @@ class LadderConfig:
     tokens_per_parameter: Annotated[tuple[Positive, ...], MinLen(1)] | None
     nproc: Count
     parallel: Count | None
+    tokens_exponent: _Power = None
+    batch_exponent: _Power = None
+    width_exponent: _Power = None
+    choose_decay: bool = False
 
 
 @strictly

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from ...model.parametrization import usual_rate
 from ...trainer.batch.noise import largest_useful_batch
 from ...trainer.config import Config
 from ...trainer.cost.strategy import stages
 from ...trainer.health.plateau import far_above_usual
+from . import advice
 
 _MUCH_PADDING = 0.1
 
@@ -71,12 +71,14 @@ def _of_warmup(config: Config) -> Iterator[str]:
 
 def _of_optimizer(config: Config) -> Iterator[str]:
     optim = config.optim
-    usual = usual_rate(config.model, optim.is_muon) / 2
+    usual = config.untuned_lr
     if far_above_usual(config, optim.lr):
         yield f"optim.lr={optim.lr:g} is far above this model's usual {usual:.2g}. Try `widthwise sweep`."
-    from_scratch = not (config.model.init_from or config.train.branch_from)
-    if optim.is_muon and from_scratch and optim.lr < usual / 5:
+    elif for_its_size := list(advice.rate_warnings(config)):
+        yield from for_its_size
+    elif optim.is_muon and advice.has_rules(config) and optim.lr < usual / 5:
         yield f"optim.lr={optim.lr:g} is low for Muon, whose usual one is {usual:.2g}. Try `widthwise sweep`."
+    yield from advice.decay_warnings(config)
     if optim.algorithm == "adam_l2" and optim.weight_decay:
         yield "coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw."
     if not optim.clip:

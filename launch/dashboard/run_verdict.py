@@ -6,6 +6,7 @@ from typing import Any
 
 from ...trainer.config import Config
 from ...trainer.run.lines import Row
+from ..config.advice import describe_decay
 from ..health.history import History
 from ..health.verdict import CALM_STEPS, judge
 from ..health.waste import batch_note
@@ -26,6 +27,7 @@ def verdict(run: dict[str, Any], series: Series, config: Config, studies: Iterab
         note = batch_note(history, config, studies)
         if note and note.facts not in details:
             details.append(note.facts)
+    details.append(_as_sentence(describe_decay(config)))
     return brief | {"details": details}
 
 

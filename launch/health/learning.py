@@ -80,6 +80,8 @@ class Learning:
 
         # The losses of guessing: each token by its frequency, and at random.
         self._unigram_loss = mixture.get("unigram_loss")
+        known = [one["unigram_loss"] for one in (summary, *mixtures) if one.get("unigram_loss")]
+        self._lowest_unigram_loss = min(known, default=None)  # a phase of garbage must not lower the bar
         self._uniform_loss = math.log(config.model.vocab_size or 2)
 
         self._step = self._rows[-1]["step"]
@@ -89,7 +91,7 @@ class Learning:
         self._rewarmup_end = config.schedule.rewarmup[1] if config.schedule.rewarmup else 0
 
         self._lr = lr
-        self._usual_lr = config.usual_lr
+        self._usual_lr = config.safe_lr
         self._lr_too_high = far_above_usual(config, lr)
 
     def exploded(self) -> Finding | None:
@@ -138,6 +140,21 @@ class Learning:
             return Finding("not_learning", "bad", "Not learning", f"{detail} {advice}")
         return None
 
+    def undecided(self) -> Finding | None:
+        """Nothing is known to be wrong, but the model has not shown that it learns."""
+        loss = self._stretches[-1].loss if self._stretches else loss_of(self._rows[-1])
+        guessing = self._unigram_loss or self._uniform_loss
+        if self._step < FEWEST_STEPS:
+            detail = "There are too few steps to tell whether it learns."
+        elif is_only_guessing(guessing, loss):
+            detail = f"The loss is {loss:.2f}, which is not yet clearly under the {guessing:.2f} of guessing."
+        else:
+            return None
+        has_ended = self._summary["status"] == "finished"
+        return Finding(
+            "unknown", "idle", "Cannot tell whether it learned" if has_ended else "Too early to tell", detail
+        )
+
     def _lower_lr_would_help(self) -> bool | None:
         """None if the learning rate is of the usual size, or no usual size is known."""
         if self._usual_lr is None or self._usual_lr / 20 <= self._lr <= self._usual_lr:
@@ -147,7 +164,7 @@ class Learning:
     def _advice(self, lower: bool | None) -> str:
         if lower is None:
             return "Check that the data is what you meant, and find a learning rate with `widthwise sweep`."
-        usual = f" This model's usual one is {self._usual_lr / 2:.2g}." if self._usual_lr else ""
+        usual = f" This model's usual one is {self._config.untuned_lr:.2g}." if self._usual_lr else ""
         return f"Try a {'lower' if lower else 'higher'} learning rate than {self._lr:.3g}.{usual}"
 
     def _undisturbed_since(self) -> float:
@@ -224,6 +241,15 @@ class Learning:
                 return Finding("overfitting", "warn", "It has learned its data by heart", f"{detail} {advice}")
             detail += " The validation text may be unlike the training text."
             return Finding("worse", "warn", "It is worse than guessing on the validation text", detail)
+
+        unigram = self._lowest_unigram_loss
+        has_had_time = self._step >= _PLATEAU_STEPS or self._mixed_at
+        if unigram and latest > unigram and has_had_time and self._summary["status"] == "finished":
+            detail = (
+                f"The validation loss is {latest:.3f}, and guessing each token by its frequency gave {unigram:.2f}."
+            )
+            detail += " Check that the data is what you meant, in every phase."
+            return Finding("worse", "warn", "It ended no better than guessing", detail)
 
         near_best = min(losses[-2:]) <= _WORSE * best and latest <= _MUCH_WORSE * best
         if len(losses) < 2 or near_best:

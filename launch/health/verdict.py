@@ -10,8 +10,8 @@ from ..stored.find import DAMAGE
 from ..terminal.output import format_duration
 from .band import above_band, below_band
 from .history import History
-from .learning import FEWEST_STEPS, Finding, Learning
-from .waste import batch_note
+from .learning import Finding, Learning
+from .waste import batch_note, decay_note
 
 Verdict = dict[str, Any]
 CALM_STEPS = 5  # ordinary steps after which a spike is over, as the detector has it
@@ -86,8 +86,7 @@ def _all_well(history: History) -> Finding:
         headline = f"Recovered from {survived[0]}"
     else:
         headline = f"Recovered from {', '.join(survived[:-1])} and {survived[-1]}"
-    early = history.rows[-1]["step"] < FEWEST_STEPS
-    return Finding("healthy", "good", headline, "There are too few steps to tell whether it learns." if early else "")
+    return Finding("healthy", "good", headline)
 
 
 def _no_steps(summary: dict[str, Any], state: str) -> Finding:
@@ -126,7 +125,9 @@ def _findings(history: History, config: Config, summary: dict[str, Any], state: 
             learning.high_learning_rate(),
             learning.validation(),
         ]
-    return sorted(filter(None, findings), key=lambda finding: finding.tone != "bad") or [_all_well(history)]
+    return sorted(filter(None, findings), key=lambda finding: finding.tone != "bad") or [
+        learning.undecided() or _all_well(history)
+    ]
 
 
 def _remarks(history: History, config: Config, state: str) -> list[str]:
@@ -161,12 +162,12 @@ def judge(history: History, config: Config, summary: dict[str, Any], frozen: boo
     tone, headline = gravest.tone, gravest.headline
     details = [summary.get("message"), *(finding.detail for finding in findings), *_remarks(history, config, state)]
     if tone != "bad":
-        note = batch_note(history, config)
-        if note and note.warning:
-            tone = "warn"
-            headline = f"{headline}; {note.warning}"
-            details.append(note.facts)
-    if state == "queued" and history.rows and gravest.health == "healthy":
+        for note in (batch_note(history, config), decay_note(config)):
+            if note and note.warning:
+                tone = "warn"
+                headline = f"{headline}; {note.warning}"
+                details.append(note.facts)
+    if state == "queued" and history.rows and gravest.health in ("healthy", "unknown"):
         tone = "idle"
         headline = f"Waiting to go on; {headline[:1].lower()}{headline[1:]} so far"
     return {"health": gravest.health, "tone": tone, "headline": headline, "details": list(filter(None, details))}

@@ -17,6 +17,7 @@ from ...trainer.data.tokens.findings import warnings_of
 from ...trainer.run.corpus import Corpus, Split
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lineage import lineage_of
+from ..config.advice import describe_decay
 from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.warnings import hazards
 from ..health.band import band_of
@@ -41,6 +42,7 @@ def banner(config: Config, folder: RunFolder) -> str:
         f"Run    {folder.path}",
         f"Model  {_model_in_words(config, folder)}",
         f"Optim  {describe_optimizer(config)}",
+        f"Decay  {describe_decay(config)}",
         *(f"Data   {_use_in_words(use, uses, config.model.seq_len)}" for use in uses),
         *_phase_lines(config, corpus),
         f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each taking {describe_passes(config)}",

@@ -20,6 +20,7 @@ from ...trainer.cost.strategy import (
 )
 from ...trainer.cost.tuning import MICRO_BATCH, with_choices_unset, with_least_memory, with_values
 from ...trainer.errors import UserError
+from ..config.advice import describe_decay
 from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
 from ..config.machine import fitted_to_machine
 from ..config.request import Request
@@ -257,6 +258,9 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
         "hours": gpu_hours / launch.ranks,
         "gpu_hours": gpu_hours,
         "hidden_lr": config.hidden_lr,
+        "hidden_weight_decay": config.hidden_weight_decay,
+        "decay_timescale": config.decay_timescale if config.optim.weight_decay else None,
+        "decay": describe_decay(config),
         "optimizer_share": orthogonalizing / flops,
         "optimizer": describe_optimizer(config),
         "schedule": config.schedule.kind,
@@ -280,6 +284,7 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
         "Batch": f"each GPU takes {passes}",
         "Step": step,
         "Optimizer": plan["optimizer"],
+        "Decay": plan["decay"],
     }
     if plan["padding"] >= 0.005:  # less would show as 0%
         facts["Time"] += f" and {plan['padding']:.0%} padding"

@@ -186,6 +186,7 @@ def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp
     assert result["run"]["status"] == "finished" and result["run"]["tokens"] == chosen["tokens"]
     assert 0.29 < chosen["tokens"] / corpus.train.tokens <= 0.3 and "corpus allows no more" in reason(result, "Tokens")
     larger = (config.train.batch_size / 8) ** 0.7 * (chosen["tokens"] / (40 * 8 * 16)) ** -0.3
+    larger *= (max(1, config.batch_tokens / (0.58 * chosen["tokens"] ** 0.571)) / (128 / (0.58 * 5120**0.571))) ** -0.4
     assert max(column(target, "train/lr").values()) == pytest.approx(0.01 * larger)
     tokens, low, loss, high = config.forecast.curve[-1]
     assert tokens == chosen["tokens"] and len(config.forecast.curve) > 3

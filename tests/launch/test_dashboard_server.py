@@ -76,7 +76,7 @@ def test_the_server_answers_only_its_own_name_and_only_from_its_folder(tmp_path,
         assert client.get(path).status_code == 404
     assert client.get("/api/run?name=leaky").status_code == 422
     first = client.get("/api/run?name=good")
-    assert first.json["verdict"]["headline"] == "Healthy"
+    assert first.json["verdict"]["headline"] == "Cannot tell whether it learned"
     assert client.get("/api/run?name=good", headers={"If-None-Match": first.headers["ETag"]}).status_code == 304
     assert before == {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
 

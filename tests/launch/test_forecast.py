@@ -143,7 +143,7 @@ def test_a_table_as_people_save_it_gives_the_same_forecast(tmp_path):
 def test_a_ladder_for_7b_costs_a_few_percent_and_a_dry_run_makes_nothing(tmp_path):
     words = ("model=7b", "train.tokens=140e9", "train.batch_size=1024", "launch.dry_run=true", f"run.root={tmp_path}")
     ladder, sweep = widthwise("ladder", *words)[0], widthwise("sweep", *words)[0]
-    assert len(ladder["rungs"]) == 12 and ladder["cost_share"] + sweep["cost_share"] < 0.03
+    assert len(ladder["rungs"]) == 10 and ladder["cost_share"] + sweep["cost_share"] < 0.03
     assert sweep["fewest_trials"] == len(sweep["lrs"]) == 5 and "lies well beyond" in sweep["cautions"][0]
     assert "add runs of" in widthwise("ladder", *words, "ladder.shapes=[[512,4],[1024,8]]", expect=2)[0]["error"]
     assert not list(tmp_path.iterdir())
@@ -165,6 +165,7 @@ def test_a_ladders_branches_are_the_whole_runs_and_none_is_repeated(tmp_path, in
         "schedule=wsd",
         f"schedule.warmup={RunFolder(first).config().schedule.warmup}",
         f"optim.lr={rung['lr']!r}",
+        f"optim.weight_decay={rung['weight_decay']!r}",
     )
     whole = train_here(
         tmp_path / "whole", text, "model.width=40", "model.depth=1", "model.seq_len=16", *sizes, *recipe

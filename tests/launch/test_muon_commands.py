@@ -86,10 +86,10 @@ def test_plan_counts_what_a_checkpoint_holds(runs):
         assert planned["state_bytes"] == pytest.approx(sum(planned["ledger"].values()) * planned["parameters"])
 
 
-def test_a_proxy_is_wide_enough_for_muon_or_warned_of():
+def test_a_proxy_is_wider_for_muon_and_its_width_is_corrected_for():
     words = ("sweep", "optim=muon", "model.width=256", "launch.dry_run=true")
     usual, narrow = widthwise(*words)[0], widthwise(*words, "sweep.width=64")[0]
-    assert usual["proxy"]["width"] == 128 and not usual["cautions"] and "sweep.width=128" in narrow["cautions"][0]
+    assert usual["proxy"]["width"] == 128 and narrow["corrections"][0]["factor"] == pytest.approx(4 ** (-1 / 3))
 
 
 @pytest.mark.long

@@ -104,8 +104,8 @@ def test_a_proxy_for_1b_keeps_the_heads_and_states_its_corrections():
     assert [correction.factor for correction in corrections(proxy, target, asked)] == pytest.approx(expected, rel=1e-3)
 
 
-def test_standard_parametrization_is_corrected_by_the_width_and_muon_is_not():
-    for optim, factors in (("adamw", [1 / 4]), ("muon", [])):
+def test_standard_parametrization_and_muon_are_corrected_by_the_width():
+    for optim, factors in (("adamw", [1 / 4]), ("muon", [pytest.approx(2 ** (-1 / 3))])):
         request = Request(("model.width=256", "model.parametrization=standard", f"optim={optim}"))
         proxy = derive_proxy(target := requested(request), parse(SweepConfig, compose(request)["sweep"]))
         assert [correction.factor for correction in corrections(proxy, target)] == factors
@@ -137,7 +137,7 @@ def test_transfer_tries_the_sweeps_advice_on_longer_runs(tmp_path, text, in_proc
     advised = corrections(
         derive_proxy(requested(request), parse(SweepConfig, compose(request)["sweep"])), requested(request)
     )
-    assert longer["advised_lr"] == pytest.approx(proxy["best_lr"] * advised[0].factor * advised[1].factor)
+    assert longer["advised_lr"] == pytest.approx(proxy["best_lr"] * math.prod(one.factor for one in advised))
     same = ("train.steps=16", "train.batch_size=16", f"optim.lr={longer['advised_lr']!r}", "optim.weight_decay=0.05")
     assert (
         longer["loss_at_proxy_lr"] == train_here(tmp_path / "one", text, *short[1:], *same).folder.summary()["val_loss"]
@@ -164,7 +164,7 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
         "sweep.parallel=1",
     )
     options += ("sweep.lrs=[0.01,0.04]", "sweep.widen=2", f"data.train={text}", f"sweep.dir={tmp_path}")
-    options += ("sweep.tokens_exponent=-0.2",)
+    options += ("sweep.tokens_exponent=-0.2", "sweep.batch_exponent=0.7")
     result = sweep(Request(tiny(*options)))
     assert result["target_lr"] == pytest.approx(result["best_lr"] * 2**-0.2) and "tokens^-0.2" in as_text(
         "sweep", result

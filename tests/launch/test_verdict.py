@@ -25,8 +25,8 @@ def listed(folder):
     ("options", "health", "advice"),
     [
         (("optim.lr=0.01", "train.steps=200"), "healthy", ""),
-        (("train.steps=20",), "healthy", ""),
-        (("train.steps=3",), "healthy", "too few steps"),
+        (("train.steps=20",), "unknown", "not yet clearly under"),
+        (("train.steps=3",), "unknown", "too few steps"),
         (("optim.lr=3e-9",), "not_learning", "higher learning rate"),
         (("optim.lr=2e-5", "train.steps=200"), "not_learning", "higher learning rate"),
         (("optim.lr=5", "optim.weight_decay=0", "train.steps=60", OFF), "diverged", "lower learning rate"),

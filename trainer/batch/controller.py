@@ -68,7 +68,7 @@ class Batching:
         """Take an ordinary step's norms into the averages, if they were measured."""
         if not found.extra:
             return
-        plain, adam = self.norm_probe.samples(found.extra, found.grad_norm, loss_scale)
+        plain, adam = self.norm_probe.samples(found.extra, found.grad_norm, loss_scale, relative=True)
         if plain:
             self.noise.plain.add(plain, memory=max(_FEWEST_SAMPLES, self._window / self._steps_per_sample))
         if adam:

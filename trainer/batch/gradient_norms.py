@@ -171,14 +171,23 @@ class NormProbe:
         return torch.stack(terms) / copies
 
     def samples(
-        self, sums: Sequence[float], grad_norm: float, loss_scale: float = 1.0
+        self, sums: Sequence[float], grad_norm: float, loss_scale: float = 1.0, relative: bool = False
     ) -> tuple[Sample | None, Sample | None]:
-        """Return the plain and the preconditioned sample, from the reduced `sums` and the unscaled gradient norm."""
+        """Return the plain and the preconditioned sample, from the reduced `sums` and the unscaled gradient norm.
+
+        `relative` gives each in units of its parts' squared norms. The gradient's size moves by orders of magnitude
+        within an average's memory, and would be taken for uncertainty, which opens the band's top.
+        """
         total = _Sums(*sums)
         unscale = (self._world.size * loss_scale) ** -2  # `step.accumulate` multiplies each part by these
-        plain = sample(grad_norm**2, total.parts * unscale, total.tokens, total.squared_tokens)
+
+        def solved(whole: float, parts: float) -> Sample | None:
+            unit = parts if relative and parts > 0 else 1.0
+            return sample(whole / unit, parts / unit, total.tokens, total.squared_tokens)
+
+        plain = solved(grad_norm**2, total.parts * unscale)
         if total.adam_parts is None or total.adam_whole is None:
             return plain, None
         adam_whole = total.adam_whole * self._bias_correction / loss_scale**2
         adam_parts = total.adam_parts * self._bias_correction * unscale
-        return plain, sample(adam_whole, adam_parts, total.tokens, total.squared_tokens)
+        return plain, solved(adam_whole, adam_parts)

@@ -78,8 +78,3 @@ def stage_sizes(config: Config) -> list[int]:
     while config.ramp.follow and max(sizes) < config.largest_batch:
         sizes.add(min(2 * max(sizes), config.largest_batch))
     return sorted(sizes)
-
-
-def suited_batch(tokens: float) -> float:
-    """Return the best batch, in tokens, for a run of that many tokens, by Step Law's published fit."""
-    return float(0.58 * tokens**0.571)

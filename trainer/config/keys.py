@@ -4,6 +4,7 @@ Each key is declared here once: its type, its bounds, and its traits, such as wh
 A key added after a release needs a default here that keeps older run folders behaving as they did.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -12,6 +13,7 @@ from pydantic import ConfigDict, with_config
 
 from ...model.parametrization import ParameterScaling, rule_for, usual_rate
 from ...model.shape import Count, Positive, Shape, Text, Trait
+from .rules import RunSize, untuned_rate
 
 NonNegative = Annotated[float, Ge(0)]
 Whole = Annotated[int, Ge(0)]
@@ -352,6 +354,24 @@ class Config:
         return usual_rate(self.model, self.optim.is_muon)
 
     @property
+    def size(self) -> RunSize:
+        """The run as the published rules see it. A ramp counts with its first batch size."""
+        tokens = self.train.steps * self.batch_tokens
+        return RunSize(self.model.parameters, self.model.width, tokens, self.batch_tokens, self.optim.is_muon)
+
+    @property
+    def untuned_lr(self) -> float:
+        """The optim.lr that published runs suggest, under AdamW or Muon."""
+        return untuned_rate(self.size) / self._hidden_rule.lr
+
+    @property
+    def safe_lr(self) -> float | None:
+        """What a learning rate that is far too high is cut to. Long runs take more than `usual_lr`."""
+        if self.usual_lr is None:
+            return None
+        return self.untuned_lr if self.optim.is_muon else max(self.usual_lr, self.untuned_lr)
+
+    @property
     def _hidden_rule(self) -> ParameterScaling:
         return rule_for("blocks.0.mlp.down.weight", self.model, self.optim.is_muon)
 
@@ -361,10 +381,25 @@ class Config:
         return self.optim.lr * self._hidden_rule.lr
 
     @property
+    def hidden_weight_decay(self) -> float:
+        """The weight decay that the hidden matrices really get."""
+        return self.optim.weight_decay * self._hidden_rule.weight_decay
+
+    @property
+    def hidden_decay_factor(self) -> float:
+        """The hidden matrices' learning rate x weight decay, over optim.lr x optim.weight_decay."""
+        return self._hidden_rule.lr * self._hidden_rule.weight_decay
+
+    @property
+    def decay_timescale(self) -> float:
+        """The share of the run that a hidden weight remembers, at the peak learning rate. With no decay, infinity."""
+        forgotten = self.hidden_lr * self.hidden_weight_decay * self.train.steps
+        return 1 / forgotten if forgotten else math.inf
+
+    @property
     def largest_decay(self) -> float:
         """The share of a weight that one step's decay removes, over optim.lr, for the parameter where it is most."""
-        hidden = self._hidden_rule
-        return self.optim.weight_decay * max(self.optim.largest_lr_mult, hidden.lr * hidden.weight_decay)
+        return self.optim.weight_decay * max(self.optim.largest_lr_mult, self.hidden_decay_factor)
 
     @property
     def batch_varies(self) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from ...model.decoder import Decoder
-from ...model.parametrization import usual_rate
 from ..batch import ramp
 from ..batch.progress import Progress
 from ..config import Config
@@ -218,8 +217,8 @@ class Guard:
             plan = None
         if plan and verdict.onset == 0 and self._is_stuck(progress):
             # Other data would not help, so none is skipped, and the learning rate goes straight to a usual one.
-            usual_lr = usual_rate(config.model, config.optim.is_muon)
-            plan = replace(plan, skipped=so_far.skipped, lr_scale=usual_lr / config.optim.lr)
+            assert config.safe_lr
+            plan = replace(plan, skipped=so_far.skipped, lr_scale=config.safe_lr / config.optim.lr)
 
         # With no tries left, the run still goes back, so that its newest checkpoint is a good one.
         checkpoints.decide(plan or replace(so_far, back_to=back_to))

@@ -2,7 +2,8 @@
 
 from ..config import Config
 
-_FAR_ABOVE = 5  # times the usual learning rate
+# Times the usual learning rate of a short run, and times the untuned one. Published best runs have up to twice that.
+_FAR_ABOVE_USUAL, _FAR_ABOVE_UNTUNED = 5, 3
 # A model that learns beats guessing by the smaller of these.
 _LEAST_GAIN_NATS = 0.25
 _LEAST_GAIN_SHARE = 0.1
@@ -10,7 +11,9 @@ _LEAST_GAIN_SHARE = 0.1
 
 def far_above_usual(config: Config, lr: float) -> bool:
     """Whether that learning rate is far above the usual one for this model and optimizer, where one is known."""
-    return config.usual_lr is not None and lr > _FAR_ABOVE * config.usual_lr
+    if config.usual_lr is None:
+        return False
+    return lr > max(_FAR_ABOVE_USUAL * config.usual_lr, _FAR_ABOVE_UNTUNED * config.untuned_lr)
 
 
 def is_only_guessing(guessing: float, loss: float) -> bool:

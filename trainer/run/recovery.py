@@ -73,10 +73,11 @@ class Recovery:
             return None
         plan = self.skipping(max(back_to + 1, onset - MARGIN), step + health.skip_batches, batch_size)
         if tries:  # other data did not help, so the settings are at fault
-            lr_scale, usual = self.lr_scale * health.lr_factor, (config.usual_lr or 0) / config.optim.lr
+            lr_scale = self.lr_scale * health.lr_factor
+            safe = (config.safe_lr or 0) / config.optim.lr
             # Halving a rate that is far too high only turns a divergence into a plateau, which is not seen.
-            if usual and lr_scale > 2 * usual:
-                lr_scale = usual
+            if safe and lr_scale > 2 * safe:
+                lr_scale = safe
             plan = replace(
                 plan,
                 lr_scale=lr_scale,

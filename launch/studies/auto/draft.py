@@ -33,8 +33,8 @@ def draft_of(order: Order, most_tokens: float = math.inf) -> Draft:
     # The studies are sized for the target that the budget would buy if they took their usual share.
     usual = design(order.brief, budget, (1 - _USUAL_SHARE) * budget.flops, most_tokens=most_tokens)
     rough_target = with_depth_transfer(usual.config, order.sweep)
-    ladder = checked_plan(rough_target, order.ladder)
     proxy = None if order.brief.fixes("optim.lr") else _proxy(rough_target, order.sweep)
+    ladder = checked_plan(rough_target, order.ladder, proxy)
     trials = count_trials(proxy, order.sweep) if proxy else TrialCount(0, 0)
     trial_flops = flops_of(proxy) if proxy else 0.0
     studies = trials.fewest * trial_flops + ladder.flops

@@ -11,6 +11,7 @@ from ...jobs.placement import placed
 from ...jobs.schedulers import scheduler_for
 from ...tools.budget.brief import Brief
 from ...tools.budget.budget import UNITS, Budget
+from ..base.identity import DECAY_RULE
 from ..kinds import Result
 
 
@@ -51,4 +52,4 @@ def order_identity(order: Order) -> Result:
     proxy = {f"sweep.{key}": getattr(order.sweep, key) for key in ("width", "depth", "steps", "batch_size")}
     fixed = [key for key in order.brief.fixed if key.startswith(("model.", "train.", "optim.", "schedule."))]
     machine = {"GPU type or MFU": order.budget.speed if order.budget.gpus else None, "ranks": order.budget.launch.ranks}
-    return asked | proxy | machine | {"set of fixed keys": fixed}
+    return asked | proxy | machine | {"set of fixed keys": fixed, DECAY_RULE: order.sweep.choose_decay}

@@ -21,12 +21,14 @@ from ...jobs.schedulers import scheduler_for
 from ...runs.new_folder import named_folder, require_unused
 from ...stored.study_folder import StudyFolder
 from ...terminal.output import say
-from ...tools.budget.brief import brief_of
+from ...tools.budget.brief import TOKENS_PER_PARAMETER, brief_of
 from ...tools.budget.budget import flops_of
 from ...tools.budget.choices import choices, design_sizes, unspent_notes
-from ...tools.budget.design import design
+from ...tools.budget.design import Design, design
 from ...tools.check import check_for, describe_check, obstacles_in
+from ...tools.forecast.law import Law
 from ...tools.plan import plan_for
+from ..base.earlier import began_earlier, earlier_ladder, earlier_sweep
 from ..base.process import detachable
 from ..base.proxy import beyond_evidence, with_depth_transfer
 from ..base.report import as_text
@@ -34,7 +36,7 @@ from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import Study, device_of, open_study
 from ..base.target import train_target, write_target
 from ..kinds import Result
-from ..ladder.ladder import checked_plan, epoch_tokens, train_ladder
+from ..ladder.ladder import Ladder, checked_plan, epoch_tokens, train_ladder
 from ..sweep.run import size_of
 from ..sweep.tuning import Tuning, tune
 from .draft import Draft, draft_of
@@ -42,6 +44,7 @@ from .order import Order, order_identity, require_none_of_autos_own, require_run
 from .page import write_page
 
 _TIMED_STEPS = 30
+_POWERS = ("tokens_exponent", "batch_exponent", "width_exponent")
 
 
 def start(request: Request) -> Result:
@@ -52,7 +55,11 @@ def start(request: Request) -> Result:
     of_the_sweep = [key for key in brief.fixed if key.startswith("sweep.")]
     if of_the_sweep and brief.fixes("optim.lr"):
         raise UserError(f"optim.lr is fixed, so there is no sweep for {of_the_sweep[0]}; leave one of the two out")
-    order = Order(brief, budget, request.section("sweep", SweepConfig), request.section("ladder", LadderConfig))
+    sweep = request.section("sweep", SweepConfig).keeping(brief.fixed)
+    ladder = request.section("ladder", LadderConfig)
+    own_powers = {key: getattr(sweep, key) for key in _POWERS if getattr(ladder, key) is None}
+    ladder = replace(ladder, choose_decay=sweep.choose_decay, **own_powers)
+    order = Order(brief, budget, sweep, ladder)
     draft = draft_of(order)
     if brief.recipe.launch.dry_run:
         return _dry_run(order, draft)
@@ -84,6 +91,9 @@ def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
 def run_auto(order: Order, announced: Result | None = None) -> Result:
     """`announced` is the spending that has been printed already."""
     recipe, asked = order.brief.recipe, order.budget.asked
+    if asked.dir and began_earlier(asked.dir):
+        sweep, ladder = earlier_sweep(order.sweep, recipe), earlier_ladder(order.ladder, recipe, asked.dir)
+        order = Order(replace(order.brief, by_rule=False), order.budget, sweep, ladder)
     corpus = prepare(recipe.data, seq_len=recipe.model.seq_len)
     most_tokens = asked.epochs * epoch_tokens(corpus, recipe)
     draft = draft_of(order, most_tokens)
@@ -122,18 +132,16 @@ def _run_studies(order: Order, study: Study, draft: Draft, most_tokens: float) -
         config = with_depth_transfer(config, order.sweep)
         return tuning.carried_to(config) if tuning else config
 
-    ladder = train_ladder(study, checked_plan(tuned(draft.target.config), order.ladder))
+    ladder = train_ladder(study, checked_plan(tuned(draft.target.config), order.ladder, draft.proxy))
 
-    # Runs that lie on one line of size against length cannot say how to divide a budget between the two.
-    law = ladder.forecaster.law if ladder.forecaster and not ladder.forecaster.on_a_line else None
     budget = order.budget
     spent = study.flops_spent
-    chosen = design(order.brief, budget, budget.flops - spent, law, most_tokens)
+    chosen, law, size_notes = _chosen_size(order, ladder, budget.flops - spent, most_tokens)
     target = ladder.with_expected_curve(tuned(chosen.config))
     if not named_folder(target):  # so that the target is found again, and is never trained twice
         target = replace(target, run=replace(target.run, name=f"{study.path.name}-target"))
 
-    notes = ladder.notes(target)
+    notes = size_notes + ladder.notes(target)
     if tuning:
         notes = [*tuning.cautions, *notes, *beyond_evidence(tuning.proxy, target)]
     forecast = ladder.forecast(target)
@@ -152,6 +160,25 @@ def _run_studies(order: Order, study: Study, draft: Draft, most_tokens: float) -
         "curve": target.forecast.curve,
         **write_target(target, study.path),
     }
+
+
+def _chosen_size(
+    order: Order, ladder: Ladder, flops: float, most_tokens: float
+) -> tuple[Design, Law | None, list[str]]:
+    """The run that `flops` buys, the law that chose it, if any did, and a note if the ladder could not tell."""
+    usual = design(order.brief, order.budget, flops, None, most_tokens)
+    forecaster = ladder.forecaster
+    if not forecaster or forecaster.on_a_line:  # such runs cannot say how to divide a budget between size and length
+        return usual, None, []
+    by_law = design(order.brief, order.budget, flops, forecaster.law, most_tokens)
+    sizes = [(run.config.model.parameters, run.tokens) for run in (by_law, usual)]
+    if sizes[0] == sizes[1] or not order.brief.by_rule or forecaster.is_surely_better(*sizes):
+        return by_law, forecaster.law, []
+    note = (
+        f"The ladder's law prefers {sizes[0][0]:,} parameters, but the ladder cannot tell that size from this one, "
+        f"so the usual {TOKENS_PER_PARAMETER} tokens per parameter stand."
+    )
+    return usual, None, [note]
 
 
 def _sweep_result(tuning: Tuning) -> Result:

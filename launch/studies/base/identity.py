@@ -15,6 +15,7 @@ from ...stored.study_folder import StudyFolder
 
 # The command that began an older study has these today. The text's digest shows whether they changed anything.
 _FOUND_BY_THEIR_DEFAULTS = {"data.as_is": False, "data.hold_out": "auto"}
+DECAY_RULE = "rule for the weight decay"  # a key of an identity: whether it is chosen by its timescale
 _LATER_OPTIONS = ("document_separator", "bad_characters", "token_type", "as_is", "verify")  # of a source
 
 Identity = dict[str, Any]
@@ -44,7 +45,7 @@ def identity_of(kind: str, config: Config, corpus: Corpus, settings: Mapping[str
 
 def later_defaults() -> Identity:
     """The keys that came after the first release, with the values at which they change nothing."""
-    return files.finite(later_keys(Config)) | _FOUND_BY_THEIR_DEFAULTS
+    return files.finite(later_keys(Config)) | _FOUND_BY_THEIR_DEFAULTS | {DECAY_RULE: False}
 
 
 def folder_name(identity: Identity) -> str:

@@ -4,18 +4,19 @@ import math
 from dataclasses import dataclass, replace
 
 from ....model.shape import Shape
-from ....trainer.config import Config
-from ....trainer.config.batch_sizes import suited_batch
+from ....trainer.config import Config, rules
+from ....trainer.config.rules import RunSize, suited_batch
 from ....trainer.errors import UserError
 from ...config import scaled
-from ...config.sections import SweepConfig
+from ...config.sections import LadderConfig, SweepConfig
+
+OwnPowers = SweepConfig | LadderConfig  # either may have the user's own powers for the corrections
 
 _TOKENS_A_PARAMETER = 20
 _FEWEST_STEPS = 1000
 _NARROWEST, _NARROWEST_FOR_MUON = 64, 128  # Muon's best learning rate drifts most under the second
 _WIDEST = 256  # of a proxy, unless the user asks
 _TESTED_TOKENS, _TESTED_BATCH = 30, 4
-_EXPONENTS = (-0.3, 0.7)  # of the best learning rate, in tokens and in batch
 
 
 @dataclass(frozen=True)
@@ -101,22 +102,33 @@ def resized(config: Config, steps: int, batch_size: int) -> Config:
     )
 
 
-def corrections(proxy: Config, target: Config, sweep: SweepConfig | None = None) -> list[Correction]:
-    """The corrections for what muP does not cover, without those that are 1. docs/transfer.md has the evidence."""
-    batch = target.train.batch_size / proxy.train.batch_size
-    tokens = batch * target.train.steps / proxy.train.steps
-    follows_width = target.model.parametrization == "standard" and not target.optim.is_muon
-    width = target.model.width / proxy.model.width if follows_width else 1.0
-    of_tokens, of_batch = _EXPONENTS
-    if sweep and sweep.tokens_exponent is not None:
-        of_tokens = sweep.tokens_exponent
-    if sweep and sweep.batch_exponent is not None:
-        of_batch = sweep.batch_exponent
+def corrections(proxy: Config, target: Config, sweep: OwnPowers | None = None) -> list[Correction]:
+    """The corrections for what muP does not cover, without those that are 1. docs/advice.md has the evidence."""
+    return corrections_between(proxy.size, target.size, target.model.parametrization == "standard", sweep)
+
+
+def corrections_between(
+    proxy: RunSize, target: RunSize, standard: bool, own: OwnPowers | None = None
+) -> list[Correction]:
+    """The same for any two runs. `standard` says that they do not use muP."""
+
+    def by_power(what: str, verb: str, ratio: float, default: float) -> Correction:
+        asked = getattr(own, f"{what}_exponent", None)
+        power = default if asked is None else asked
+        return Correction(f"the {what} {verb} {ratio:.3g}x the proxy's", f"lr ~ {what}^{power:g}", ratio**power)
+
+    usual = target.powers
+    of_width = usual.width if target.muon or standard else 0.0  # muP takes care of AdamW's
     every = [
-        Correction(f"the batch is {batch:.3g}x the proxy's", f"lr ~ batch^{of_batch:g}", batch**of_batch),
-        Correction(f"the tokens are {tokens:.3g}x the proxy's", f"lr ~ tokens^{of_tokens:g}", tokens**of_tokens),
-        Correction(f"the width is {width:.3g}x the proxy's", "lr ~ 1 / width, without muP", 1 / width),
+        by_power("batch", "is", target.batch_tokens / proxy.batch_tokens, usual.batch),
+        by_power("tokens", "are", target.tokens / proxy.tokens, usual.tokens),
+        by_power("width", "is", target.width / proxy.width, of_width),
     ]
+    if own is None or own.batch_exponent is None:  # a power that the user has measured holds as it is
+        excess, of_proxy = rules.excess_batch(target), rules.excess_batch(proxy)
+        what = f"the batch is {excess:.3g}x what suits its tokens, and the proxy's {of_proxy:.3g}x"
+        factor = (excess / of_proxy) ** (usual.large_batch - usual.batch)
+        every.append(Correction(what, f"above that, lr ~ batch^{usual.large_batch:g}", factor))
     return [correction for correction in every if abs(correction.factor - 1) > 1e-9]
 
 
@@ -128,11 +140,5 @@ def beyond_evidence(proxy: Config, target: Config) -> list[str]:
         cautions.append(
             f"The corrections were tested up to {_TESTED_TOKENS}x the proxy's tokens and {_TESTED_BATCH}x its batch, "
             "and this target lies well beyond. A longer proxy (sweep.steps, sweep.batch_size) is surer."
-        )
-    narrow = proxy.model.width < min(_NARROWEST_FOR_MUON, target.model.width)
-    if target.optim.is_muon and (narrow or target.model.width > 4 * proxy.model.width):
-        cautions.append(
-            "Muon's best learning rate has fallen with the width: by 1.9x from 64 to 512, and 1.4x from 128. "
-            f"Err on the low side, or use sweep.width={max(_NARROWEST_FOR_MUON, 2 * proxy.model.width)} or more."
         )
     return cautions

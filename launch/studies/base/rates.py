@@ -8,10 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from ....model.parametrization import usual_rate
 from ....trainer.config import Config
 from ....trainer.health.plateau import far_above_usual
 from .study import Arm, Study, Trial
+
+# The furthest that a worse rate may be from the best, as a factor, and still show that nothing better lies between.
+_WIDEST_GAP, _WIDEST_GAP_TO_DIVERGED = 4, 2
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Curve:
     points: list[Point]  # by rising rate
     best_lr: float | None  # None if no trial finished and learned
     best_loss: float | None
-    bracketed: bool  # whether there is a worse rate on both sides
+    bracketed: bool  # whether there is a worse rate on both sides, and near enough
 
 
 def fit(points: Sequence[Point]) -> Curve:
@@ -41,7 +43,23 @@ def fit(points: Sequence[Point]) -> Curve:
     best = known[index]
     near = [point for point in known[max(0, index - 2) : index + 3] if math.isfinite(point.loss)]
     best_lr, best_loss = _bottom(best, near)
-    return Curve(points, best_lr, best_loss, bracketed=0 < index < len(known) - 1)
+    return Curve(points, best_lr, best_loss, bracketed=0 < index < len(known) - 1 and not in_the_gaps(points))
+
+
+def in_the_gaps(points: Sequence[Point]) -> list[float]:
+    """A rate to try on each side where the best point's neighbour is too far away to bracket it."""
+    known = sorted((point for point in points if point.status != "failed"), key=lambda point: point.lr)
+    if not any(math.isfinite(point.loss) and point.learned for point in known):
+        return []
+    index = min(range(len(known)), key=lambda i: known[i].loss)
+    best = known[index]
+    rates = []
+    for neighbour in (*known[max(0, index - 1) : index], *known[index + 1 : index + 2]):
+        gap = max(neighbour.lr / best.lr, best.lr / neighbour.lr)
+        if gap > 1.01 * (_WIDEST_GAP if math.isfinite(neighbour.loss) else _WIDEST_GAP_TO_DIVERGED):
+            step = min(math.sqrt(gap), _WIDEST_GAP)
+            rates.append(best.lr * step if neighbour.lr > best.lr else best.lr / step)
+    return rates
 
 
 def _bottom(best: Point, near: list[Point]) -> tuple[float, float]:
@@ -75,26 +93,36 @@ def _side_to_widen(curve: Curve) -> Literal["higher", "lower"] | None:
         return "higher" if len(too_low) == len(known) else None  # or else it lies between two of them, if anywhere
     if len(known) == 1:
         return "higher" if known[0] is curve.points[-1] else "lower"
-    return "higher" if curve.best_lr == known[-1].lr else "lower"
+    best = min(known, key=lambda point: point.loss)
+    return "higher" if best is known[-1] else "lower" if best is known[0] else None
 
 
 def search(
     measure: Callable[[list[float]], list[Point]], rates: Sequence[float], most: int, ceiling: float, at_once: int = 1
 ) -> Curve:
-    """Try `rates`, and go on outwards at their spacing while the best is at an edge, up to `most` rates."""
+    """Try `rates`, and then more until the best is bracketed, up to `most` in all."""
     spacing = (max(rates) / min(rates)) ** (1 / (len(rates) - 1)) if len(set(rates)) > 1 else 2.0
     curve = fit(measure([rate for rate in rates if rate < ceiling]))
     while not curve.bracketed and len(curve.points) < most:
-        side = _side_to_widen(curve)
-        if side is None:
-            break
-        edge, ratio = (curve.points[-1].lr, spacing) if side == "higher" else (curve.points[0].lr, 1 / spacing)
-        count = min(at_once, most - len(curve.points))
-        further = [edge * ratio**n for n in range(1, count + 1) if edge * ratio**n < ceiling]
+        room = most - len(curve.points)
+        further = _outwards(curve, spacing, min(at_once, room), ceiling)
+        if not further:  # the highest first, since a curve is steeper on that side
+            tried = [point.lr for point in curve.points]
+            gaps = [rate for rate in in_the_gaps(curve.points) if not any(math.isclose(rate, one) for one in tried)]
+            further = gaps[::-1][: min(at_once, room)]
         if not further:
             break
         curve = fit([*curve.points, *measure(further)])
     return curve
+
+
+def _outwards(curve: Curve, spacing: float, count: int, ceiling: float) -> list[float]:
+    """The next rates beyond the edge at which the best one lies, if it lies at one."""
+    side = _side_to_widen(curve)
+    if side is None:
+        return []
+    edge, ratio = (curve.points[-1].lr, spacing) if side == "higher" else (curve.points[0].lr, 1 / spacing)
+    return [edge * ratio**n for n in range(1, count + 1) if edge * ratio**n < ceiling]
 
 
 def grid(centre: float, count: int, factor: float = 2.0) -> list[float]:
@@ -127,7 +155,7 @@ def why_no_winner(points: Sequence[Point], config: Config, option: Callable[[lis
     """Why no learning rate won, and what to try. `option` gives the override that asks for some learning rates."""
     high = [point.lr for point in points if point.status in ("diverged", "stuck")]
     low = [point.lr for point in points if point.status == "finished"]
-    usual = usual_rate(config.model, config.optim.is_muon) / 2
+    usual = config.untuned_lr
     if not high and not low:
         return "Every trial failed. Each one's summary.json gives the cause; repair that, and run this again."
     if not low:

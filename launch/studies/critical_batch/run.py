@@ -6,9 +6,11 @@ from pathlib import Path
 
 from ....trainer.batch import ramp
 from ....trainer.batch.noise import Noise
+from ....trainer.batch.progress import Progress
 from ....trainer.checkpoint import Checkpoint
 from ....trainer.config import Config, LaunchConfig, RampConfig, Trait, keys_with
 from ....trainer.config.keys import ScheduleConfig
+from ....trainer.config.schedule import decay_start, rate_share
 from ....trainer.cost.layout import rows_at
 from ....trainer.data.loading import phases
 from ....trainer.errors import UserError
@@ -36,6 +38,7 @@ from .report import finding
 _SECTION = "critical_batch"
 _NOT_STORED = ("critical_batch.step", "critical_batch.dir", "launch.detach")  # of the overrides, for `resume`
 _FEWEST_STEPS, _MOST_STEPS = 100, 1000  # of the race, by default
+_HIGH_SHARE, _LEAST_SHARE = 0.5, 0.05  # of the peak learning rate: enough for a measurement, and too little for any
 
 
 def start(request: Request, run: str) -> Result:
@@ -89,6 +92,7 @@ def critical_batch(name: str, overrides: tuple[str, ...] = ()) -> Result:
         result = {
             **about_parent,
             "step": parent.step,
+            "share_of_peak_lr": _share_of_peak(parent.config, parent.progress),
             "batch_size": own_size,
             "batch_tokens": base.batch_tokens,
             "target_loss": race.target,
@@ -110,13 +114,39 @@ def _parent(run: RunFolder, settings: CriticalConfig) -> RunAtStep:
         copy = Checkpoint(Path(settings.dir).expanduser() / "checkpoint")
         if copy.exists and copy.progress().step == settings.step:
             return RunAtStep.of(run, copy)
-    step = chosen_step(run, settings.step, "critical_batch.step")
+    step = chosen_step(run, settings.step or _before_the_cooldown(run), "critical_batch.step")
     if step == 0:
         raise UserError(f"{run.path} has no checkpoint after step 0 yet; let it train further")
     checkpoint = Checkpoint(run.checkpoint(step))
     if not checkpoint.exists:
         raise UserError(f"{checkpoint.path} is corrupt: it has no manifest; name another with critical_batch.step=")
     return RunAtStep.of(run, checkpoint)
+
+
+def _share_of_peak(config: Config, progress: Progress) -> float:
+    """How far the schedule has lowered the learning rate by then. The warm-up does not count."""
+    position = max(progress.position(config), decay_start(config.schedule, config.train.steps))
+    return rate_share(config.schedule, position, config.train.steps)
+
+
+def _before_the_cooldown(run: RunFolder) -> int | None:
+    """The step of the newest checkpoint at the peak learning rate or, under a cosine, at half of it.
+
+    Without one, it is the step with the highest. The noise that a batch averages out matters less as the rate falls.
+    """
+    config = run.config()
+    checkpoints = {step: Checkpoint(run.checkpoint(step)) for step in standing_steps(run) if step}
+    shares = {step: _share_of_peak(config, one.progress()) for step, one in checkpoints.items() if one.exists}
+    if not shares:
+        return None
+    enough = _HIGH_SHARE if config.schedule.kind == "cosine" else 1.0
+    step = max(shares, key=lambda step: (min(shares[step], enough), step))
+    if shares[step] < _LEAST_SHARE:
+        raise UserError(
+            f"{run.path} has no checkpoint from before its cooldown, and a measurement at {shares[step]:.1%} of its "
+            "learning rate says nothing of the run. Measure a run while it trains, or keep more with checkpoint.keep"
+        )
+    return step
 
 
 def _own_copy(source: Checkpoint, path: Path) -> Checkpoint:

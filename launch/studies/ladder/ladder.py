@@ -58,10 +58,10 @@ class Ladder:
         return notes
 
 
-def checked_plan(target: Config, settings: LadderConfig) -> Plan:
+def checked_plan(target: Config, settings: LadderConfig, proxy: Config | None = None) -> Plan:
     """The target's ladder. One that could not support a fit is refused before it costs anything."""
     try:
-        plan = plan_ladder(target, settings)
+        plan = plan_ladder(target, settings, proxy.model if proxy else None)
     except ValueError as error:
         raise UserError(f"at a small size's learning rate, {error}") from None
     if lacking := what_is_lacking(finished_runs([rung | {"loss": 1.0} for rung in planned_rungs(plan)])):
@@ -78,6 +78,7 @@ def planned_rungs(plan: Plan) -> list[Result]:
             "tokens": rung.tokens,
             "batch_size": rung.config.train.batch_size,
             "lr": rung.config.optim.lr,
+            "weight_decay": rung.config.optim.weight_decay,
             "trial": rung.trial,
         }
         for rung in plan.rungs

@@ -1,7 +1,12 @@
 """`widthwise ladder`: plan the ladder, train it, and write the target with its forecast."""
 
+import math
+from dataclasses import replace
+
 from ....trainer.config import Config
 from ....trainer.errors import UserError
+from ...config.advice import decay_factor, with_suited_decay
+from ...config.compose import composed
 from ...config.inherit import require_from_scratch
 from ...config.request import Request
 from ...config.resolve import requested_with
@@ -9,6 +14,8 @@ from ...config.sections import LadderConfig
 from ...stored.study_folder import StudyFolder
 from ...terminal.output import say
 from ...tools.budget.budget import flops_of
+from ..base.earlier import began_earlier, earlier_ladder
+from ..base.identity import DECAY_RULE
 from ..base.process import detachable
 from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import open_study
@@ -18,7 +25,15 @@ from .ladder import checked_plan, planned_rungs, train_ladder
 
 
 def start(request: Request) -> Result:
-    return run_ladder(*requested_with(request, "ladder", LadderConfig))
+    request = composed(request)
+    target, settings = requested_with(request, "ladder", LadderConfig)
+    if began_earlier(settings.dir) or not settings.choose_decay:
+        return run_ladder(target, settings)
+    if "optim.weight_decay" not in request.user_keys:
+        return run_ladder(with_suited_decay(target), settings)
+    # The file of a sweep's target names a decay too. One that has the suited timescale was chosen by it.
+    was_chosen = not request.names("optim.weight_decay") and math.isclose(decay_factor(target), 1, rel_tol=0.01)
+    return run_ladder(target, replace(settings, choose_decay=was_chosen))
 
 
 def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
@@ -30,6 +45,8 @@ def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
 def run_ladder(target: Config, settings: LadderConfig) -> Result:
     if require_from_scratch(target, "ladder").train.branch_from:
         raise UserError("ladder trains from scratch, so it cannot take train.branch_from")
+    if settings.dir and began_earlier(settings.dir):
+        settings = earlier_ladder(settings, target, settings.dir)
     plan = checked_plan(target, settings)
     result: Result = {
         "target": {"parameters": target.model.parameters, "tokens": target.train.steps * target.batch_tokens},
@@ -42,7 +59,10 @@ def run_ladder(target: Config, settings: LadderConfig) -> Result:
     say(f"The ladder has {len(plan.rungs)} runs, and costs {result['cost_share']:.1%} of the target's FLOPs.")
 
     request = request_of(target, settings)
-    with open_study("ladder", target, settings.dir, {}, settings.nproc, settings.parallel, request=request) as study:
+    identity = {DECAY_RULE: settings.choose_decay}
+    with open_study(
+        "ladder", target, settings.dir, identity, settings.nproc, settings.parallel, request=request
+    ) as study:
         ladder = train_ladder(study, plan)
         result |= {"rungs": ladder.rungs, "notes": ladder.notes(target), "forecast": None, "message": None}
         why_no_forecast = ladder.why_no_law

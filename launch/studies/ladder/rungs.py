@@ -10,16 +10,14 @@ from ....trainer.config import Config, ScheduleConfig
 from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
 from ...config import scaled
+from ...config.advice import decay_factor, with_suited_decay
 from ...config.sections import LadderConfig
 from ...tools.budget.budget import flops_of
-from ...tools.forecast.forecaster import SAME_SIZE
 from ..base.proxy import corrections, resized
 from ..base.rates import at_rate
+from .family import Size, family_of
 
-_SIZES, _LEAST_SPAN = 4, 5
 _LONG_ENOUGH = 20  # tokens per parameter; in far shorter runs the size hardly matters, so its effect cannot be fitted
-_LARGEST = 0.08  # of the target's parameters; the ladder then costs about 2% of the target
-_LEAST_DEPTH = 2
 _BATCH_EXPONENT = 0.5  # the best batch size grows about as this power of the tokens
 _FEWEST_STEPS = 200  # of the shortest length, where a smaller batch can give it so many
 _VALIDATIONS = 10  # in the shortest length; they give the shape of the target's expected curve
@@ -61,34 +59,8 @@ class Plan(NamedTuple):
         return sum(flops_of(config) for stage in self.stages for config, _ in stage.values())
 
 
-def _shape_of(target: Shape, parameters: float, least: float) -> Shape:
-    """The shape nearest to that size and to the target's ratio of width to depth, of those with over `least`."""
-
-    def misfit(shape: Shape) -> tuple[bool, float]:
-        stretch = shape.width / shape.depth / (target.width / target.depth)
-        return shape.parameters <= least, 4 * abs(math.log(shape.parameters / parameters)) + abs(math.log(stretch))
-
-    widths = range(target.width_step, max(target.width, _SIZES * target.width_step) + 1, target.width_step)
-    depths = range(min(_LEAST_DEPTH, target.depth), target.depth + 1)
-    return min((replace(target, width=width, depth=depth) for width in widths for depth in depths), key=misfit)
-
-
-def _shapes(target: Shape) -> list[tuple[int, int]]:
-    """The usual widths and depths, evenly spaced in the log of their parameters."""
-    least = replace(target, width=target.width_step, depth=min(_LEAST_DEPTH, target.depth)).parameters
-    smallest = max(least, _LARGEST * target.parameters / 2 ** (_SIZES - 1))
-    span = max(_LEAST_SPAN, _LARGEST * target.parameters / smallest)
-    shapes = []
-    previous = 0
-    for number in range(_SIZES):
-        shape = _shape_of(target, smallest * span ** (number / (_SIZES - 1)), SAME_SIZE * previous)
-        shapes.append((shape.width, shape.depth))
-        previous = shape.parameters
-    return shapes
-
-
-def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> list[Config]:
-    """A run of that size for each ratio of tokens to parameters. Their batch and learning rate suit the middle one."""
+def _whole_runs(target: Config, width: int, depth: int, ratios: list[float], settings: LadderConfig) -> list[Config]:
+    """A run of that size for each ratio of tokens to parameters. Their batch and optimizer suit the middle one."""
     try:
         narrow = replace(target, model=replace(target.model, width=width, depth=depth))
     except ValueError as error:
@@ -98,19 +70,24 @@ def _whole_runs(target: Config, width: int, depth: int, ratios: list[float]) -> 
     suited = target.train.batch_size * min(1.0, shorter) ** _BATCH_EXPONENT
     batch = max(1, round(min(suited, sequences[0] / _FEWEST_STEPS)))
     runs = [resized(narrow, max(2, round(count / batch)), batch) for count in sequences]
-    lr = target.optim.lr / math.prod(one.factor for one in corrections(runs[len(runs) // 2], target))
+    middle = runs[len(runs) // 2]
+    lr = target.optim.lr / math.prod(one.factor for one in corrections(middle, target, settings))
+    tuned = with_suited_decay(middle, lr, decay_factor(target)) if settings.choose_decay else at_rate(middle, lr)
     tokens = scaled.eval_tokens(runs[0]) if target.eval.tokens == scaled.eval_tokens(target) else target.eval.tokens
     every = max(_FEWEST_STEPS // _VALIDATIONS, runs[0].train.steps // _VALIDATIONS)
-    return [replace(at_rate(run, lr), eval=replace(run.eval, every=every, tokens=tokens)) for run in runs]
+    return [replace(run, optim=tuned.optim, eval=replace(run.eval, every=every, tokens=tokens)) for run in runs]
 
 
-def plan_ladder(target: Config, settings: LadderConfig) -> Plan:
+def plan_ladder(target: Config, settings: LadderConfig, proxy: Shape | None = None) -> Plan:
+    """The target's ladder. `proxy` is the shape on which its learning rate was tuned."""
     own = target.train.steps * target.batch_tokens / target.model.parameters
     usual = [own / 2, own, 2 * own] if 2 * own >= _LONG_ENOUGH else [own, math.sqrt(own * _LONG_ENOUGH), _LONG_ENOUGH]
     ratios = sorted(set(settings.tokens_per_parameter or usual))
     plan = Plan([], [{} for _ in range(len(ratios) + 1)])
-    for width, depth in sorted(set(settings.shapes or _shapes(target.model))):
-        runs = list({run.train.steps: run for run in _whole_runs(target, width, depth, ratios)}.values())
+    sizes = [Size(*pair) for pair in sorted(set(settings.shapes or ()))] or family_of(target.model, proxy)
+    for width, depth, is_costly in sizes:
+        runs = _whole_runs(target, width, depth, ratios[:1] if is_costly else ratios, settings)
+        runs = list({run.train.steps: run for run in runs}.values())
         names = [f"w{width}-d{depth}-b{run.train.batch_size}-lr{run.optim.lr:.3g}-s{run.train.steps}" for run in runs]
         if target.data.phases or target.ramp.on:  # these follow the share of the run, so no two lengths begin alike
             plan.stages[0].update({name: (run, None) for name, run in zip(names, runs, strict=True)})

@@ -9,6 +9,7 @@ import optuna
 from ....model.parametrization import base_std
 from ....trainer.config import Config
 from ....trainer.cost.tuning import with_values
+from ...config.advice import with_suited_decay
 from ...config.sections import SweepConfig
 from ..base.rates import Curve, at_rate, max_valid_lr, measure_points
 from ..base.study import Study
@@ -58,16 +59,21 @@ def _ranges_around(start: Mapping[str, float]) -> dict[str, Any]:
     return ranges
 
 
-def _setting(proxy: Config, knobs: Mapping[str, float], lr: float) -> tuple[str, Config, float]:
-    """As `measure_points` takes it."""
+def trial_setting(
+    proxy: Config, sweep: SweepConfig, knobs: Mapping[str, float], lr: float
+) -> tuple[str, Config, float]:
+    """The proxy with those knobs at that learning rate, as `measure_points` takes it."""
     config = with_knobs(at_rate(proxy), knobs)  # at a tiny rate, because a high decay may not be valid at its own
-    return prefix_of(knobs), config, min(lr, 0.99 * max_valid_lr(config))
+    if sweep.choose_decay and "weight_decay" not in knobs:  # so that all learning rates have one timescale
+        return prefix_of(knobs), with_suited_decay(config, lr), lr
+    return prefix_of(knobs), config, min(lr, 0.99 * max_valid_lr(config)) if knobs else lr
 
 
 def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) -> list[dict[str, Any]]:
     """Every setting tried, best first. `plain` is the curve of the config as it is, from which the search starts."""
     assert plain.best_lr is not None
-    start = {"lr": plain.best_lr} | {knob: _starting_value(proxy, knob) for knob in sweep.knobs}
+    _, at_its_best, _ = trial_setting(proxy, sweep, {}, plain.best_lr)
+    start = {"lr": plain.best_lr} | {knob: _starting_value(at_its_best, knob) for knob in sweep.knobs}
     ranges = _ranges_around(start)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=proxy.seed % 2**32, n_startup_trials=2 * _ROUND, constant_liar=True)
@@ -83,7 +89,9 @@ def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) 
         chosen: list[dict[str, float]] = [
             {knob: float(f"{trial.params[knob]:.3g}") for knob in sweep.knobs} for trial in trials
         ]
-        settings = [_setting(proxy, knobs, trial.params["lr"]) for trial, knobs in zip(trials, chosen, strict=True)]
+        settings = [
+            trial_setting(proxy, sweep, knobs, trial.params["lr"]) for trial, knobs in zip(trials, chosen, strict=True)
+        ]
         for trial, knobs, point in zip(trials, chosen, measure_points(study, settings, sweep.seeds), strict=True):
             if point.status == "failed":
                 search.tell(trial, state=optuna.trial.TrialState.FAIL)

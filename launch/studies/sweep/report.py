@@ -18,15 +18,22 @@ def report(result: Result) -> Report:
 
     facts["Best loss"] = f"{result['best_loss']:.4f}"
     if result["knob_trials"]:
-        facts["Best knobs"] = f"{_knobs(result) or 'the config as it is'} (of {len(result['knob_trials'])} settings)"
+        facts["Best knobs"] = (
+            f"{_knobs(result['knobs']) or 'the config as it is'} (of {len(result['knob_trials'])} settings)"
+        )
     if result["base_depth"]:
         facts["Depth"] = f"CompleteP, with model.base_depth={result['base_depth']} in the target too"
     hidden_lr = result.get("target_hidden_lr", result["target_lr"])
     if hidden_lr != result["target_lr"]:
         facts["Under muP"] = f"the target's hidden matrices get a learning rate of {hidden_lr:.3g}"
+    if "target_decay" in result:
+        facts["Target's decay"] = result["target_decay"]
 
     at_the_edge = [] if result["bracketed"] else ["The best learning rate is at the edge of those tried."]
-    with_knobs = f", with {_knobs(result)}" if result["knobs"] else ""
+    of_the_target = dict(result["knobs"])
+    if "target_weight_decay" in result:
+        of_the_target["optim.weight_decay"] = result["target_weight_decay"]
+    with_knobs = f", with {_knobs(of_the_target)}" if of_the_target else ""
     finding = [
         f"The winner at width {result['proxy']['width']} is a learning rate of {result['best_lr']:.3g}.",
         *result.get("cautions", at_the_edge),  # the first release stored none
@@ -67,8 +74,8 @@ def point_rows(points: Sequence[Result]) -> list[list[str]]:
     return [_row(point) for point in points]
 
 
-def _knobs(result: Result) -> str:
-    return ", ".join(f"{key}={value:g}" for key, value in result["knobs"].items())
+def _knobs(values: dict[str, float]) -> str:
+    return ", ".join(f"{key}={value:g}" for key, value in values.items())
 
 
 def _corrections(result: Result) -> list[str]:

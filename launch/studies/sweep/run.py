@@ -4,6 +4,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ....trainer.config import Config
+from ...config.advice import decay_warnings, describe_decay
+from ...config.compose import composed
 from ...config.inherit import require_from_scratch
 from ...config.request import Request
 from ...config.resolve import requested_with
@@ -12,6 +14,8 @@ from ...runs.new_folder import named_folder, require_unused
 from ...stored.study_folder import StudyFolder, has_finished
 from ...terminal.output import say
 from ...tools.budget.budget import flops_of
+from ..base.earlier import began_earlier, earlier_sweep
+from ..base.identity import DECAY_RULE
 from ..base.process import detachable
 from ..base.proxy import beyond_evidence, corrections, derive_proxy, with_depth_transfer
 from ..base.rates import at_rate, max_valid_lr
@@ -25,7 +29,9 @@ from .tuning import Tuning, count_trials, first_rates, tune
 
 
 def start(request: Request) -> Result:
-    return run_sweep(*requested_with(request, "sweep", SweepConfig))
+    request = composed(request)
+    config, settings = requested_with(request, "sweep", SweepConfig)
+    return run_sweep(config, settings.keeping(request.user_keys))
 
 
 def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
@@ -38,6 +44,8 @@ def resume(study: StudyFolder, overrides: tuple[str, ...]) -> Result:
 
 @detachable
 def run_sweep(config: Config, settings: SweepConfig) -> Result:
+    if began_earlier(settings.dir):
+        settings = earlier_sweep(settings, config)
     target = with_depth_transfer(require_from_scratch(config, "sweep"), settings)
     proxy = derive_proxy(target, settings)
     outline = _outline(proxy, target, settings)
@@ -50,8 +58,9 @@ def run_sweep(config: Config, settings: SweepConfig) -> Result:
 
     # The rate is in each trial's name, so a sweep can be run again in its folder with other rates.
     request = request_of(config, settings)
+    identity = {DECAY_RULE: settings.choose_decay}
     with open_study(
-        "sweep", at_rate(proxy), settings.dir, {}, settings.nproc, settings.parallel, request=request
+        "sweep", at_rate(proxy), settings.dir, identity, settings.nproc, settings.parallel, request=request
     ) as study:
         tuning = tune(study, proxy, settings)
         result = study.conclude(outline | _answer(study, tuning, target), "sweep.html")
@@ -96,7 +105,7 @@ def _dry_run(proxy: Config, target: Config, rates: list[float], settings: SweepC
 
 def _answer(study: Study, tuning: Tuning, target: Config) -> Result:
     """With a winner, this writes the target's config."""
-    answer = {
+    answer: Result = {
         **asdict(tuning.curve),
         "base_depth": target.model.base_depth,
         "knobs": {".".join(KEYS[knob]): value for knob, value in tuning.knobs.items()},
@@ -113,6 +122,9 @@ def _answer(study: Study, tuning: Tuning, target: Config) -> Result:
     return answer | {
         "target_lr": winner.optim.lr,
         "target_hidden_lr": winner.hidden_lr,
+        "target_weight_decay": winner.optim.weight_decay,
+        "target_decay": describe_decay(winner),
+        "cautions": answer["cautions"] + [f"In the target, {warning}" for warning in decay_warnings(winner)],
         "curves": {label: asdict(curve) for label, curve in tuning.curves.items()},
         **write_target(winner, study.path),
     }

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ....trainer.config import Config
 from ....trainer.errors import UserError
+from ...config.advice import decay_factor, has_rules, with_suited_decay
 from ...config.sections import SweepConfig
 from ...health.learning import FEWEST_STEPS
 from ..base.proxy import Correction, corrections
-from ..base.rates import Curve, Point, at_rate, grid, max_valid_lr, measure_points, rate_curve, search, why_no_winner
+from ..base.rates import Curve, Point, at_rate, grid, in_the_gaps, max_valid_lr, measure_points, search, why_no_winner
 from ..base.study import Study
-from .knobs import prefix_of, search_knobs, with_knobs
+from .knobs import search_knobs, trial_setting, with_knobs
 
 _RATES_AT_BEST_KNOBS = 3
 
@@ -32,6 +34,13 @@ class Tuning:
     def why_no_winner(self) -> str | None:
         return None if self.curve.best_lr else why_no_winner(self.curve.points, self.proxy, _lrs_option)
 
+    @property
+    def decay_factor(self) -> float:
+        """The best timescale on the proxy, over the one that suits it by the rules."""
+        if "weight_decay" not in self.knobs or not self.curve.best_lr:
+            return 1.0
+        return decay_factor(at_rate(with_knobs(at_rate(self.proxy), self.knobs), self.curve.best_lr))
+
     def corrections(self, target: Config) -> list[Correction]:
         """The factors on the learning rate that are applied for that target."""
         return corrections(self.proxy, target, self.settings) if self.settings.correct else []
@@ -41,7 +50,10 @@ class Tuning:
         assert self.curve.best_lr
         lr = self.curve.best_lr * math.prod(one.factor for one in self.corrections(target))
         try:
-            return at_rate(with_knobs(at_rate(target), self.knobs), lr)
+            target = with_knobs(at_rate(target), self.knobs)
+            return (
+                with_suited_decay(target, lr, self.decay_factor) if self.settings.choose_decay else at_rate(target, lr)
+            )
         except ValueError as error:
             raise UserError(f"at the corrected learning rate, {error}, or use sweep.correct=false") from None
 
@@ -69,10 +81,21 @@ def tune(study: Study, proxy: Config, settings: SweepConfig) -> Tuning:
     knobs = knob_trials[0]["knobs"] if knob_trials else {}
     if knobs:
         rates = grid(knob_trials[0]["lr"], _RATES_AT_BEST_KNOBS, settings.factor)
-        tuned = with_knobs(at_rate(proxy), knobs)
-        curve = rate_curve(study, prefix_of(knobs), tuned, rates, len(rates) + settings.widen, settings.seeds)
+        measure = partial(_measure, study, proxy, settings, knobs)
+        ceiling = max_valid_lr(with_knobs(at_rate(proxy), knobs))
+        curve = search(measure, rates, len(rates) + settings.widen, ceiling, _at_once(study, settings))
         curves["with the best knobs"] = curve
     return Tuning(proxy, settings, curve, curves, knobs, knob_trials, _cautions(curve, proxy, settings, study))
+
+
+def _measure(
+    study: Study, proxy: Config, settings: SweepConfig, knobs: dict[str, float], rates: list[float]
+) -> list[Point]:
+    return measure_points(study, [trial_setting(proxy, settings, knobs, rate) for rate in rates], settings.seeds)
+
+
+def _at_once(study: Study, settings: SweepConfig) -> int:
+    return min(2, max(1, study.slots // settings.seeds))
 
 
 def _with_earlier_seeds(study: Study, proxy: Config, settings: SweepConfig) -> SweepConfig:
@@ -85,7 +108,10 @@ def _lrs_option(rates: list[float]) -> str:
 
 
 def first_rates(proxy: Config, settings: SweepConfig) -> list[float]:
-    rates = sorted(set(settings.lrs or grid(proxy.optim.lr, settings.points, settings.factor)))
+    centre = proxy.optim.lr
+    if settings.start_by_rule and has_rules(proxy):  # in whole steps, so that a repeated sweep finds its trials
+        centre *= settings.factor ** round(math.log(proxy.untuned_lr / centre, settings.factor))
+    rates = sorted(set(settings.lrs or grid(centre, settings.points, settings.factor)))
     if rates[0] >= max_valid_lr(proxy):
         raise UserError(
             f"every learning rate is at or above 1 / optim.weight_decay = {max_valid_lr(proxy):g}; lower sweep.lrs"
@@ -114,9 +140,9 @@ def _search_rates(study: Study, proxy: Config, settings: SweepConfig) -> Curve:
     def measure(wanted: list[float]) -> list[Point]:
         every = [by_name.get(_as_named(rate), rate) for rate in (*wanted, *only_earlier)]
         only_earlier.clear()  # they go with the first batch alone
-        return measure_points(study, [("", proxy, rate) for rate in every], settings.seeds)
+        return _measure(study, proxy, settings, {}, every)
 
-    return search(measure, rates, most, max_valid_lr(proxy), at_once=min(2, max(1, study.slots // settings.seeds)))
+    return search(measure, rates, most, max_valid_lr(proxy), _at_once(study, settings))
 
 
 def _knob_trials(study: Study, proxy: Config, settings: SweepConfig, curve: Curve) -> list[dict[str, Any]]:
@@ -135,8 +161,13 @@ def _knob_trials(study: Study, proxy: Config, settings: SweepConfig, curve: Curv
 def _cautions(curve: Curve, proxy: Config, settings: SweepConfig, study: Study) -> list[str]:
     """Why the winner may not be the best, each with what to do."""
     cautions = []
-    if curve.best_lr and not curve.bracketed:
-        known = [point.lr for point in curve.points if point.status != "failed"]
+    known = [point.lr for point in curve.points if point.status != "failed"]
+    if between := in_the_gaps(curve.points):
+        cautions.append(
+            "The best learning rate is far from the next one tried, so a better one may lie between. "
+            f"Run this again with {_lrs_option(between)}"
+        )
+    if curve.best_lr and curve.best_lr in (known[0], known[-1]):
         sides = [side for side, edge in ((-1, known[0]), (1, known[-1])) if edge == curve.best_lr]
         rates = sorted(curve.best_lr * settings.factor ** (side * step) for side in sides for step in (1, 2))
         rates = [rate for rate in rates if rate < max_valid_lr(proxy)]

@@ -1,5 +1,6 @@
 """`widthwise transfer`: loss against rate at several sizes and lengths, to see whether the best rate stays put."""
 
+import math
 from dataclasses import replace
 
 from ....model.shape import Shape
@@ -10,6 +11,7 @@ from ...config.resolve import requested_with
 from ...config.sections import TransferConfig
 from ...stored.study_folder import StudyFolder
 from ..base.process import detachable
+from ..base.proxy import corrections
 from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import Study, open_study
 from ..kinds import Result
@@ -37,18 +39,22 @@ def _family(study: Study, config: Config, shapes: dict[str, Shape], settings: Tr
     """Each shape's curve, against the best learning rate of the first, which is the family's proxy."""
     results = {}
     centre = config.optim.lr  # each search starts at the last shape's best
+    proxy = None
     proxy_lr = None
     for label, shape in shapes.items():
         kind = "completep" if shape.base_depth else shape.parametrization
         prefix = f"{kind}-w{shape.width}-d{shape.depth}-"
         sized = replace(config, model=shape)
-        if proxy_lr:  # the grid passes through the proxy's rate, so the loss there is measured and not interpolated
-            centre = on_grid_of(proxy_lr, centre)
+        proxy = proxy or sized
+        # Under AdamW these families show what muP does by itself. Muon's width needs the sweep's correction.
+        factor = math.prod(one.factor for one in corrections(proxy, sized)) if config.optim.is_muon else 1.0
+        if proxy_lr:  # the grid passes through the advised rate, so the loss there is measured and not interpolated
+            centre = on_grid_of(proxy_lr * factor, centre)
         curve = searched_curve(study, prefix, sized, centre, settings, label)
         assert curve.best_lr is not None
         centre = curve.best_lr
         proxy_lr = proxy_lr or curve.best_lr
-        results[label] = against(study, prefix, sized, curve, proxy_lr, settings.seeds)
+        results[label] = against(study, prefix, sized, curve, proxy_lr * factor, settings.seeds)
     return results
 
 

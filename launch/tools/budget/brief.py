@@ -34,7 +34,7 @@ TOKENS_PER_PARAMETER = 20  # Chinchilla's
 _FEWEST_PARAMETERS = 1000
 _SIZE_KEYS = {"model.width", "model.depth"}
 _FROM_PRESET = ("head_dim", "seq_len", "kv_group", "mlp_ratio", "rope_base", "qk_norm", "z_loss", "tie_embeddings")
-_FEWEST_WIDTHS = 6  # under the target's, so that a ladder has some to choose from
+_FEWEST_WIDTHS = 8  # under the target's, so that a ladder has some to choose from
 _LEAST_HEAD_DIM = 8
 _FOLLOW_THE_SIZE = ("schedule.warmup", "eval.tokens", "checkpoint.every", "ramp.schedule")
 
@@ -48,6 +48,7 @@ class Brief:
     unresolved: dict[str, Any]  # values that follow the size and the length, as they were given
     preset: str
     aspect: float  # width over depth
+    by_rule: bool = False  # false in a study of an earlier release, which goes on as it began
 
     def fixes(self, *keys: str) -> bool:
         """Whether the user has set any of those keys."""
@@ -153,6 +154,7 @@ def brief_of(request: ComposedRequest, on_gpus: bool = False, most_tokens: float
         unresolved=unresolved,
         preset=preset.name,
         aspect=preset_model["width"] / preset_model["depth"],
+        by_rule=True,
     )
     return brief, budget
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ....trainer.config.batch_sizes import suited_batch
+from ....trainer.config.rules import suited_batch
+from ...config.advice import describe_decay
 from ...terminal.table import with_reasons
 from ..forecast.law import Law
 from ..plan import plan_for
@@ -50,9 +51,11 @@ def _batch_reason(brief: Brief, design: Design) -> str:
         return _FIXED
     if brief.fixes("train.steps"):
         return "It spreads the tokens over the steps that you set."
+    if suited < design.config.batch_tokens <= 2 * suited:
+        return f"The least for these ranks, and near the {suited:,.0f} tokens of Step Law's published fit."
     if design.config.batch_tokens > 2 * suited:
         return f"The least for these ranks. Only {suited:,.0f} tokens suit this run, so fewer GPUs would do better."
-    return f"Step Law's published fit gives {suited:,.0f} tokens, and this divides evenly among the ranks."
+    return f"Step Law's published fit gives {suited:,.0f} tokens, and this is the next lower size that divides evenly."
 
 
 def _layout(brief: Brief, budget: Budget, design: Design) -> tuple[str, str]:
@@ -104,8 +107,10 @@ def choices(brief: Brief, budget: Budget, design: Design, law: Law | None, lr_re
         lr += f"; the hidden matrices get {config.hidden_lr:.3g}"
     add("Learning rate", lr, lr_reason, "optim.lr")
 
-    reason = "The same as in the small runs: the learning rate alone is corrected for the length."
-    add("Weight decay", f"{optim.weight_decay:g}", reason, "optim.weight_decay")
+    reason = "Published runs of this length, and our own small ones, do best near that timescale."
+    if not brief.by_rule:
+        reason = "The same as in the small runs."
+    add("Weight decay", describe_decay(config).removeprefix("weight decay "), reason, "optim.weight_decay")
 
     course = f"{schedule.kind}: {schedule.warmup:g} warm-up steps, ending at {schedule.floor:.0%}"
     add(

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ....model.shape import Shape
 from ....trainer.config import Config
-from ....trainer.config.batch_sizes import suited_batch
+from ....trainer.config.rules import suited_batch
 from ....trainer.cost.layout import tunable_degrees
 from ....trainer.errors import UserError
+from ...config.advice import untuned
 from ...config.checking import to_config
 from ..forecast.law import Law
 from .brief import TOKENS_PER_PARAMETER, Brief
@@ -101,7 +102,10 @@ def _batch_size(brief: Brief, shape: Shape, tokens: float) -> int:
     if brief.fixes("train.steps"):
         return parts * max(1, int(sequences / parts))
     sizes = (first * 2**power for first in (1, 3) for power in range(20))
-    return parts * min(sizes, key=lambda size: abs(math.log(size * parts / sequences)))
+    if not brief.by_rule:
+        return parts * min(sizes, key=lambda size: abs(math.log(size * parts / sequences)))
+    # Rounded down, since twice the suited batch costs more than half of it does.
+    return parts * max((size for size in sizes if size * parts <= sequences), default=1)
 
 
 def _config_for(brief: Brief, shape: Shape, tokens: float, batch: int, sharding: str) -> Config:
@@ -117,7 +121,8 @@ def _config_for(brief: Brief, shape: Shape, tokens: float, batch: int, sharding:
     if not brief.fixes("eval.every") and recipe.eval.every:
         often_enough = steps // _VALIDATIONS // 10 * 10  # a round number
         values["eval"]["every"] = max(10, min(recipe.eval.every, often_enough))
-    return to_config(values, shape.vocab_size)
+    config = to_config(values, shape.vocab_size)
+    return untuned(config, brief.fixes("optim.lr"), brief.fixes("optim.weight_decay")) if brief.by_rule else config
 
 
 def _laid_out(brief: Brief, budget: Budget, shape: Shape, tokens: float, flops: float) -> Design | None:

@@ -22,6 +22,7 @@ def _overrides_for(config: Config, requested: dict[str, Any]) -> list[str]:
     chosen = flatten(asdict(config))
     keys = [key for key in chosen if key.startswith(("model.", "schedule.")) and key != "model.vocab_size"]
     keys += ["data.tokenizer", "data.vocab_size", "train.steps", "train.batch_size", "parallel.sharding"]
+    keys += ["optim.lr", "optim.weight_decay"]
     return [f"{key}={str(chosen[key]).lower()}" for key in keys if chosen[key] not in (requested[key], ())]
 
 
@@ -46,7 +47,7 @@ def plan_within(request: Request) -> dict[str, Any]:
     return planned | {
         "warnings": planned["warnings"] + unspent_notes(budget, budget.flops - run.cost),
         "choices": choices(
-            brief, budget, run, law=None, lr_reason="The default, not tuned. `widthwise auto` tunes it."
+            brief, budget, run, law=None, lr_reason="By published runs, not tuned. `widthwise auto` tunes it."
         ),
         "overrides": _overrides_for(run.config, values),
     }

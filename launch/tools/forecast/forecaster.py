@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ....trainer.errors import UserError
-from .law import EXPONENTS, Numbers, Runs, fit
+from .law import EXPONENTS, Law, Numbers, Runs, fit
 
 SAME_SIZE = 1.25  # models within this factor are one rung
 _FEWEST_RUNGS = 3
@@ -189,6 +189,20 @@ class Forecaster:
             raise self._refusal_on_a_line("cannot say how to divide a budget")
         parameters = math.sqrt(flops / 6 / self.law.best_tokens_per_parameter)
         return parameters, flops / 6 / parameters
+
+    def is_surely_better(self, one: tuple[float, float], other: tuple[float, float]) -> bool:
+        """Whether the runs show that the first of two pairs of parameters and tokens has the lower loss.
+
+        Its lead must exceed the runs' scatter around the law, and hold when any one size is left out of the fit.
+        """
+
+        def lead(law: Law) -> float:
+            return math.log(law.loss(*other) / law.loss(*one))
+
+        scatter = max(_LEAST_SCATTER, float(np.sqrt(np.mean(self.errors**2))))
+        rung = np.searchsorted(_rung_sizes(self.runs.parameters), self.runs.parameters, side="right")
+        refitted = (fit(self.runs.where(rung != left_out)) for left_out in set(rung.tolist()))
+        return lead(self.law) > scatter and all(lead(law) > 0 for law in refitted)
 
     def has_seen(self, tokens_per_parameter: float) -> bool:
         """Whether the runs come within a factor of two of so long a run."""
