@@ -5,11 +5,14 @@ from collections.abc import Iterator
 
 from ...trainer.batch.noise import largest_useful_batch
 from ...trainer.config import Config
+from ...trainer.config.rules import suited_batch
 from ...trainer.cost.strategy import stages
 from ...trainer.health.plateau import far_above_usual
 from . import advice
 
 _MUCH_PADDING = 0.1
+# Published best batches are up to 3.7 times the suited one. At twice that, they lose 0.04 nats or more.
+_MOST_EXCESS, _MANY_TOKENS = 6, 1e8
 
 
 def _ranks(count: int) -> str:
@@ -97,6 +100,8 @@ def _of_precision(config: Config, has_bf16: bool) -> Iterator[str]:
 
 def _of_batch(config: Config) -> Iterator[str]:
     bound = largest_useful_batch(config.batch_tokens * config.train.steps)
+    if advice.has_rules(config) and config.size.tokens >= _MANY_TOKENS:
+        bound = min(bound, _MOST_EXCESS * suited_batch(config.size.tokens))
     if config.batch_tokens > bound:
         yield (
             f"a batch of {config.batch_tokens:,} tokens in only {config.train.steps:,} steps is probably far "

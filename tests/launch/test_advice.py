@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,10 @@ PUBLISHED = [
     ("muon", 512, 32, 4, 2.7e9, 2**19, 0.016, 0.1),
     ("muon", 1536, 32, 4, 97e9, 2**20, 0.004, 0.1),
 ]
+
+
+def larger_batch(train):
+    return replace(train, batch_size=16 * train.batch_size, steps=train.steps // 16)
 
 
 def timescale_of(config):
@@ -92,6 +97,7 @@ def test_a_published_best_run_raises_no_alarm_and_is_near_the_untuned_answer(
     config = requested(Request((*words, f"optim.lr={lr * m}", f"optim.weight_decay={decay / m}")))
     assert config.hidden_lr == pytest.approx(lr) and not hazards(config, True)
     assert 0.45 < config.untuned_lr / config.optim.lr < 2
+    assert "critical batch" in str(hazards(replace(config, train=larger_batch(config.train)), True))
     recurring = Recovery(tries=1, last_trouble=90).after_divergence(80, 90, 50, config)
     assert recurring.lr_scale == 0.5
 

@@ -172,7 +172,7 @@ def test_a_sweep_with_knobs_seeds_and_depth_writes_the_target(tmp_path, text, in
     assert result["target_hidden_lr"] == result["target_lr"] / 2 and "hidden matrices get" in as_text("sweep", result)
     target = requested(Request((), str(tmp_path), "target"))
     assert (target.optim.lr, target.model.width, target.model.base_depth) == (result["target_lr"], 64, 1)
-    assert target.optim.weight_decay == result["knobs"].get("optim.weight_decay", 0.1)
+    assert target.optim.weight_decay == result["target_weight_decay"] < result["knobs"]["optim.weight_decay"]
     assert len({trial["loss"] for trial in result["knob_trials"]}) == 5
     for trial in result["knob_trials"]:  # each loss is that of its own two runs, and the lowest wins
         runs = tmp_path.glob(f"{knobs.prefix_of(trial['knobs'])}lr-{trial['lr']:.4g}*")
