@@ -9,7 +9,6 @@ from ...trainer.health.plateau import far_above_usual
 from .compose import default_values
 
 _FAR = 3  # times off, for a warning
-_LARGE_MODEL = 2e7  # parameters, from which on the published learning rates apply
 _SHORT_RUN = 10  # tokens per parameter
 _LOWEST_PUBLISHED = 1 / 8  # of the untuned learning rate; the best of some published runs is a sixth of it
 
@@ -34,8 +33,8 @@ def with_suited_decay(config: Config, lr: float | None = None, factor: float = 1
     lr = lr or config.optim.lr
     if not has_rules(config):
         return replace(config, optim=replace(config.optim, lr=lr))
-    timescale_at_a_decay_of_one = 1 / (lr * config.hidden_decay_factor * config.train.steps)
-    decay = timescale_at_a_decay_of_one / (factor * rules.suited_timescale(config.size))
+    timescale = factor * rules.suited_timescale(config.size)
+    decay = 1 / (lr * config.decay_exposure * timescale)
     return replace(config, optim=replace(config.optim, lr=lr, weight_decay=_rounded(decay)))
 
 
@@ -67,17 +66,18 @@ def decay_warnings(config: Config) -> Iterator[str]:
     too_weak = config.decay_timescale > _FAR * highest and highest < 1
     if too_strong or too_weak:
         ratio = config.size.tokens / config.size.parameters
+        found = f"its timescale is {config.decay_timescale:.2g} of the run"
         yield (
-            f"the weight decay is far too {'strong' if too_strong else 'weak'}: its timescale is "
-            f"{config.decay_timescale:.2g} of the run, and the best at {ratio:.3g} tokens per parameter are "
-            f"{lowest:.2g} to {highest:.2g}. At this learning rate, use "
+            f"the weight decay is far too {'strong' if too_strong else 'weak'}: "
+            f"{found if config.optim.weight_decay else 'there is none'}, and the best timescales at {ratio:.3g} tokens "
+            f"per parameter are {lowest:.2g} to {highest:.2g}. With optim.lr={config.optim.lr:.3g}, use "
             f"optim.weight_decay={with_suited_decay(config).optim.weight_decay:g}."
         )
 
 
 def rate_warnings(config: Config) -> Iterator[str]:
     """A warning if a large model has the default learning rate where that is far off, or one that is far too low."""
-    if not has_rules(config) or config.model.parameters < _LARGE_MODEL:
+    if not has_rules(config) or config.model.parameters < rules.REAL_SIZE:
         return
     default = default_values(*["optim=muon"] * config.optim.is_muon)["optim"]["lr"]
     ratio = config.optim.lr / config.untuned_lr
@@ -85,9 +85,9 @@ def rate_warnings(config: Config) -> Iterator[str]:
     if is_a_poor_default or ratio < _LOWEST_PUBLISHED:
         better = untuned(config).optim
         is_short = config.size.tokens < _SHORT_RUN * config.model.parameters
-        doubt = " Those were longer, and so short a run may want several times less." if is_short else ""
+        doubt = " Those were far longer, so that is uncertain here, and may be too high." if is_short else ""
         yield (
-            f"optim.lr={config.optim.lr:g}{', the default,' if is_a_poor_default else ''} is "
+            f"optim.lr={config.optim.lr:g}{', as by default,' if is_a_poor_default else ''} is "
             f"{max(ratio, 1 / ratio):.1f}x {'above' if ratio > 1 else 'below'} what published runs of this size "
             f"found best.{doubt} Tune it with `widthwise sweep`, or use optim.lr={better.lr:g} "
             f"optim.weight_decay={better.weight_decay:g}."

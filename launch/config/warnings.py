@@ -72,16 +72,22 @@ def _of_warmup(config: Config) -> Iterator[str]:
         )
 
 
-def _of_optimizer(config: Config) -> Iterator[str]:
+def _of_rate_and_decay(config: Config) -> Iterator[str]:
+    """At most one warning, since the right decay depends on the learning rate."""
     optim = config.optim
     usual = config.untuned_lr
-    if far_above_usual(config, optim.lr):
-        yield f"optim.lr={optim.lr:g} is far above this model's usual {usual:.2g}. Try `widthwise sweep`."
-    elif for_its_size := list(advice.rate_warnings(config)):
+    if for_its_size := list(advice.rate_warnings(config)):
         yield from for_its_size
+    elif far_above_usual(config, optim.lr):
+        yield f"optim.lr={optim.lr:g} is far above this model's usual {usual:.2g}. Try `widthwise sweep`."
     elif optim.is_muon and advice.has_rules(config) and optim.lr < usual / 5:
         yield f"optim.lr={optim.lr:g} is low for Muon, whose usual one is {usual:.2g}. Try `widthwise sweep`."
-    yield from advice.decay_warnings(config)
+    else:
+        yield from advice.decay_warnings(config)
+
+
+def _of_optimizer(config: Config) -> Iterator[str]:
+    optim = config.optim
     if optim.algorithm == "adam_l2" and optim.weight_decay:
         yield "coupled decay is rescaled by Adam and swamps small gradients. Use optim.algorithm=adamw."
     if not optim.clip:
@@ -98,16 +104,25 @@ def _of_precision(config: Config, has_bf16: bool) -> Iterator[str]:
         yield "fp16 is loss-scaled here, but its activations can still overflow. Use precision=bf16."
 
 
-def _of_batch(config: Config) -> Iterator[str]:
-    bound = largest_useful_batch(config.batch_tokens * config.train.steps)
-    if advice.has_rules(config) and config.size.tokens >= _MANY_TOKENS:
-        bound = min(bound, _MOST_EXCESS * suited_batch(config.size.tokens))
-    if config.batch_tokens > bound:
+def batch_warnings(config: Config) -> Iterator[str]:
+    size = config.size
+    bound = largest_useful_batch(size.tokens)
+    if advice.has_rules(config) and size.tokens >= _MANY_TOKENS:
+        bound = min(bound, _MOST_EXCESS * suited_batch(size.tokens))
+    if size.batch_tokens > bound:
+        suited = max(1, int(suited_batch(size.tokens) / config.model.seq_len))
         yield (
-            f"a batch of {config.batch_tokens:,} tokens in only {config.train.steps:,} steps is probably far "
-            f"above the critical batch, and wastes tokens. Keep train.batch_size under "
-            f"{max(1, int(bound / config.model.seq_len)):,}."
+            f"a batch of {size.batch_tokens:,.0f} tokens, in a run of {size.tokens:,}, is probably far above the "
+            f"critical batch, and wastes tokens. A batch of about {suited:,} sequences suits it."
         )
+
+
+def recipe_warnings(config: Config) -> list[str]:
+    """Of the batch size or else, since they depend on that, of the learning rate and the weight decay."""
+    too_large = list(batch_warnings(config))
+    if too_large and not far_above_usual(config, config.optim.lr):
+        return too_large
+    return [*_of_rate_and_decay(config), *too_large]
 
 
 def _of_attention(config: Config) -> Iterator[str]:
@@ -119,9 +134,9 @@ def hazards(config: Config, has_bf16: bool) -> list[str]:
     """A warning, with its remedy, for each. `has_bf16` is of the device that it will run on."""
     return [
         *_of_warmup(config),
+        *recipe_warnings(config),
         *_of_optimizer(config),
         *_of_precision(config, has_bf16),
-        *_of_batch(config),
         *_of_attention(config),
         *_of_context(config),
         *_of_padding(config),

@@ -51,7 +51,8 @@ class CheckJob(Job):
 
         results, cause = run_checks(self.folder, self._nodes, self._gpus, self._stopping, False, grace, _say_status)
         if cause:
-            return [Result("launch", "failed", f"the checks ended early, since {cause}"), *results]
+            name = "completion" if self._stopping() else "launch"  # a stop is no fault of the machines
+            return [Result(name, "failed", f"the checks ended early, since {cause}"), *results]
         Findings(config, corpus).note(results, self._nodes.place(self._gpus), full=True)
         with suppress(OSError):  # the answer matters more than keeping it
             measured.store(_rates_in(results, config))

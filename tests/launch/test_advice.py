@@ -84,7 +84,7 @@ def test_a_large_presets_defaults_are_warned_of_and_its_advice_is_not(optim):
     words = (*SEVEN_B, f"optim={optim}", "launch.nproc=1", "precision=bf16")
     (warning,) = (one for one in hazards(requested(Request(words)), True) if "optim.lr" in one)
     advice = warning.rpartition("or use ")[2].rstrip(".").split() if "or use" in warning else None
-    assert "the default" in warning and not hazards(requested(Request((*words, *advice))), True)
+    assert "by default" in warning and not hazards(requested(Request((*words, *advice))), True)
 
 
 @pytest.mark.parametrize(("optim", "width", "depth", "mlp", "tokens", "batch", "lr", "decay"), PUBLISHED)
@@ -221,3 +221,18 @@ def test_a_run_whose_last_phase_is_garbage_does_not_end_healthy(tmp_path, text, 
     options += (f"data.val={text}",) * own_validation
     folder = train_here(tmp_path / "run", f"[{text},{garbage}]", *options).folder
     assert verdict.of_folder(folder)["tone"] != "good"
+
+
+def test_a_ramp_is_advised_as_the_batch_that_takes_its_tokens():
+    words = ("model=1b", "train.tokens=2e10", "launch.nproc=1", "precision=bf16", "optim.weight_decay=0.01")
+    flat = requested(Request((*words, "train.batch_size=128", "optim.lr=0.02")))
+    ramp = requested(Request((*words, "train.batch_size=8", "optim.lr=0.005", "ramp.schedule=[[0.001,128]]")))
+    assert ramp.decay_timescale == pytest.approx(flat.decay_timescale, rel=0.01) and not hazards(ramp, True)
+    assert ramp.untuned_lr == pytest.approx(flat.untuned_lr / 4, rel=0.01)
+    huge = requested(Request((*words, "train.batch_size=128", "optim.lr=0.002", "ramp.schedule=[[0.05,65536]]")))
+    assert "critical batch" in str(hazards(huge, True))
+
+
+def test_a_large_muon_run_and_its_ladder_are_warned_of_a_rate_that_suits_a_small_one():
+    _, said = widthwise("ladder", *SEVEN_B, "optim=muon", "optim.lr=0.03", "launch.dry_run=true")
+    assert "far above" in said

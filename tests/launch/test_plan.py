@@ -114,7 +114,7 @@ def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
 )
 def test_each_known_way_to_lose_a_run_is_warned_of(overrides, said):
     assert planned()["warnings"] == []
-    (warning,) = (one for one in planned(*overrides)["warnings"] if "its timescale" not in one)
+    (warning,) = planned(*overrides)["warnings"]
     assert said in warning
 
 

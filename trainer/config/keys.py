@@ -6,6 +6,7 @@ A key added after a release needs a default here that keeps older run folders be
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Lt, MinLen
@@ -354,15 +355,26 @@ class Config:
         return usual_rate(self.model, self.optim.is_muon)
 
     @property
-    def size(self) -> RunSize:
-        """The run as the published rules see it. A ramp counts with its first batch size."""
+    def _ramp_stages(self) -> list[tuple[float, float]]:
+        """Each planned stage's share of the tokens, and its batch size over the first one."""
         tokens = self.train.steps * self.batch_tokens
-        return RunSize(self.model.parameters, self.model.width, tokens, self.batch_tokens, self.optim.is_muon)
+        stages = [(0.0, self.train.batch_size), *(self.ramp.schedule or ())]
+        starts = [min(1.0, when / tokens) for when, _ in stages]
+        shares = [end - start for start, end in pairwise([*starts, 1.0])]
+        return [(share, size / self.train.batch_size) for share, (_, size) in zip(shares, stages, strict=True)]
+
+    @property
+    def size(self) -> RunSize:
+        """The run as the published rules see it. A planned ramp counts with the batch that takes the most tokens."""
+        _, growth = max(self._ramp_stages)
+        tokens = self.train.steps * self.batch_tokens
+        return RunSize(self.model.parameters, self.model.width, tokens, growth * self.batch_tokens, self.optim.is_muon)
 
     @property
     def untuned_lr(self) -> float:
         """The optim.lr that published runs suggest, under AdamW or Muon."""
-        return untuned_rate(self.size) / self._hidden_rule.lr
+        of_the_ramp: float = (self.size.batch_tokens / self.batch_tokens) ** self.ramp.lr_exponent
+        return untuned_rate(self.size) / self._hidden_rule.lr / of_the_ramp
 
     @property
     def safe_lr(self) -> float | None:
@@ -386,20 +398,24 @@ class Config:
         return self.optim.weight_decay * self._hidden_rule.weight_decay
 
     @property
-    def hidden_decay_factor(self) -> float:
-        """The hidden matrices' learning rate x weight decay, over optim.lr x optim.weight_decay."""
-        return self._hidden_rule.lr * self._hidden_rule.weight_decay
+    def decay_exposure(self) -> float:
+        """All steps' decay of a hidden weight at the peak learning rate, over optim.lr x optim.weight_decay."""
+        hidden = self._hidden_rule
+        # A larger batch takes fewer steps, at a higher learning rate.
+        of_the_ramp = sum(share * growth ** (self.ramp.lr_exponent - 1) for share, growth in self._ramp_stages)
+        return float(hidden.lr * hidden.weight_decay * self.train.steps * of_the_ramp)
 
     @property
     def decay_timescale(self) -> float:
-        """The share of the run that a hidden weight remembers, at the peak learning rate. With no decay, infinity."""
-        forgotten = self.hidden_lr * self.hidden_weight_decay * self.train.steps
+        """The share of the run that a hidden weight remembers. With no decay, it is infinite."""
+        forgotten = self.optim.lr * self.optim.weight_decay * self.decay_exposure
         return 1 / forgotten if forgotten else math.inf
 
     @property
     def largest_decay(self) -> float:
         """The share of a weight that one step's decay removes, over optim.lr, for the parameter where it is most."""
-        return self.optim.weight_decay * max(self.optim.largest_lr_mult, self.hidden_decay_factor)
+        hidden = self._hidden_rule
+        return self.optim.weight_decay * max(self.optim.largest_lr_mult, hidden.lr * hidden.weight_decay)
 
     @property
     def batch_varies(self) -> bool:

@@ -5,6 +5,7 @@ The rules take plain numbers, so that benchmarks/replay.py can hold them against
 
 from typing import NamedTuple
 
+REAL_SIZE = 2e7  # parameters, from which on published runs say more than our own small ones
 _USUAL_RATIO = 20  # tokens per parameter
 # The best timescale grows as the model shrinks under that size. A larger one's is at least that share of it.
 _LARGE_MODEL, _SIZE_EXPONENT, _LEAST_OF_SIZE = 3e8, -0.3, 0.8

@@ -11,6 +11,7 @@ from ...config.inherit import require_from_scratch
 from ...config.request import Request
 from ...config.resolve import requested_with
 from ...config.sections import LadderConfig
+from ...config.warnings import recipe_warnings
 from ...stored.study_folder import StudyFolder
 from ...terminal.output import say
 from ...tools.budget.budget import flops_of
@@ -54,6 +55,8 @@ def run_ladder(target: Config, settings: LadderConfig) -> Result:
         "flops": plan.flops,
         "cost_share": plan.flops / flops_of(target),
     }
+    for warning in recipe_warnings(target):
+        say(f"warning: {warning}")
     if target.launch.dry_run:
         return result | {"dry_run": True}
     say(f"The ladder has {len(plan.rungs)} runs, and costs {result['cost_share']:.1%} of the target's FLOPs.")

@@ -10,6 +10,7 @@ from ...config.inherit import require_from_scratch
 from ...config.request import Request
 from ...config.resolve import requested_with
 from ...config.sections import SweepConfig
+from ...config.warnings import batch_warnings
 from ...runs.new_folder import named_folder, require_unused
 from ...stored.study_folder import StudyFolder, has_finished
 from ...terminal.output import say
@@ -50,6 +51,8 @@ def run_sweep(config: Config, settings: SweepConfig) -> Result:
     proxy = derive_proxy(target, settings)
     outline = _outline(proxy, target, settings)
     rates = first_rates(proxy, settings)
+    for warning in batch_warnings(target):
+        say(f"warning: {warning}")
     if config.launch.dry_run:
         return outline | _dry_run(proxy, target, rates, settings)
     if settings.launch:

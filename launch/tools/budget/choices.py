@@ -24,6 +24,8 @@ def _size_reason(brief: Brief, budget: Budget, design: Design, law: Law | None) 
         return (
             f"The largest that the budget pays for on so many tokens, with at least {least_ratio(law)} per parameter."
         )
+    if not law and design.tokens < 0.95 * TOKENS_PER_PARAMETER * design.config.model.parameters:
+        return f"Chinchilla's rule of {TOKENS_PER_PARAMETER} tokens per parameter, less what recomputing takes."
     if not law:
         return f"The largest with about {TOKENS_PER_PARAMETER} or more tokens per parameter: Chinchilla's rule."
     reason = "It has the lowest loss for the budget, by the ladder's law"
@@ -42,6 +44,8 @@ def _tokens_reason(brief: Brief, budget: Budget, design: Design) -> str:
         return (
             f"The corpus allows no more, at auto.epochs={budget.asked.epochs:g}. More data would give a better model."
         )
+    if design.tokens < LEAST_RATIO / 2 * design.config.model.parameters:
+        return "All that the budget pays for at this size, which is far too few. A smaller model would be better."
     return "All that the budget pays for at this size."
 
 
@@ -108,6 +112,8 @@ def choices(brief: Brief, budget: Budget, design: Design, law: Law | None, lr_re
     add("Learning rate", lr, lr_reason, "optim.lr")
 
     reason = "Published runs of this length, and our own small ones, do best near that timescale."
+    if design.tokens < LEAST_RATIO / 2 * model.parameters:
+        reason = "By the rule for longer runs. No published run is so short."
     if not brief.by_rule:
         reason = "The same as in the small runs."
     add("Weight decay", describe_decay(config).removeprefix("weight decay "), reason, "optim.weight_decay")
