@@ -284,8 +284,9 @@ class Job:
         """Whether a requeue may mend it: a node is lost or bad, or the job's time is up anyway."""
         if self._scheduler.grace_seconds(self.config.launch) is None:
             return False
-        if isinstance(failure, NodeFailed):
-            return not failure.node.is_everywhere and self._exclude(failure.node)
+        if isinstance(failure, NodeFailed) and not failure.node.is_everywhere:
+            self._exclude(failure.node)
+            return True
         if isinstance(failure, NodeLost) and self._scheduler.may_requeue_after_fault(
             self.folder, newest_step(self.folder)
         ):
@@ -293,18 +294,15 @@ class Job:
             return True
         return not failure.final and self._stopping()
 
-    def _exclude(self, node: BadNode) -> bool:
-        """Keep this job and the run's later ones off that node. Returns whether the scheduler can do that."""
-        if not self._scheduler.exclude([node.host]):
-            return False
+    def _exclude(self, node: BadNode) -> None:
+        """Keep this job, once it is requeued, and the run's later ones off that node."""
         config = self.folder.config()
-        exclude = (*config.launch.exclude, node.host)
+        exclude = tuple(dict.fromkeys((*config.launch.exclude, node.host)))
         self.folder.write_config(replace(config, launch=replace(config.launch, exclude=exclude)))
         message = f"{node.host} is excluded from now on (launch.exclude)"
         Recorder(self.folder).event("excluded", newest_step(self.folder), message, host=node.host, alert=True)
         self._notify("has left a node", f"{node.message}. The job is requeued without it.")
         self.lost_node = f"{node.host} has failed twice"
-        return True
 
     def _stop(self, message: str) -> None:
         step = newest_step(self.folder)

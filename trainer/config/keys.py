@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Lt, MinLen
-from pydantic import ConfigDict, with_config
+from pydantic import ConfigDict, Field, with_config
 
 from ...model.parametrization import ParameterScaling, rule_for, usual_rate
 from ...model.shape import Count, Positive, Shape, Text, Trait
@@ -302,7 +302,7 @@ class LaunchConfig:
     options: tuple[str, ...] = ()
     dry_run: bool = False
     memory: Text = None
-    exclude: tuple[str, ...] = ()
+    exclude: tuple[Annotated[str, Field(pattern=r"^[\w.,\[\]-]+$")], ...] = ()  # each is a word in a command
 
     @property
     def ranks(self) -> int:

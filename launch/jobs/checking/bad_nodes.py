@@ -57,6 +57,7 @@ class Strikes:
             elif kind == "hardware_fault" and host:
                 self._faults[host] += 1
                 self._last_fault[host] = event["message"]
+                self._dealt_with.discard(host)  # the scheduler has put the run there again
             elif kind == "excluded":
                 self._dealt_with.add(event["host"])
 

@@ -1,7 +1,7 @@
 """What a scheduler does for a job. The rest of the code knows a scheduler only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -92,9 +92,8 @@ class Scheduler(ABC):
         """Whether a job that has lost a node may ask for new ones. `step` is that of its newest checkpoint."""
         return False
 
-    def exclude(self, hosts: Sequence[str]) -> bool:
-        """Keep this job off those nodes once it is requeued. False if the scheduler cannot give it others."""
-        return False
-
     def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:  # noqa: B027
-        """Put a job that has stopped unasked back in the queue. `signalled`: it was warned of its time limit."""
+        """Put a job that has stopped unasked back in the queue. `signalled`: it was warned of its time limit.
+
+        From then on, the job keeps off the nodes in the run's launch.exclude.
+        """

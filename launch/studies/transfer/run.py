@@ -49,10 +49,10 @@ def _family(study: Study, config: Config, shapes: dict[str, Shape], settings: Tr
         # Under AdamW these families show what muP does by itself. Muon's width needs the sweep's correction.
         factor = math.prod(one.factor for one in corrections(proxy, sized)) if config.optim.is_muon else 1.0
         if proxy_lr:  # the grid passes through the advised rate, so the loss there is measured and not interpolated
-            centre = on_grid_of(proxy_lr * factor, centre)
+            centre = on_grid_of(proxy_lr * factor, centre * factor)
         curve = searched_curve(study, prefix, sized, centre, settings, label)
         assert curve.best_lr is not None
-        centre = curve.best_lr
+        centre = curve.best_lr / factor
         proxy_lr = proxy_lr or curve.best_lr
         results[label] = against(study, prefix, sized, curve, proxy_lr * factor, settings.seeds)
     return results

@@ -39,8 +39,10 @@ def environment(options_set: Collection[str] | None = None) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_OF_SLURM)}
 
 
-def ask_once(*command: str, cwd: Path | None = None, env: dict[str, str] | None = None, seconds: float = 60) -> str:
-    """Raises a UserError with Slurm's own words."""
+def ask_once(
+    *command: str, cwd: Path | None = None, env: dict[str, str] | None = None, seconds: float = 60, script: str = ""
+) -> str:
+    """Raises a UserError with Slurm's own words. `script` is the command's standard input."""
     try:
         done = subprocess.run(
             command,
@@ -50,7 +52,7 @@ def ask_once(*command: str, cwd: Path | None = None, env: dict[str, str] | None 
             cwd=cwd,
             env=env or environment(),
             timeout=seconds,
-            stdin=subprocess.DEVNULL,
+            input=script,
         )
     except FileNotFoundError:
         raise RejectedError(f"there is no {command[0]} here; use a cluster's login node, or launch=local") from None

@@ -61,7 +61,10 @@ def requeue_patiently(folder: RunFolder, step: int, signalled: bool, fault: str 
             if not is_noted:  # first, since the requeue ends this process
                 _note_requeue(folder, step, why, fault)
                 is_noted = True
-            slurm_queue.requeue(job)
+            if fault and (excluded := folder.config().launch.exclude):
+                slurm_queue.requeue_without(job, excluded)
+            else:
+                slurm_queue.requeue(job)
             return
         except UserError as error:
             is_last = not isinstance(error, SilentError) or time.monotonic() - began > _TRYING_SECONDS

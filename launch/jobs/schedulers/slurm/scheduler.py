@@ -4,7 +4,6 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -94,9 +93,6 @@ class Slurm(Scheduler):
 
     def may_requeue_after_fault(self, folder: RunFolder, step: int) -> bool:
         return requeueing.may_try_again(folder, step)
-
-    def exclude(self, hosts: Sequence[str]) -> bool:
-        return slurm_queue.exclude(os.environ["SLURM_JOB_ID"], hosts)
 
     def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
         requeueing.requeue_patiently(folder, step, signalled, fault)

@@ -122,13 +122,11 @@ def requeue(job: str) -> None:
     commands.ask_once("scontrol", "requeue", job)
 
 
-def exclude(job: str, hosts: Sequence[str]) -> bool:
-    """Add to the nodes that the job keeps off. Returns whether Slurm took that."""
-    try:
-        before = re.search(r"\bExcNodeList=(\S+)", commands.ask("scontrol", "show", "job", job))
-        nodes = [before[1], *hosts] if before and before[1] != "(null)" else hosts
-        commands.ask("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(nodes)}")
-    except UserError as error:
-        say(f"warning: {', '.join(hosts)} could not be excluded: {error}")
-        return False
-    return True
+def requeue_without(job: str, hosts: Sequence[str]) -> None:
+    """Requeue the job, and add those to the nodes that it keeps off.
+
+    Slurm takes that only for a waiting job, and the requeue ends this process. So one scontrol sends both at once.
+    """
+    before = re.search(r"\bExcNodeList=(\S+)", commands.ask_once("scontrol", "show", "job", job))
+    nodes = [before[1], *hosts] if before and before[1] != "(null)" else hosts
+    commands.ask_once("scontrol", script=f"requeue {job}\nupdate JobId={job} ExcNodeList={','.join(nodes)}\n")
