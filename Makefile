@@ -32,7 +32,8 @@ lowest: .venv-lowest/.installed
 wheels:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(WHEELS) 'antlr4-python3-runtime==4.9.*'
 	$(PYTHON) -m pip download --dest $(WHEELS) --find-links $(WHEELS) --only-binary :all: \
-		--python-version $(GPU_PYTHON_VERSION) 'hydra-core>=1.3.2,<1.4' pydantic pytest pytest-xdist setuptools
+		--python-version $(GPU_PYTHON_VERSION) 'hydra-core>=1.3.2,<1.4' pydantic pytest pytest-xdist setuptools \
+		$(if $(filter 3.11 3.12 3.13,$(GPU_PYTHON_VERSION)),backports.zstd)
 
 # It leaves the machine's Python as it is, and uses no network.
 gpu:
