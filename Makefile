@@ -3,6 +3,7 @@ BIN := .venv/bin
 REHEARSAL ?= .venv-rehearsal
 WHEELS ?= wheels
 GPU_PYTHON_VERSION ?= 3.12
+GPU_NEEDS := 'hydra-core>=1.3.2,<1.4' pydantic pytest pytest-xdist 'backports.zstd; python_version < "3.14"'
 # The tests hold torch to one release. A machine with a GPU gets the newest, which is the one that the rehearsal runs.
 PINS := $(if $(shell command -v nvidia-smi),,-c constraints.txt)
 CLUSTER := tests/end_to_end/test_slurm.py tests/end_to_end/test_nodes.py
@@ -32,13 +33,13 @@ lowest: .venv-lowest/.installed
 wheels:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(WHEELS) 'antlr4-python3-runtime==4.9.*'
 	$(PYTHON) -m pip download --dest $(WHEELS) --find-links $(WHEELS) --only-binary :all: \
-		--python-version $(GPU_PYTHON_VERSION) 'hydra-core>=1.3.2,<1.4' pydantic pytest pytest-xdist setuptools \
-		$(if $(filter 3.11 3.12 3.13,$(GPU_PYTHON_VERSION)),backports.zstd)
+		--python-version $(GPU_PYTHON_VERSION) $(GPU_NEEDS) setuptools
 
 # It leaves the machine's Python as it is, and uses no network.
 gpu:
 	rm -rf build/gpu build/lib
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --find-links $(WHEELS) --target build/gpu $(WHEELS)/*.whl .
+	$(PYTHON) -m pip install --quiet --no-index --find-links $(WHEELS) --target build/gpu $(GPU_NEEDS)
+	$(PYTHON) -m pip install --quiet --no-index --find-links $(WHEELS) --target build/gpu --no-deps --no-warn-script-location .
 	PYTHONPATH="$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # mypy and import-linter need the five folders under one package, as they are once installed.
