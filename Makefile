@@ -39,7 +39,7 @@ wheels:
 gpu:
 	rm -rf build/gpu build/lib
 	$(PYTHON) -m pip install --quiet --no-index --find-links $(WHEELS) --target build/gpu $(GPU_NEEDS)
-	$(PYTHON) -m pip install --quiet --no-index --find-links $(WHEELS) --target build/gpu --no-deps --no-warn-script-location .
+	$(PYTHON) -m pip install --quiet --no-index --find-links $(WHEELS) --target build/gpu --no-deps --upgrade .
 	PYTHONPATH="$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # mypy and import-linter need the five folders under one package, as they are once installed.

@@ -17,7 +17,7 @@ RESULTS = ROOT / "build" / "gpu-results"
 SECONDS = float(sys.argv[1]) if len(sys.argv) > 1 else 460
 BEGAN = time.monotonic()
 WIDTHWISE = ("-m", "widthwise.launch.cli")
-COMMON = ("launch.device=cuda", "launch.nproc=1", "wandb.mode=disabled", f"run.root={RESULTS}", "--json")
+COMMON = ("launch.device=cuda", "launch.nproc=1", "--json")
 SMALL = ("model=124m", "train.batch_size=128", "train.micro_batch_size=32")
 LARGE = ("model=1b", "train.batch_size=16", "train.micro_batch_size=2")
 BRIEFLY = ("bench.rounds=5", "bench.warmup=2", "bench.optimizer_parameters=0")
@@ -77,17 +77,19 @@ def of_fp8(output):
 def main():
     RESULTS.mkdir(parents=True, exist_ok=True)
     workers = max(1, min(8, len(os.sched_getaffinity(0)) // 2))  # the tests are small, and mostly compile
-    tests = part("tests", 0.27, "-m", "pytest", "-q", "--show-capture=no", "-n", str(workers), "tests/gpu")
-    check = part("check", 0.47, *WIDTHWISE, "check", *SMALL, *COMMON)
-    small = part("124m", 0.65, *WIDTHWISE, "bench", *SMALL, *BRIEFLY, "bench.fp8_steps=0", *COMMON)
-    large = part("1b", 1.0, *WIDTHWISE, "bench", *LARGE, *BRIEFLY, "bench.fp8_steps=100", *COMMON)
+    tests = part("tests", 0.22, "-m", "pytest", "-q", "--show-capture=no", "-n", str(workers), "tests/gpu")
+    check = part("check", 0.40, *WIDTHWISE, "check", *SMALL, f"run.root={RESULTS}", *COMMON)
+    small = part("124m", 0.56, *WIDTHWISE, "bench", *SMALL, *BRIEFLY, "bench.fp8_steps=0", *COMMON)
+    large = part("1b", 0.8, *WIDTHWISE, "bench", *LARGE, *BRIEFLY, "bench.fp8_steps=0", *COMMON)
+    only_fp8 = ("bench.fp8_steps=100", "bench.compiled_baseline=false")
+    fp8 = part("fp8", 1.0, *WIDTHWISE, "bench", *LARGE, *BRIEFLY, *only_fp8, *COMMON)
 
     rows = [
         row("`tests/gpu`", "tests", tests, lambda output: output.splitlines()[-1]),
         row("`widthwise check model=124m`", "check", check, of_the_check),
         row("124M, context 1,024, bf16", "124m", small, of_the_speed),
         row("1B, context 4,096, bf16", "1b", large, of_the_speed),
-        row("1B, fp8", "1b", large, of_fp8),
+        row("1B, fp8", "fp8", fp8, of_fp8),
     ]
     print("| By `make gpu` | Result |\n|---|---|", *(text for text, _ in rows), sep="\n")
     sys.exit(0 if all(went_well for _, went_well in rows) else 1)
