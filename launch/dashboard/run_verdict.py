@@ -27,7 +27,8 @@ def verdict(run: dict[str, Any], series: Series, config: Config, studies: Iterab
         note = batch_note(history, config, studies)
         if note and note.facts not in details:
             details.append(note.facts)
-    details.append(_as_sentence(describe_decay(config)))
+    if history.rows:
+        details.append(_as_sentence(describe_decay(config)))
     return brief | {"details": details}
 
 

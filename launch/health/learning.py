@@ -248,7 +248,7 @@ class Learning:
             detail = (
                 f"The validation loss is {latest:.3f}, and guessing each token by its frequency gave {unigram:.2f}."
             )
-            detail += " Check that the data is what you meant, in every phase."
+            detail += " Check that the data is what you meant, in every phase, and that the last is long enough."
             return Finding("worse", "warn", "It ended no better than guessing", detail)
 
         near_best = min(losses[-2:]) <= _WORSE * best and latest <= _MUCH_WORSE * best

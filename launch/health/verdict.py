@@ -77,16 +77,16 @@ def _in_a_spike(history: History, state: str) -> Finding | None:
     return Finding("spiking", "warn", "In a spike" if state == "running" else "Ended in a spike")
 
 
-def _all_well(history: History) -> Finding:
+def _nothing_wrong(history: History, undecided: Finding | None) -> Finding:
+    """What the run has survived. It is healthy only if it has shown that it learns."""
     counts = Counter(event["kind"] for event in history.events)
     survived = [_counted(counts[kind], noun) for kind, noun in _SURVIVED.items() if counts[kind]]
     if not survived:
-        headline = "Healthy"
-    elif len(survived) == 1:
-        headline = f"Recovered from {survived[0]}"
-    else:
-        headline = f"Recovered from {', '.join(survived[:-1])} and {survived[-1]}"
-    return Finding("healthy", "good", headline)
+        return undecided or Finding("healthy", "good", "Healthy")
+    listing = survived[0] if len(survived) == 1 else f"{', '.join(survived[:-1])} and {survived[-1]}"
+    if undecided:
+        return undecided._replace(headline=f"Recovered from {listing}; {undecided.headline.lower()}")
+    return Finding("healthy", "good", f"Recovered from {listing}")
 
 
 def _no_steps(summary: dict[str, Any], state: str) -> Finding:
@@ -125,9 +125,8 @@ def _findings(history: History, config: Config, summary: dict[str, Any], state: 
             learning.high_learning_rate(),
             learning.validation(),
         ]
-    return sorted(filter(None, findings), key=lambda finding: finding.tone != "bad") or [
-        learning.undecided() or _all_well(history)
-    ]
+    gravest_first = sorted(filter(None, findings), key=lambda finding: finding.tone != "bad")
+    return gravest_first or [_nothing_wrong(history, learning.undecided())]
 
 
 def _remarks(history: History, config: Config, state: str) -> list[str]:

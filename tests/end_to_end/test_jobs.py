@@ -114,7 +114,7 @@ def test_a_job_on_another_machine_is_followed_through_its_folder(tmp_path, text)
     os.utime(folder.path / "job.json", (0, 0))
     summary, _ = widthwise("resume", folder.path, "train.stop_after=30")
     assert [event["step"] for event in events(folder, "killed")] == [step]
-    assert summary["verdict"]["headline"] == "Recovered from 1 kill"
+    assert summary["verdict"]["headline"] == "Recovered from 1 kill; too early to tell"
 
 
 @pytest.mark.process
@@ -223,7 +223,7 @@ def test_users_share_the_locks(monkeypatch):
 def test_another_node_takes_free_cards_or_says_that_it_has_none(tmp_path, text, cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,3")
     given = []
-    monkeypatch.setattr(follower, "Ranks", lambda _, __, cards, ___: given.append(cards))
+    monkeypatch.setattr(follower, "Ranks", lambda _, __, cards, *___: given.append(cards))
     folder = new_run(tmp_path / "run", text)
     config = folder.config()
     for count in (1, 2):
@@ -246,9 +246,9 @@ def test_a_detached_job_waits_for_its_visible_cards(tmp_path, text, cards, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1")
     monkeypatch.setattr(supervisor.hardware, "device_name", lambda _: "card")
     monkeypatch.setattr(
-        supervisor.Job, "_launch_once", lambda self: self.folder.update_summary(status="finished", on=self._gpus)
+        supervisor.Job, "_launch_once", lambda self, _: self.folder.update_summary(status="finished", on=self._gpus)
     )
-    folders, threads = [new_run(tmp_path / name, text) for name in "ab"], []
+    folders, threads = [new_run(tmp_path / name, text, "check.enabled=false") for name in "ab"], []
     with gpus.claimed(["1"], 1, lambda: False):
         for folder in folders:
             config = folder.config()

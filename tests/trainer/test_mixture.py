@@ -101,11 +101,10 @@ def test_a_phase_begins_at_its_step_after_a_rewind_and_a_resume_and_alarms_nobod
     assert [step for step, ids in sorted(trainer.read.items()) if max(ids) >= first] == list(range(121, 151))
     assert max(Counter(index for ids in trainer.read.values() for index in ids).values()) == 1
     later = [event["kind"] for event in folder.events.rows() if event["step"] > 112]
-    assert (
-        events(folder, "rewind")
-        and later == ["mixture", "finished"]
-        and runs(str(folder.path))["runs"][0]["health"] == "healthy"
-    )
+    assert events(folder, "rewind") and later == ["mixture", "finished"]
+    # Thirty steps at the end of the schedule do not learn the new source, and the verdict says so.
+    assert folder.summary()["val_loss"] > events(folder, "mixture")[0]["unigram_loss"]
+    assert runs(str(folder.path))["runs"][0]["health"] == "worse"
     assert column(folder, "val/loss")[120] == column(folder, "val/loss/toy")[120]
     assert column(folder, "val/loss")[150] == column(folder, "val/loss/loud")[150]
 

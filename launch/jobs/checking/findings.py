@@ -23,7 +23,7 @@ _MOST_PLACES = 100
 
 def _key(config: Config, corpus: Corpus) -> str:
     versions = [metadata.version(name) for name in ("widthwise", "torch")]
-    machine = [hardware.device_name(config.launch.device), first_card() if config.launch.device == "cuda" else None]
+    machine = first_card() if config.launch.device == "cuda" else hardware.device_name("cpu")
     compiler = [os.environ.get("CC"), os.environ.get("CXX"), shutil.which("gcc"), shutil.which("g++")]
     shapes = [measured.step_key(config), corpus.has_chats, config.train.micro_batch_size, config.train.avoid]
     return hashlib.sha256(repr((versions, machine, compiler, shapes)).encode()).hexdigest()[:24]
