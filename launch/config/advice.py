@@ -79,9 +79,9 @@ def rate_warnings(config: Config) -> Iterator[str]:
     """A warning if a large model has the default learning rate where that is far off, or one that is far too low."""
     if not has_rules(config) or config.model.parameters < rules.REAL_SIZE:
         return
-    default = default_values(*["optim=muon"] * config.optim.is_muon)["optim"]["lr"]
+    defaults = default_values("optim=muon") if config.optim.is_muon else default_values()
     ratio = config.optim.lr / config.untuned_lr
-    is_a_poor_default = config.optim.lr == default and not 1 / _FAR <= ratio <= _FAR
+    is_a_poor_default = config.optim.lr == defaults["optim"]["lr"] and not 1 / _FAR <= ratio <= _FAR
     if is_a_poor_default or ratio < _LOWEST_PUBLISHED:
         better = untuned(config).optim
         is_short = config.size.tokens < _SHORT_RUN * config.model.parameters

@@ -91,7 +91,7 @@ class Learning:
         self._rewarmup_end = config.schedule.rewarmup[1] if config.schedule.rewarmup else 0
 
         self._lr = lr
-        self._usual_lr = config.safe_lr
+        self._safe_lr = config.safe_lr
         self._lr_too_high = far_above_usual(config, lr)
 
     def exploded(self) -> Finding | None:
@@ -122,7 +122,7 @@ class Learning:
         warm = self._step >= min(self._warmup_end, self._config.train.steps)
 
         # It has hardly left its first loss.
-        lr_far_too_low = self._usual_lr is not None and self._lr < self._usual_lr / 1000
+        lr_far_too_low = self._safe_lr is not None and self._lr < self._safe_lr / 1000
         unmoved = loss > guessing and abs(self._first_loss - loss) < 0.1 * (self._first_loss - guessing)
         if unmoved and (lr_far_too_low or (warm and steps >= _PLATEAU_STEPS / 2)):
             detail = f"The loss has gone from {self._first_loss:.2f} to {loss:.2f} in {steps:,} steps."
@@ -157,14 +157,14 @@ class Learning:
 
     def _lower_lr_would_help(self) -> bool | None:
         """None if the learning rate is of the usual size, or no usual size is known."""
-        if self._usual_lr is None or self._usual_lr / 20 <= self._lr <= self._usual_lr:
+        if self._safe_lr is None or self._safe_lr / 20 <= self._lr <= self._safe_lr:
             return None
-        return self._lr > self._usual_lr
+        return self._lr > self._safe_lr
 
     def _advice(self, lower: bool | None) -> str:
         if lower is None:
             return "Check that the data is what you meant, and find a learning rate with `widthwise sweep`."
-        usual = f" This model's usual one is {self._config.untuned_lr:.2g}." if self._usual_lr else ""
+        usual = f" This model's usual one is {self._config.untuned_lr:.2g}." if self._safe_lr else ""
         return f"Try a {'lower' if lower else 'higher'} learning rate than {self._lr:.3g}.{usual}"
 
     def _undisturbed_since(self) -> float:

@@ -16,7 +16,7 @@ def far_above_usual(config: Config, lr: float) -> bool:
         return False
     if config.optim.is_muon and config.model.parameters >= REAL_SIZE:  # where Muon wants less than in a small run
         return lr > _FAR_ABOVE_UNTUNED * config.untuned_lr
-    return lr > max(_FAR_ABOVE_USUAL * config.usual_lr, _FAR_ABOVE_UNTUNED * config.untuned_lr)
+    return lr > _FAR_ABOVE_USUAL * config.usual_lr and lr > _FAR_ABOVE_UNTUNED * config.untuned_lr
 
 
 def is_only_guessing(guessing: float, loss: float) -> bool:

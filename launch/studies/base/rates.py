@@ -33,13 +33,20 @@ class Curve:
     bracketed: bool  # whether there is a worse rate on both sides, and near enough
 
 
+def _known_and_best(points: Sequence[Point]) -> tuple[list[Point], int | None]:
+    """The points that say something of their rate, by rising rate, and the index of the best, if any learned."""
+    known = sorted((point for point in points if point.status != "failed"), key=lambda point: point.lr)
+    if not any(math.isfinite(point.loss) and point.learned for point in known):
+        return known, None
+    return known, min(range(len(known)), key=lambda i: known[i].loss)
+
+
 def fit(points: Sequence[Point]) -> Curve:
     """The curve through the points, with its best learning rate from a parabola near the lowest of them."""
     points = sorted(points, key=lambda point: point.lr)
-    known = [point for point in points if point.status != "failed"]  # a crash says nothing about a rate
-    if not any(math.isfinite(point.loss) and point.learned for point in known):
+    known, index = _known_and_best(points)
+    if index is None:
         return Curve(points, None, None, False)
-    index = min(range(len(known)), key=lambda i: known[i].loss)
     best = known[index]
     near = [point for point in known[max(0, index - 2) : index + 3] if math.isfinite(point.loss)]
     best_lr, best_loss = _bottom(best, near)
@@ -48,10 +55,9 @@ def fit(points: Sequence[Point]) -> Curve:
 
 def in_the_gaps(points: Sequence[Point]) -> list[float]:
     """A rate to try on each side where the best point's neighbour is too far away to bracket it."""
-    known = sorted((point for point in points if point.status != "failed"), key=lambda point: point.lr)
-    if not any(math.isfinite(point.loss) and point.learned for point in known):
+    known, index = _known_and_best(points)
+    if index is None:
         return []
-    index = min(range(len(known)), key=lambda i: known[i].loss)
     best = known[index]
     rates = []
     for neighbour in (*known[max(0, index - 1) : index], *known[index + 1 : index + 2]):
@@ -94,7 +100,9 @@ def _side_to_widen(curve: Curve) -> Literal["higher", "lower"] | None:
     if len(known) == 1:
         return "higher" if known[0] is curve.points[-1] else "lower"
     best = min(known, key=lambda point: point.loss)
-    return "higher" if best is known[-1] else "lower" if best is known[0] else None
+    if best is known[-1]:
+        return "higher"
+    return "lower" if best is known[0] else None
 
 
 def search(
@@ -188,10 +196,15 @@ def measure_points(study: Study, settings: Sequence[tuple[str, Config, float]], 
     return [_point(arm.config, trials[name]) for name, arm in arms]
 
 
+def rates_at_once(study: Study, seeds: int) -> int:
+    """How many more learning rates a search tries in one round."""
+    return min(2, max(1, study.slots // seeds))
+
+
 def rate_curve(study: Study, prefix: str, config: Config, rates: Sequence[float], most: int, seeds: int) -> Curve:
     """`search` over trials of the study, whose names begin with `prefix`."""
 
     def measure(wanted: list[float]) -> list[Point]:
         return measure_points(study, [(prefix, config, rate) for rate in wanted], seeds)
 
-    return search(measure, rates, most, max_valid_lr(config), at_once=min(2, max(1, study.slots // seeds)))
+    return search(measure, rates, most, max_valid_lr(config), rates_at_once(study, seeds))

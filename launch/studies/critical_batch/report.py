@@ -7,7 +7,7 @@ from ..kinds import Result
 from . import tradeoff
 
 _MUCH_SCATTER = 0.2
-_LOW_RATE = 0.5  # of the peak
+HIGH_SHARE = 0.5  # of the peak learning rate, from which on a measurement speaks for the run
 
 
 def report(result: Result) -> Report:
@@ -38,7 +38,7 @@ def finding(result: Result) -> list[str]:
     if bound == "none":
         return [_why_no_fit(result)]
     lines = [_estimate(result)]
-    if (share := result.get("share_of_peak_lr", 1)) < _LOW_RATE:
+    if (share := result.get("share_of_peak_lr", 1)) < HIGH_SHARE:
         lines.append(
             f"That holds only for the end of the run: the schedule had lowered the learning rate to {share:.1%} of "
             "its peak there. Measure from an earlier checkpoint to choose a batch size."

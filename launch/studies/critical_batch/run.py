@@ -33,12 +33,12 @@ from ..base.study import open_study
 from ..kinds import Result
 from . import tradeoff
 from .race import Race, race_branches
-from .report import finding
+from .report import HIGH_SHARE, finding
 
 _SECTION = "critical_batch"
 _NOT_STORED = ("critical_batch.step", "critical_batch.dir", "launch.detach")  # of the overrides, for `resume`
 _FEWEST_STEPS, _MOST_STEPS = 100, 1000  # of the race, by default
-_HIGH_SHARE, _LEAST_SHARE = 0.5, 0.05  # of the peak learning rate: enough for a measurement, and too little for any
+_LEAST_SHARE = 0.05  # of the peak learning rate, under which a measurement says nothing
 
 
 def start(request: Request, run: str) -> Result:
@@ -139,7 +139,7 @@ def _before_the_cooldown(run: RunFolder) -> int | None:
     shares = {step: _share_of_peak(config, one.progress()) for step, one in checkpoints.items() if one.exists}
     if not shares:
         return None
-    enough = _HIGH_SHARE if config.schedule.kind == "cosine" else 1.0
+    enough = HIGH_SHARE if config.schedule.kind == "cosine" else 1.0
     step = max(shares, key=lambda step: (min(shares[step], enough), step))
     if shares[step] < _LEAST_SHARE:
         raise UserError(

@@ -36,7 +36,7 @@ def _with_proxy(shapes: list[Shape], target: Shape, proxy: Shape) -> list[Shape]
         small.width < large.width and small.depth <= large.depth and large.parameters > SAME_SIZE * small.parameters
         for small, large in pairwise(changed)
     )
-    is_as_wide = changed[-1].parameters / changed[0].parameters >= min(_LEAST_SPAN, _span(shapes))
+    is_as_wide = _span(changed) >= min(_LEAST_SPAN, _span(shapes))
     is_near = max(proxy.parameters / nearest.parameters, stretch, 1 / stretch) <= _MOST_STRETCH
     return changed if grows and is_as_wide and is_near else shapes
 

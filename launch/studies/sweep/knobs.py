@@ -66,7 +66,9 @@ def trial_setting(
     config = with_knobs(at_rate(proxy), knobs)  # at a tiny rate, because a high decay may not be valid at its own
     if sweep.choose_decay and "weight_decay" not in knobs:  # so that all learning rates have one timescale
         return prefix_of(knobs), with_suited_decay(config, lr), lr
-    return prefix_of(knobs), config, min(lr, 0.99 * max_valid_lr(config)) if knobs else lr
+    if knobs:
+        lr = min(lr, 0.99 * max_valid_lr(config))
+    return prefix_of(knobs), config, lr
 
 
 def search_knobs(study: Study, proxy: Config, sweep: SweepConfig, plain: Curve) -> list[dict[str, Any]]:

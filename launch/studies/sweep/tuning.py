@@ -11,7 +11,18 @@ from ...config.advice import decay_factor, has_rules, with_suited_decay
 from ...config.sections import SweepConfig
 from ...health.learning import FEWEST_STEPS
 from ..base.proxy import Correction, corrections
-from ..base.rates import Curve, Point, at_rate, grid, in_the_gaps, max_valid_lr, measure_points, search, why_no_winner
+from ..base.rates import (
+    Curve,
+    Point,
+    at_rate,
+    grid,
+    in_the_gaps,
+    max_valid_lr,
+    measure_points,
+    rates_at_once,
+    search,
+    why_no_winner,
+)
 from ..base.study import Study
 from .knobs import search_knobs, trial_setting, with_knobs
 
@@ -51,9 +62,9 @@ class Tuning:
         lr = self.curve.best_lr * math.prod(one.factor for one in self.corrections(target))
         try:
             target = with_knobs(at_rate(target), self.knobs)
-            return (
-                with_suited_decay(target, lr, self.decay_factor) if self.settings.choose_decay else at_rate(target, lr)
-            )
+            if self.settings.choose_decay:
+                return with_suited_decay(target, lr, self.decay_factor)
+            return at_rate(target, lr)
         except ValueError as error:
             raise UserError(f"at the corrected learning rate, {error}, or use sweep.correct=false") from None
 
@@ -83,7 +94,7 @@ def tune(study: Study, proxy: Config, settings: SweepConfig) -> Tuning:
         rates = grid(knob_trials[0]["lr"], _RATES_AT_BEST_KNOBS, settings.factor)
         measure = partial(_measure, study, proxy, settings, knobs)
         ceiling = max_valid_lr(with_knobs(at_rate(proxy), knobs))
-        curve = search(measure, rates, len(rates) + settings.widen, ceiling, _at_once(study, settings))
+        curve = search(measure, rates, len(rates) + settings.widen, ceiling, rates_at_once(study, settings.seeds))
         curves["with the best knobs"] = curve
     return Tuning(proxy, settings, curve, curves, knobs, knob_trials, _cautions(curve, proxy, settings, study))
 
@@ -92,10 +103,6 @@ def _measure(
     study: Study, proxy: Config, settings: SweepConfig, knobs: dict[str, float], rates: list[float]
 ) -> list[Point]:
     return measure_points(study, [trial_setting(proxy, settings, knobs, rate) for rate in rates], settings.seeds)
-
-
-def _at_once(study: Study, settings: SweepConfig) -> int:
-    return min(2, max(1, study.slots // settings.seeds))
 
 
 def _with_earlier_seeds(study: Study, proxy: Config, settings: SweepConfig) -> SweepConfig:
@@ -142,7 +149,7 @@ def _search_rates(study: Study, proxy: Config, settings: SweepConfig) -> Curve:
         only_earlier.clear()  # they go with the first batch alone
         return _measure(study, proxy, settings, {}, every)
 
-    return search(measure, rates, most, max_valid_lr(proxy), _at_once(study, settings))
+    return search(measure, rates, most, max_valid_lr(proxy), rates_at_once(study, settings.seeds))
 
 
 def _knob_trials(study: Study, proxy: Config, settings: SweepConfig, curve: Curve) -> list[dict[str, Any]]:
