@@ -6,7 +6,7 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_NEEDS := 'hydra-core>=1.3.2,<1.4' pydantic pytest pytest-xdist 'backports.zstd; python_version < "3.14"'
 # The tests hold torch to one release. A machine with a GPU gets the newest, which is the one that the rehearsal runs.
 PINS := $(if $(shell command -v nvidia-smi),,-c constraints.txt)
-CLUSTER := tests/end_to_end/test_slurm.py tests/end_to_end/test_nodes.py
+CLUSTER := $(patsubst %,tests/end_to_end/test_%.py,slurm containers ssh nodes any_scheduler)
 
 .PHONY: train quick test cluster rehearse lowest lint wheels gpu
 

@@ -137,7 +137,7 @@ schedule:                     # the learning rate schedule
   rewarmup: null              # filled in by a branch with a warm-up: its first and last step, and the fraction it starts at
 
 parallel:                     # see docs/gpus.md
-  sharding: full              # full, hybrid or replicated
+  sharding: auto              # full, hybrid or replicated; auto: full, or on several GPU nodes hybrid if that is faster
   shard_size: null            # hybrid: ranks that share one copy of the model; default: the ranks of one machine
   context: null               # ranks that split each sequence between them; see docs/long-context.md
   reshard_after_forward: auto # free gathered weights between the forward and backward passes
@@ -145,7 +145,7 @@ parallel:                     # see docs/gpus.md
   reduce_each_micro_batch: null      # false: reduce gradients once per step, and hold them unsharded until then
   activation_checkpointing: null  # false; selective, to keep only the results of matrix multiplications; or true
   checkpointed_blocks: null   # how many blocks use activation checkpointing; default: all
-  tune: true                  # choose the six above and the micro-batch size, where unset, for the fastest that fits
+  tune: true                  # choose the keys above and the micro-batch size, where unset, for the fastest that fits
   chosen: []                  # filled in at launch: the keys that tuning set
 
 eval:
@@ -198,11 +198,14 @@ launch:                       # see docs/jobs.md
   timeout: 1800               # most seconds without progress; a hang in a step is caught sooner, by the step time
   max_restarts: 3             # most restarts in a row with no new checkpoint
   detach: false               # return at once; the job waits for free GPUs and outlives the terminal
-  nodes: 1
-  node_rank: 0                # without Slurm: which node this command is typed on
+  nodes: 1                    # with hosts: all of them, unless you set it; the others are spares
+  hosts: null                 # start the nodes over SSH: a list, as [a,b], or a file with one host on each line
+  node_rank: 0                # if you start each node yourself: which one this is
   address: null               # node 0's address, or its interface such as ib0; default: its host name's address
   port: null                  # node 0 listens on this port and the next; default: free ports
-  engine: local               # local or slurm; the keys below are Slurm's
+  wrapper: null               # a command that the job's Python runs under, such as "apptainer exec --nv IMAGE"
+  python: null                # the job's Python, on the nodes or in the container; default: this command's
+  engine: local               # local, ssh or slurm; the keys below are Slurm's, but ssh has grace, setup and exclude
   partition: null
   account: null
   gpus: null                  # GPUs per node, as 8 or h100:8; default: none
@@ -212,6 +215,7 @@ launch:                       # see docs/jobs.md
   grace: null                 # seconds before that limit to save and requeue; default: 300, less in a short job
   setup: []                   # shell lines to run first, such as "module load cuda"
   options: []                 # more options for sbatch, such as "--qos=high"
+  srun_options: []            # more options for srun, such as "--container-image=IMAGE"
   exclude: []                 # nodes to keep off; the run adds any whose GPU fails twice
   dry_run: false              # print the job script, or what a sweep, a ladder, coord-check or auto would do, and do nothing
 
@@ -247,6 +251,7 @@ plan:
   tflops: null
   mfu: null                   # the model FLOPs utilization to assume; default: as `check` measured, or 0.4
   run: null                   # a run whose measured MFU to use
+  network_gb_per_s: null      # what collectives reach between nodes; default: as `check` measured, or 25
   write_gb_per_s: null        # what the storage takes from all nodes together; default: as `check` measured, or 1
 
 bench:

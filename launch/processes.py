@@ -14,9 +14,9 @@ def deaf_to(*signals: str) -> list[str]:
     return ["sh", "-c", f'trap "" {" ".join(signals)}; exec "$@"', "sh"]
 
 
-def python_module(module: str, *arguments: str) -> list[str]:
-    """The command that runs a module with this Python. With -P, a user's own files cannot shadow any module."""
-    return [sys.executable, "-P", "-m", module, *arguments]
+def python_module(module: str, *arguments: str, python: str | None = None) -> list[str]:
+    """The command that runs a module, by default with this Python. With -P, a user's files cannot shadow a module."""
+    return [python or sys.executable, "-P", "-m", module, *arguments]
 
 
 def start_detached(command: list[str], log: Path) -> int:

@@ -1,4 +1,4 @@
-"""Real network namespaces, and a real two-node Slurm inside one. Nothing in them has a route out."""
+"""Real network namespaces, with a real Slurm or real sshds inside. Nothing in them has a route out."""
 
 import os
 import shlex
@@ -68,6 +68,113 @@ def two_hosts():
         yield first, second
 
 
+_SSHD_CONFIG = """\
+ListenAddress {address}
+HostKey {root}/host-key
+AuthorizedKeysFile {root}/user-key.pub
+PidFile none
+StrictModes no
+UsePAM no
+PermitRootLogin prohibit-password
+"""
+_SSH_CONFIG = """\
+Host {name}
+  HostName {address}
+  IdentityFile {root}/user-key
+  UserKnownHostsFile {root}/known_hosts
+"""
+
+
+class Hosts:
+    """A head node, and hosts that each run a real sshd. `prefix` types a command on the head node."""
+
+    HEAD = "10.99.0.254"
+
+    def __init__(self, root, head, namespaces):
+        self.root, self.head, self.namespaces = root, head, namespaces
+        self.addresses = {name: f"10.99.0.{number}" for number, name in enumerate(namespaces, 1)}
+        self.prefix = [*inside(head), "env", f"PATH={root / 'bin'}:{os.environ['PATH']}"]
+
+    def boot(self, host):
+        config = self.root / f"sshd-{host}"
+        config.write_text(_SSHD_CONFIG.format(address=self.addresses[host], root=self.root))
+        self.plug(host, "up")
+        run(*inside(self.namespaces[host]), shutil.which("sshd"), "-f", config)
+        wait_for(lambda: run(*inside(self.namespaces[host]), "ss", "-Hltn", "sport = 22"))
+
+    def plug(self, host, how):
+        run("ip", "-n", self.head, "link", "set", f"to-{host}", how)
+
+    def kill(self, host):
+        """As when its power fails: the others hear nothing of it."""
+        self.plug(host, "down")
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for process in self.processes(host):
+                with suppress(psutil.Error):
+                    act(process)
+
+    def processes(self, *hosts):
+        return [one for host in hosts or self.namespaces for one in processes(self.namespaces[host])]
+
+    def left_behind(self):
+        """The command of each process on the hosts, but for their sshd."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found += [" ".join(process.cmdline())] * ("[listener]" not in " ".join(process.cmdline()))
+        return found
+
+
+@contextmanager
+def ssh_hosts(*names):
+    if not (shutil.which("sshd") and shutil.which("ssh")):
+        pytest.skip("needs Debian's openssh-server and openssh-client")
+    Path("/run/sshd").mkdir(exist_ok=True)
+    with ExitStack() as held:
+        root = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="ssh")))
+        head = held.enter_context(namespace())
+        hosts = Hosts(root, head, {name: held.enter_context(namespace()) for name in names})
+        for key in ("host-key", "user-key"):
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", root / key)
+        run("ip", "-n", head, "link", "add", "switch", "up", "type", "bridge")
+        run("ip", "-n", head, "address", "add", f"{hosts.HEAD}/24", "dev", "switch")
+        for name, own in hosts.namespaces.items():
+            run("ip", "-n", head, "link", "add", f"to-{name}", "type", "veth", "peer", "name", "eth0", "netns", own)
+            run("ip", "-n", head, "link", "set", f"to-{name}", "master", "switch")
+            run("ip", "-n", own, "address", "add", f"{hosts.addresses[name]}/24", "dev", "eth0")
+            run("ip", "-n", own, "link", "set", "eth0", "up")
+            hosts.boot(name)
+
+        # The user's own config and known hosts. ssh reads those of root's real home unless it is told.
+        entries = (_SSH_CONFIG.format(name=name, address=one, root=root) for name, one in hosts.addresses.items())
+        (root / "config").write_text("".join(entries))
+        (root / "known_hosts").write_text(f"{','.join(hosts.addresses.values())} {(root / 'host-key.pub').read_text()}")
+        (root / "bin").mkdir()
+        (root / "bin" / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {root}/config "$@"\n')
+        (root / "bin" / "ssh").chmod(0o755)
+        yield hosts
+
+
+def bubblewrap(*options):
+    """A launch.wrapper: a container with its own process ids, in which none of Slurm's commands works."""
+    if not shutil.which("bwrap"):
+        pytest.skip("needs Debian's bubblewrap")
+    slurms = filter(None, map(shutil.which, ("scontrol", "sbatch", "squeue", "srun", "scancel")))
+    hidden = [word for path in slurms for word in ("--ro-bind", "/dev/null", path)]
+    words = ["bwrap", "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc", *hidden, *map(str, options)]
+    return f"launch.wrapper={shlex.join(words)}"
+
+
+def another_widthwise(folder, edit):
+    """Returns a folder for PYTHONPATH with a copy of the package, after `edit` has been called with that copy."""
+    source, copy = Path(__file__).parents[1], folder / "widthwise"
+    places = {"api": copy, "conf": copy / "conf"} | {one: copy / "_src" / one for one in ("model", "trainer", "launch")}
+    for name, place in places.items():
+        shutil.copytree(source / name, place)
+    edit(copy)
+    return folder
+
+
 _SLURM_CONF = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -92,17 +199,16 @@ PreemptMode=REQUEUE
 KillWait=20
 ReturnToService=2
 SlurmdTimeout=20
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=1 RealMemory=20000
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=1 RealMemory=20000
-PartitionName=main Nodes=n1,n2 Default=YES MaxTime=120
-PartitionName=spot Nodes=n1,n2 PreemptMode=CANCEL GraceTime=60
-PartitionName=urgent Nodes=n1,n2 PriorityTier=9
-PartitionName=closed Nodes=n1,n2 State=DOWN
+{nodes}
+PartitionName=main Nodes=ALL Default=YES MaxTime=120
+PartitionName=spot Nodes=ALL PreemptMode=CANCEL GraceTime=60
+PartitionName=urgent Nodes=ALL PriorityTier=9
+PartitionName=closed Nodes=ALL State=DOWN
 """
 
 
 @contextmanager
-def slurm_cluster():
+def slurm_cluster(count=2):
     """Yields the namespace's name, and the prefix for a command on the cluster."""
     if missing := [one for one in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(one)]:
         pytest.skip(f"needs Debian's slurmctld, slurmd, slurm-client and munge; there is no {missing[0]}")
@@ -110,7 +216,11 @@ def slurm_cluster():
         root = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="slurm", ignore_cleanup_errors=True)))
         name = held.enter_context(namespace())
         run("ip", "-n", name, "address", "add", "127.0.0.2/8", "dev", "lo")  # or getaddrinfo gives Slurm nothing
-        (root / "slurm.conf").write_text(_SLURM_CONF.format(root=root, host=socket.gethostname().partition(".")[0]))
+        nodes = {f"n{number}": 17000 + number for number in range(1, count + 1)}
+        host = socket.gethostname().partition(".")[0]
+        alike = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs=1 RealMemory=20000"
+        lines = "\n".join(f"NodeName={node} Port={port} {alike}" for node, port in nodes.items())
+        (root / "slurm.conf").write_text(_SLURM_CONF.format(root=root, host=host, nodes=lines))
         (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # version 2 would ask systemd for a scope
         (root / "key").write_bytes(os.urandom(128))
         (root / "key").chmod(0o600)
@@ -123,12 +233,12 @@ def slurm_cluster():
             "seed-file": "s",
         }
         run(*prefix, "munged", "--force", *(f"--{option}={root / file}" for option, file in places.items()))
-        for daemon in (["slurmctld"], ["slurmd", "-N", "n1"], ["slurmd", "-N", "n2"]):
+        for daemon in (["slurmctld"], *(["slurmd", "-N", node] for node in nodes)):
             try:
                 run(*prefix, *daemon)
             except OSError as error:
                 raise OSError("".join(log.read_text() for log in root.glob("slurm*.log"))) from error
-        wait_for(lambda: run(*prefix, "sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D").strip() == "2", 60)
+        wait_for(lambda: run(*prefix, "sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D").strip() == str(count), 60)
         yield name, prefix
 
 

@@ -28,8 +28,12 @@ def inject():
         return
     for fault in os.environ[VARIABLE].split():
         name, _, where = fault.partition("@")
-        if where in ("", os.environ.get("RANK", "0"), os.environ.get("SLURMD_NODENAME")):
+        if where in ("", os.environ.get("RANK", "0"), _host()):
             globals()[name](setattr)
+
+
+def _host():
+    return os.environ.get("WIDTHWISE_HOST") or os.environ.get("SLURMD_NODENAME")
 
 
 def _around_attention(patch, wrapper):
@@ -158,6 +162,25 @@ def glitches(patch, steps=(12, 18)):
         return _with_nan_gradient(forward().clone())
 
     _around_mlp(patch, wrapper)
+
+
+def on_order(patch):
+    """Faults that files in WIDTHWISE_ORDERS switch on: `glitch-HOST` for one NaN there, `kernel` for lasting ones."""
+    orders = Path(os.environ["WIDTHWISE_ORDERS"])
+    glitch = orders / f"glitch-{_host()}"
+
+    def mlp(forward, x):
+        if not (x.requires_grad and glitch.exists()):
+            return forward()
+        glitch.unlink()
+        return _with_nan_gradient(forward().clone())
+
+    def attention(kernel, *words, **options):
+        output = kernel(*words, **options)
+        return _with_nan_gradient(output.clone()) if (orders / "kernel").exists() else output
+
+    _around_mlp(patch, mlp)
+    _around_attention(patch, attention)
 
 
 def broken_late(patch, first_step=12):

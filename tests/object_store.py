@@ -16,7 +16,7 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 128
     daemon_threads = True
 
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
         server = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -36,8 +36,8 @@ class _Server(ThreadingHTTPServer):
 
             do_HEAD = do_PUT = do_DELETE = do_POST = do_GET
 
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__((address, 0), Handler)
+        self.url = f"http://{address}:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def handle_error(self, *_):  # a client has hung up
@@ -51,7 +51,7 @@ def _s3_error(status, code):
 class Gate(_Server):
     """Passes requests on to the S3 server at `port`, unless one of its attributes says otherwise."""
 
-    def __init__(self, port):
+    def __init__(self, port, address="127.0.0.1"):
         self.port = port
         self.is_down = False
         self.key = "lab"  # the one that it accepts
@@ -59,7 +59,7 @@ class Gate(_Server):
         self.delay = 0
         self.refused = self.at_once = self.most_at_once = 0
         self._counting = threading.Lock()
-        super().__init__()
+        super().__init__(address)
 
     def answer(self, method, path, headers, body):
         has_the_key = f"Credential={self.key}/" in headers.get("Authorization", "")

@@ -12,11 +12,11 @@ KEY = {"WANDB_API_KEY": "0" * 40}
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), Handler)
         self.asked, self.lines, self.faults = [], defaultdict(list), []  # the lines are by project and run
         self.refusing = False  # the row stream
-        self.variables = KEY | {"WANDB_BASE_URL": f"http://127.0.0.1:{self.server_port}"}
+        self.variables = KEY | {"WANDB_BASE_URL": f"http://{address}:{self.server_port}"}
 
     @property
     def environment(self):
@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
             "upsertView": {"view": {"id": "v", "name": "nw-abc-v"}},
         }
         if "createRunFiles" in query:
-            place = f"http://127.0.0.1:{self.server.server_port}/file"
+            place = f"{self.server.variables['WANDB_BASE_URL']}/file"
             listed = [{"name": name, "uploadUrl": place} for name in given["files"]]
             data["createRunFiles"] = {"runID": "b", "uploadHeaders": [], "files": listed}
         if "RunResumeStatus" in query and (lines := self.server.lines[project["name"], given["name"]]):

@@ -4,12 +4,15 @@ import os
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from . import locks
 from .config import Config
 from .fallback import SHARP
 
+LOCK_VARIABLE = "WIDTHWISE_JOB_LOCK"  # names a lock that the job holds for as long as it wants these ranks
 _PARENT_POLL_SECONDS = 0.5
 
 
@@ -21,6 +24,21 @@ def end_with(parent_id: int) -> None:
             parent = psutil.Process(parent_id)
             while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(_PARENT_POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_the_job(job_id: int) -> None:
+    """As `end_with`. From inside a container the job's process may not be seen, so there its lock is watched."""
+    lock = os.environ.get(LOCK_VARIABLE)
+    if not lock:
+        end_with(job_id)
+        return
+
+    def watch() -> None:
+        while locks.is_held(Path(lock)):
+            time.sleep(_PARENT_POLL_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -125,7 +125,7 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, time_is_up)  # a scheduler's warning of its time limit
     if reports := os.environ.get(phase.REPORTS_VARIABLE):
         _report_status_in(Path(reports))
-    process.end_with(parent_id=int(sys.argv[2]))
+    process.end_with_the_job(int(sys.argv[2]))
 
     exit_code = 0
     try:

@@ -2,3 +2,4 @@
 engine: local
 nodes: 1
 device: cpu
+hosts: null

@@ -14,6 +14,7 @@ class Outcome(NamedTuple):
     data: dict[str, Any]  # for --json, and for Python
     text: str
     succeeded: bool = True
+    should_retry: bool = False  # a scheduler should run the command again
 
 
 class Argument:

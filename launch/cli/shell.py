@@ -13,6 +13,7 @@ from ..terminal.output import forgiving_stderr, say, show
 from .table import build_parser
 
 _MISTAKE, _FAILURE, _INTERRUPTED = 2, 1, 130
+_RETRY = os.EX_TEMPFAIL
 
 
 def _restart_in_utf_8() -> None:
@@ -47,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     if outcome.text or outcome.data:
         show(json.dumps(finite(outcome.data), indent=2) if args.json else outcome.text)
+    if outcome.should_retry:
+        return _RETRY
     return 0 if outcome.succeeded else _FAILURE
 
 

@@ -66,6 +66,12 @@ _TRAINING = (
         Settings.CHANGES,
     ),
     Command(
+        "node",
+        "be one node under any scheduler: start the run, or else continue it; exit code 75 asks for a retry",
+        "training.node",
+        settings=Settings.COMPOSED,
+    ),
+    Command(
         "branch",
         "start a new run from a run's checkpoint, with its config and state",
         "training.branch",
@@ -155,7 +161,7 @@ _OF_RANKS = (
     *("parallel", "launch.nproc", "launch.node", "launch.threads", "launch.timeout", "launch.max_restarts"),
     *("launch.detach", "launch.address", "launch.port", "launch.engine", "launch.partition", "launch.account"),
     *("launch.gpus", "launch.cpus", "launch.memory", "launch.time", "launch.grace", "launch.setup", "launch.options"),
-    *("launch.dry_run", "launch.exclude", "check"),
+    *("launch.dry_run", "launch.exclude", "launch.hosts", "launch.wrapper", "launch.python", "launch.srun", "check"),
 )
 _USING_A_MODEL = (
     Command(

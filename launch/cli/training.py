@@ -5,11 +5,13 @@ from argparse import Namespace
 from ...trainer.errors import UserError
 from ..config.request import Request
 from ..runs import branch as branching
+from ..runs import node as as_a_node
 from ..runs import resume as resuming
 from ..runs import train as training
 from ..runs.prepare import describe_corpus, prepare_ahead
 from ..stored.find import find_study
 from ..studies.resume import resume_study
+from ..terminal.output import printable
 from ..views.multirun import describe_multirun
 from .command import Outcome
 from .outcomes import outcome_of_run, outcome_of_study
@@ -32,6 +34,14 @@ def resume(args: Namespace, request: Request) -> Outcome:
     if args.from_step is not None or args.skip:
         raise UserError(f"--from-step and --skip are for a run, and {study.path} is a study")
     return outcome_of_study(study.saved()["kind"], resume_study(study, request.overrides))
+
+
+def node(args: Namespace, request: Request) -> Outcome:
+    summary, should_retry = as_a_node.node(request)
+    if should_retry:
+        text = f"The run in {summary['dir']} is not over. Run this command again to go on."
+        return Outcome(summary | {"retry": True}, printable(text), succeeded=False, should_retry=True)
+    return outcome_of_run(summary | {"retry": False})
 
 
 def branch(args: Namespace, request: Request) -> Outcome:

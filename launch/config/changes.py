@@ -8,12 +8,13 @@ from ...trainer.config import Config, Trait, flatten, keys_with
 from ...trainer.config.parsing import unknown_key
 from ...trainer.cost import tuning
 from ...trainer.errors import UserError
+from . import hosts
 from .checking import to_config
 from .compose import default_values
 from .inherit import require_same_optimizer
 from .request import Values
 
-_PLACE_KEYS = ("engine", "device", "nproc", "nodes")  # all that a launch group changes in a stored config
+_PLACE_KEYS = ("engine", "device", "nproc", "nodes", "hosts")  # all that a launch group changes in a stored config
 
 
 def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], where: str) -> Config:
@@ -24,6 +25,7 @@ def overridden(saved: Config, changes: Values, may_change: tuple[str, ...], wher
     """
     changes = _without_groups(changes)
     require_same_optimizer(saved.optim.algorithm, changes.get("optim.algorithm"), saved.run.dir or "RUN")
+    changes |= _for_new_hosts(saved, changes)
     before = flatten(asdict(saved))
     prefixes = tuple(entry for entry in may_change if entry not in before)
     values = asdict(_without_outdated_tuning(saved, changes))
@@ -47,10 +49,26 @@ def _without_groups(changes: Values) -> Values:
     changes = dict(changes)
     if group := changes.pop("launch", None):
         launch = default_values(f"launch={group}")["launch"]
-        changes = {f"launch.{key}": launch[key] for key in _PLACE_KEYS} | changes
+        place = {f"launch.{key}": launch[key] for key in _PLACE_KEYS}
+        if changes.get("launch.hosts"):  # which say how many nodes there are
+            del place["launch.nodes"]
+        changes = place | changes
     if group := changes.pop("optim", None):
         changes.setdefault("optim.algorithm", default_values(f"optim={group}")["optim"]["algorithm"])
     return changes
+
+
+def _for_new_hosts(saved: Config, changes: Values) -> Values:
+    """The keys that follow from a change of the hosts or the engine. A run that had hosts keeps its number of nodes."""
+    if changes.keys().isdisjoint({"launch.hosts", "launch.engine"}):
+        return {}
+    launch = {
+        "hosts": changes.get("launch.hosts"),
+        "engine": changes.get("launch.engine", "local" if changes.get("launch.hosts") else saved.launch.engine),
+        "nodes": changes.get("launch.nodes", saved.launch.nodes),
+    }
+    hosts.settle(launch, has_own_nodes="launch.nodes" in changes or bool(saved.launch.hosts))
+    return {f"launch.{key}": value for key, value in launch.items()}
 
 
 def _without_outdated_tuning(saved: Config, changes: Values) -> Config:

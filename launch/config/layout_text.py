@@ -16,6 +16,18 @@ def describe_passes(config: Config) -> str:
     return words
 
 
+def describe_sharding(config: Config) -> str:
+    """How the training state lies over the ranks."""
+    ranks, shards = config.launch.ranks, shard_size(config)
+    if ranks == 1:
+        return "none, on one rank"
+    if shards == ranks:
+        return f"full, over all {ranks} ranks"
+    if shards == 1:
+        return f"replicated, with a whole copy on each of {ranks} ranks"
+    return f"hybrid, with {ranks // shards} copies that are each sharded over {shards} ranks"
+
+
 def _describe_gathering(config: Config) -> list[str]:
     how = strategy(config)
     accumulates = any(stage.passes > 1 for stage in stages(config))

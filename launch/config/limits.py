@@ -69,7 +69,7 @@ LIMITS: dict[str, float | Rows] = {
     **_each(RATE, "optim.lr sweep.lrs"),
     **_each(FACTOR, "optim.embedding_lr_mult optim.adamw_lr_mult optim.weight_decay optim.eps"),
     **_each(FACTOR, "ablate.sgd_lr_mult ladder.tokens_per_parameter transfer.targets mix.epochs"),
-    **_each(FACTOR, "plan.memory_gb plan.tflops plan.write_gb_per_s"),
+    **_each(FACTOR, "plan.memory_gb plan.tflops plan.write_gb_per_s plan.network_gb_per_s"),
     **_each(TRIES, "sweep.knob_trials coord_check.steps eval.task_shots bench.rounds bench.warmup"),
     **_each(TRIES, "sweep.parallel ladder.parallel auto.parallel transfer.parallel"),
     **_each(TRIES, "critical_batch.parallel ablate.parallel compare.parallel mix.parallel mix.runs"),

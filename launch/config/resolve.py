@@ -10,7 +10,7 @@ from ...trainer.data.sources.find import is_on_hub, list_sources, with_absolute_
 from ...trainer.data.tokens.prepare import prepare
 from ...trainer.errors import UserError
 from ..terminal.output import say
-from . import architecture, data_defaults, unused
+from . import architecture, data_defaults, hosts, unused
 from .checking import data_section, to_config
 from .compose import ComposedRequest, Section, composed, overruled
 from .inherit import inherit, inherit_branch
@@ -18,7 +18,8 @@ from .request import Request, Values
 
 _LENGTHS = ("steps", "tokens", "epochs")
 _MOST_STREAMED = 10**10  # tokens of a hub data set that count as one epoch
-_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "memory", "time", "grace", "setup", "options", "exclude")
+_SLURM_KEYS = ("partition", "account", "gpus", "cpus", "memory", "time", "options", "srun_options")
+_SLURM_OR_SSH_KEYS = ("grace", "setup", "exclude")
 
 
 def requested(request: Request) -> Config:
@@ -54,6 +55,7 @@ def config_from(request: ComposedRequest, values: Values | None = None) -> Confi
     """As `requested`, but in silence. `values` stand in for the request's own, and are changed in place."""
     values = values or request.values()
     _keep_one_length(values, request)
+    hosts.settle(values["launch"], _has_own_nodes(request))
     if values["train"].get("branch_from") is not None:
         inherit_branch(values, request)
     elif values["model"].get("init_from") is not None:
@@ -68,6 +70,13 @@ def config_from(request: ComposedRequest, values: Values | None = None) -> Confi
     config = to_config(values)
     _require_slurm_for_its_keys(config.launch, request)
     return config
+
+
+def _has_own_nodes(request: ComposedRequest) -> bool:
+    """Whether launch.nodes is meant for these hosts. That of a config file is not, if the hosts are typed."""
+    if not request.composition["launch"].get("hosts"):
+        return True
+    return request.names("launch.nodes") if request.names("launch.hosts") else "launch.nodes" in request.user_keys
 
 
 def _measure_architecture(values: Values, request: ComposedRequest) -> None:
@@ -110,6 +119,6 @@ def _require_slurm_for_its_keys(launch: LaunchConfig, request: Request) -> None:
     """Someone who types a partition and forgets launch=slurm would train on the login node."""
     if launch.engine == "slurm" or request.names("launch") or request.names("launch.engine"):
         return
-    for key in _SLURM_KEYS:
+    for key in _SLURM_KEYS if launch.hosts else (*_SLURM_KEYS, *_SLURM_OR_SSH_KEYS):
         if request.names(f"launch.{key}") and getattr(launch, key):
             raise UserError(f"launch.{key} is for Slurm; add launch=slurm, or launch=local to train on this machine")

@@ -20,6 +20,7 @@ class PlanConfig:
     mfu: Share | None
     run: Text
     write_gb_per_s: Positive | None = None
+    network_gb_per_s: Positive | None = None
 
 
 @strictly

@@ -30,6 +30,7 @@ def _needs(config: Config) -> Iterator[tuple[bool, str, str]]:
     yield bool(config.checkpoint.keep_every), "checkpoint.keep_as", "without checkpoint.keep_every"
     yield config.launch.device != "cpu", "train.attention", "on a CPU"
     yield config.launch.nodes > 1, "launch.address launch.port", "on one node"
+    yield config.launch.engine == "slurm", "launch.srun_options", "without launch=slurm"
     yield config.health.enabled, "health.patience health.max_rewinds health.skip_batches", "with health.enabled=false"
     yield config.wandb.mode != "disabled", "wandb.project wandb.entity wandb.checkpoints", "with wandb.mode=disabled"
 

@@ -10,12 +10,15 @@ import socket
 from argparse import Namespace
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 from accelerate.commands.launch import launch_command, launch_command_parser
 from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousParameters, rendezvous_handler_registry
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+# Given so that the user's own default Accelerate config is not read.
+_ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
 _BACKEND = "widthwise"
 _WAIT_SECONDS = 900  # for the other nodes' agents, as in torchrun
 
@@ -43,6 +46,7 @@ class _Rendezvous(StaticTCPRendezvous):
 
 def _main() -> None:
     args = launch_command_parser().parse_args()
+    args.config_file = args.config_file or str(_ACCELERATE_CONFIG)
     args.rdzv_backend = _BACKEND
     rendezvous_handler_registry.register(_BACKEND, partial(_Rendezvous, args.main_process_ip or "127.0.0.1", args))
     launch_command(args)

@@ -17,12 +17,12 @@ from ...trainer.data.tokens.findings import warnings_of
 from ...trainer.run.corpus import Corpus, Split
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lineage import lineage_of
+from ..config import feasible
 from ..config.advice import describe_decay
-from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
-from ..config.warnings import hazards
+from ..config.feasible import MANY_EPOCHS
+from ..config.layout_text import describe_optimizer, describe_passes, describe_sharding, describe_strategy
+from ..config.warnings import hazards, recipe_warnings
 from ..health.band import band_of
-
-_MANY_EPOCHS = 4
 
 
 class _SourceUse(NamedTuple):
@@ -46,14 +46,10 @@ def banner(config: Config, folder: RunFolder) -> str:
         *(f"Data   {_use_in_words(use, uses, config.model.seq_len)}" for use in uses),
         *_phase_lines(config, corpus),
         f"Batch  {config.train.batch_size} on {launch.ranks} x {launch.device}, each taking {describe_passes(config)}",
+        *([f"Shards {describe_sharding(config)}"] if launch.nodes > 1 else []),
         f"Step   {describe_strategy(config)}",
     ]
-    warnings = [warning for use in uses for warning in _warnings_about(use, config, is_mixed=len(uses) > 1)]
-    if config.data.val:
-        warnings += [
-            one for split in corpus.vals for one in warnings_of(split.name, Shards(Path(split.folder)).manifest)
-        ]
-        warnings = list(dict.fromkeys(warnings))
+    warnings = _data_warnings(config, corpus, uses)
     warnings += hazards(config, hardware.has_bf16(launch.device))
     if launch.device == "cuda" and not memory.fits(config, hardware.installed_card().memory_gib * 2**30):
         needed = memory.rank_memory(config).peak / 1e9
@@ -65,6 +61,20 @@ def banner(config: Config, folder: RunFolder) -> str:
     elif config.forecast.curve and not lineage_of(folder.path):
         warnings.append("the forecast was made for another model, data, length or schedule, so the run ignores it.")
     return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
+
+
+def warnings_from_afar(config: Config, folder: RunFolder) -> list[str]:
+    """Those of the banner's warnings that can be given before the job has its machines."""
+    of_data = _data_warnings(config, folder.corpus(), _source_uses(config, folder))
+    return [*of_data, *recipe_warnings(config), *feasible.time_warnings(config)]
+
+
+def _data_warnings(config: Config, corpus: Corpus, uses: list[_SourceUse]) -> list[str]:
+    warnings = [warning for use in uses for warning in _warnings_about(use, config, is_mixed=len(uses) > 1)]
+    if config.data.val:
+        for split in corpus.vals:
+            warnings += warnings_of(split.name, Shards(Path(split.folder)).manifest)
+    return list(dict.fromkeys(warnings))
 
 
 def _model_in_words(config: Config, folder: RunFolder) -> str:
@@ -129,9 +139,9 @@ def _use_in_words(use: _SourceUse, all_uses: list[_SourceUse], seq_len: int) -> 
 def _warnings_about(use: _SourceUse, config: Config, is_mixed: bool) -> Iterator[str]:
     name = use.split.name or "the text"
     epochs = use.read_at_end / use.split.sequences(config.model.seq_len)
-    if epochs > _MANY_EPOCHS:
+    if epochs > MANY_EPOCHS:
         fix = "Lower its weight, or add text." if is_mixed else "Add text, or shorten the run."
-        yield f"{name} will be repeated {epochs:.1f} times, and the model may learn it by heart. {fix}"
+        yield f"{name} will be repeated {epochs:,.1f} times, and the model may learn it by heart. {fix}"
     yield from warnings_of(name, Shards(Path(use.split.folder)).manifest)
 
 

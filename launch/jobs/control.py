@@ -15,6 +15,7 @@ from ..terminal.output import printable, say, show
 from ..views.console import Console
 from .record import LOG, read_record
 from .schedulers import scheduler_of
+from .signals import stop_on_signal
 from .state import ACTIVE, standing_now
 
 _TICK_SECONDS = 0.25
@@ -28,6 +29,9 @@ def require_idle(folder: RunFolder) -> None:
         raise UserError(f"another job is {run['state']} in {folder.path}; stop it first")
     if run["slurm_id"] and run["state"] == "stopped" and not folder.halt_request.exists():
         raise UserError(f"Slurm job {run['slurm_id']} is ending or being requeued; see `widthwise runs` shortly")
+    record = read_record(folder)
+    if record and record.engine:
+        raise UserError(f"the job in {folder.path} is ending or starting again; see `widthwise runs` shortly")
 
 
 def wait_for_end(folder: RunFolder, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
@@ -72,11 +76,11 @@ def stop(folder: RunFolder, wait: bool = True) -> dict[str, Any]:
 class Tail:
     """Shows what has been added to a log file since it last looked."""
 
-    def __init__(self, path: Path, out: TextIO | None) -> None:
+    def __init__(self, path: Path, out: TextIO | None, start: int = 0) -> None:
         self._path = path
         self._out = out
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.bytes_shown = 0
+        self.bytes_shown = start
 
     def refresh(self) -> None:
         if not self._path.exists():
@@ -107,3 +111,17 @@ def logs(folder: RunFolder, follow: bool = True, ranks: bool = False, out: TextI
     if ranks and isinstance(view, Tail) and not view.bytes_shown:
         say("The ranks have printed nothing.")
     return run
+
+
+def watch(folder: RunFolder, log_start: int) -> dict[str, Any]:
+    """Show a job's log from that byte on, as if the job were this process: Ctrl-C stops it. Returns its summary."""
+    tail = Tail(folder.path / LOG, sys.stderr, log_start)
+    with stop_on_signal() as signalled:
+
+        def meanwhile() -> None:
+            tail.refresh()
+            if signalled() and not folder.halt_request.exists():
+                ask_to_stop(folder)
+
+        run = wait_for_end(folder, meanwhile)
+    return folder.summary() | {"status": run["state"], "message": run["message"]}

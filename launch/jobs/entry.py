@@ -1,4 +1,4 @@
-"""The process of a job that has no terminal: `python -m widthwise.launch.jobs.entry RUN [--slurm | --node N]`."""
+"""A job's process that has no terminal: `python -m widthwise.launch.jobs.entry RUN [--slurm | --ssh] [--node N]`."""
 
 import argparse
 import os
@@ -8,20 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...trainer.cost.hardware import host_name
 from ...trainer.errors import RunError, UserError
 from ...trainer.run.folder import RunFolder
 from ..stored.checkpoints import newest_step
 from ..terminal.output import say
 from ..views.console import describe_summary
-from . import notify
+from . import notify, provenance, release
 from .check_job import FILE, job_for
 from .nodes.follower import follow, require_shared
-from .record import LOG, JobRecord
+from .record import HANDOVER_SECONDS, LOG, JobRecord
 from .schedulers import SCHEDULERS
 from .schedulers.base import Scheduler
 from .signals import stop_on_signal
-
-_HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
 
 
 def _fail(folder: RunFolder, message: str) -> None:
@@ -35,6 +34,8 @@ def _fail(folder: RunFolder, message: str) -> None:
 def _train_and_requeue(folder: RunFolder, scheduler: Scheduler, stopping: Callable[[], bool]) -> dict[str, Any]:
     if not scheduler.runs_here and folder.summary()["status"] in ("finished", "diverged"):
         return folder.summary()  # it was requeued in its last moments
+    if scheduler.hands_over(folder):
+        return folder.summary() | {"status": "stopped"}
     record = scheduler.begin_job(folder, JobRecord.of_process(os.getpid(), logged=True))
     job = job_for(folder)(folder, stopping, record=record)
     summary = job.run()
@@ -49,7 +50,7 @@ def _train_and_requeue(folder: RunFolder, scheduler: Scheduler, stopping: Callab
 
 def _lead(folder: RunFolder, scheduler: Scheduler, stopping: Callable[[], bool]) -> dict[str, Any]:
     """Be node 0. Returns the run's summary."""
-    with folder.locked(wait=_HANDOVER_SECONDS):
+    with folder.locked(wait=HANDOVER_SECONDS):
         try:
             return _train_and_requeue(folder, scheduler, stopping)
         except (UserError, OSError) as error:
@@ -63,7 +64,7 @@ def _after_a_crash(folder: RunFolder, scheduler: Scheduler) -> None:
     """In the batch script, once every node has ended. Node 0 may have been killed, as for lack of memory."""
     if scheduler.has_ended(folder) or folder.halt_request.exists():
         return
-    with folder.locked(wait=_HANDOVER_SECONDS):
+    with folder.locked(wait=HANDOVER_SECONDS):
         if folder.summary()["status"] not in ("running", "stopped"):
             return
         step = newest_step(folder)
@@ -91,6 +92,8 @@ def main() -> int:
     scheduler = SCHEDULERS[args.engine]
     node = scheduler.node_rank() or args.node
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if warning := release.mismatch(host_name(), release.release(), provenance.release_of_command(folder)):
+        say(f"warning: {warning}")  # before the config is read, which may fail for that reason
     try:
         with stop_on_signal(folder) as stopping:
             if args.after:

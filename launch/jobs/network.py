@@ -8,6 +8,8 @@ import psutil
 
 from ...trainer.errors import UserError
 
+_LONGEST_SILENCE = 120.0
+
 
 class Meeting(NamedTuple):
     """Where one launch's ranks meet, as one node sees it."""
@@ -61,3 +63,8 @@ def interface_towards(address: str) -> str | None:
 def free_port(address: str) -> int:
     with socket.create_server((address, 0)) as server:
         return server.getsockname()[1]
+
+
+def patience(timeout: float) -> float:
+    """The silence after which a node is lost. It is under launch.timeout, or the ranks' own errors would hide that."""
+    return min(_LONGEST_SILENCE, max(2.0, timeout / 2))

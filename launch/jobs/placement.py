@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from ...trainer.config import Config
+from ..config import feasible
+from ..terminal.output import say
 from ..views.wandb.client import require_good_names
 from . import notify
 from .provenance import require_no_secret
@@ -19,4 +21,7 @@ def placed(config: Config) -> Config:
 
 def dry_run(config: Config, folder: Path) -> dict[str, str]:
     """The result of launch.dry_run for a run in that folder: the script that would be submitted."""
-    return {"script": scheduler_for(config.launch).script(placed(config), folder)}
+    config = placed(config)
+    for warning in (*feasible.data_warnings(config), *feasible.time_warnings(config)):
+        say(f"warning: {warning}")
+    return {"script": scheduler_for(config.launch).script(config, folder)}

@@ -22,6 +22,7 @@ from ...trainer.cost import hardware
 from ...trainer.errors import UserError
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lines import Lines
+from .release import release
 
 _SECRET_NAME = r"[A-Z0-9_]*(?:_KEY|TOKEN|SECRET|PASSWORD|WIDTHWISE_NOTIFY)"
 _LITERAL = r"""["']?[^\s"'$`]+"""
@@ -95,7 +96,13 @@ def note_command(folder: RunFolder) -> None:
     words = _command.get()
     known = _secrets_in_environment()
     command = None if words is None else ["widthwise", *(_without_secrets(word, known) for word in words)]
-    _note(folder, "command", command=command, cwd=os.getcwd(), **commits)
+    _note(folder, "command", command=command, cwd=os.getcwd(), release=release(), **commits)
+
+
+def release_of_command(folder: RunFolder) -> str | None:
+    """The Widthwise of the command that started the run's latest job, if that was recorded."""
+    commands = [row for row in Lines(folder.path / "launches.jsonl").rows() if row.get("kind") == "command"]
+    return commands[-1].get("release") if commands else None
 
 
 @cache  # a study asks for each of its trials, and reading them takes a fifth of a second

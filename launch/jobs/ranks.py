@@ -9,39 +9,43 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from ...trainer import locks
 from ...trainer.config import LaunchConfig
 from ...trainer.cost import hardware
+from ...trainer.process import LOCK_VARIABLE
 from ...trainer.run.failure import Failure, failure_in, likeliest_cause
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.phase import REPORTS_VARIABLE, read_report
 from ..processes import deaf_to, python_module
-from . import flight_record, warm
+from . import container, flight_record, warm
 from .network import Meeting, interface_towards
 from .rank_status import RankStatus, place_in
+from .schedulers import scheduler_for
 
-# Given so that the user's own default Accelerate config is not read.
-_ACCELERATE_CONFIG = Path(__file__).with_name("accelerate.yaml")
 _TRAINING, _CHECKING = "widthwise.trainer.rank", "widthwise._src.trainer.checks.rank"
 _ANSWER_SECONDS = 1.0
+_ALWAYS_PASSED = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 # The beginnings of the variables that would make our ranks take themselves for those of an enclosing job.
 _OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
 
 
-def rank_command(launch: LaunchConfig, program: list[str], meeting: Meeting | None = None) -> list[str]:
+def rank_command(
+    launch: LaunchConfig, program: list[str], meeting: Meeting | None = None, python: str | None = None
+) -> list[str]:
     """The command that runs `program`, a script or `-m MODULE` and its arguments, on every rank of this node."""
     if launch.ranks == 1:
-        return [*deaf_to("USR1", "HUP"), sys.executable, "-P", *program]
+        return [*deaf_to("USR1", "HUP"), python or sys.executable, "-P", *program]
     address, port, node = meeting or ("127.0.0.1", 0, 0)
     # --multi_gpu is Accelerate's only way to start several ranks; ACCELERATE_USE_CPU makes them gloo's.
     options = f"--multi_gpu --num_processes {launch.ranks} --num_machines {launch.nodes} --machine_rank {node}"
     options += f" --main_process_ip {address} --main_process_port {port}"
-    agent = python_module("widthwise.launch.jobs.agent", "--config_file", str(_ACCELERATE_CONFIG))
+    agent = python_module("widthwise.launch.jobs.agent", python=python)
     return [*deaf_to("USR1", "HUP"), *agent, *options.split(), *program]
 
 
@@ -67,6 +71,20 @@ def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> di
     return environment
 
 
+def _in_the_wrapper(launch: LaunchConfig, command: list[str], environment: dict[str, str]) -> list[str]:
+    """The command under launch.wrapper, with the variables that the job has set, in case the wrapper drops them."""
+    ours = [name for name, value in environment.items() if os.environ.get(name) != value or name in _ALWAYS_PASSED]
+    assignments = [f"{name}={environment[name]}" for name in ours]
+    return [*deaf_to("USR1", "HUP", "TERM"), *container.wrapper_of(launch), "env", *assignments, *command]
+
+
+def _own_id(process: Any) -> int:
+    """The id by which a process knows itself. In a container that may be another than the one seen from here."""
+    with suppress(OSError, IndexError):
+        return int(re.findall(r"NSpid:.*\s(\d+)\n", Path(f"/proc/{process.pid}/status").read_text())[0])
+    return int(process.pid)
+
+
 class Ranks:
     """The running processes. Their output goes to logs/ranks.log.
 
@@ -86,16 +104,27 @@ class Ranks:
         self._family: set[psutil.Process] = set()
         self._expected = (launch.nproc or 1) if launch.ranks > 1 else 0  # descendants; one rank is the process itself
         program = ["-m", _CHECKING if check else _TRAINING, str(folder.path), str(os.getpid()), *(check or ())]
-        self._reports = Path(tempfile.mkdtemp(prefix="widthwise-ranks-"))
+        # A scheduler has put this whole process inside already.
+        is_wrapped = container.is_asked_for(launch) and scheduler_for(launch).runs_here
+
+        # A container may have a /tmp of its own, but it sees the run's folder.
+        self._reports = Path(tempfile.mkdtemp(prefix=".widthwise-ranks-", dir=folder.logs if is_wrapped else None))
         own = {REPORTS_VARIABLE: str(self._reports)} | flight_record.environment(self._reports, folder.logs)
         environment = rank_environment(launch, meeting)
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
+
+        command = rank_command(launch, program, meeting, launch.python if is_wrapped else None)
         forked = None
-        if (workers := warm.in_use.get()) and launch.ranks == 1 and not check:
+        self._lock = ExitStack()
+        if is_wrapped:
+            self._lock.enter_context(locks.held(self._reports / "lock", wait=0))
+            own[LOCK_VARIABLE] = str(self._reports / "lock")
+            command = _in_the_wrapper(launch, command, environment | own)
+        elif (workers := warm.in_use.get()) and launch.ranks == 1 and not check:
             forked = workers.fork(program, environment, own, needs_transformers=bool(folder.config().model.config))
         self._process = forked or subprocess.Popen(
-            rank_command(launch, program, meeting),
+            command,
             env=environment | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -136,7 +165,7 @@ class Ranks:
         """Ask this node's ranks what they are doing. The logs get their whole stacks, and NCCL's flight records."""
         flight_record.fetch(self._reports, self.log.parent)
         self._note_family()
-        processes: dict[int, Any] = {process.pid: process for process in (*self._family, self._process)}
+        processes: dict[int, Any] = {_own_id(process): process for process in (*self._family, self._process)}
         dumps = {}
         for path in self._reports.glob("*.stack"):
             rank, pid = map(int, path.stem.split("-"))
@@ -163,6 +192,7 @@ class Ranks:
                 process.kill()
         self._process.kill()
         self._process.wait()
+        self._lock.close()
         self._reader.join(5)
         shutil.rmtree(self._reports, ignore_errors=True)
 

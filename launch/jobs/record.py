@@ -14,6 +14,7 @@ from ...trainer.run.folder import RunFolder
 VERSION = 1
 LOG = "logs/job.log"  # in the run folder: the output of a job that has no terminal
 BEAT_SECONDS = 10
+HANDOVER_SECONDS = 120  # for the submitting command, or the job's last life, to let go of the folder
 _SILENT_SECONDS = 120  # after which a job on another machine counts as gone
 
 
@@ -27,6 +28,7 @@ class JobRecord:
     slurm_id: str | None = None
     slurm_name: str | None = None
     slurm_cluster: str | None = None  # if it was sent to another than the usual one
+    engine: str | None = None  # "ssh" or "outside", for a process that is more than a local job
 
     @classmethod
     def of_process(cls, pid: int, logged: bool) -> "JobRecord":

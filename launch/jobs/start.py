@@ -3,8 +3,12 @@
 from typing import Any
 
 from ...trainer.run.folder import RunFolder
+from ..terminal.output import printable, say
 from . import provenance
+from .banner import warnings_from_afar
 from .check_job import job_for
+from .control import watch
+from .record import LOG
 from .schedulers import scheduler_for
 from .signals import stop_on_signal
 
@@ -27,3 +31,23 @@ def run_job(folder: RunFolder) -> dict[str, Any]:
             return job_for(folder)(folder, stopping).run()
     record = scheduler.submit(folder)
     return folder.summary() | {"slurm_id": record.slurm_id}
+
+
+def log_size(folder: RunFolder) -> int:
+    log = folder.path / LOG
+    return log.stat().st_size if log.exists() else 0
+
+
+def attended(folder: RunFolder, summary: dict[str, Any], log_start: int = 0) -> dict[str, Any]:
+    """What a command does once `run_job` has returned `summary`, and it has let go of the folder's lock.
+
+    It follows the job, from that byte of its log, or else gives the warnings that only the log would have.
+    """
+    if summary["status"] != "running":
+        return summary
+    config = folder.config()
+    if scheduler_for(config.launch).is_followed(config.launch):
+        return watch(folder, log_start)
+    for warning in warnings_from_afar(config, folder):
+        say(printable(f"warning: {warning}"))
+    return summary

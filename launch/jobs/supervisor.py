@@ -29,7 +29,7 @@ from ..terminal.output import say
 from ..views.console import Console
 from ..views.wandb.client import FLUSH_SECONDS
 from ..views.wandb.mirror import Mirror
-from . import flight_record, notify, provenance
+from . import flight_record, notify, provenance, release
 from . import gpus as cards
 from .banner import banner
 from .checking.bad_nodes import BadNode, NodeFailed
@@ -105,6 +105,7 @@ class Job:
         if self._giving_up():
             self._stop("stopped before it began")
             return
+        self._note_other_releases()
         obstacle = obstacle or self._restore_tokens()
         if self._console and not obstacle:
             say(banner(self.config, self.folder))
@@ -188,10 +189,18 @@ class Job:
         self._note_waiting(None)
         return obstacle
 
+    def _note_other_releases(self) -> None:
+        """Record, once, each node that has another Widthwise than the command had."""
+        expected = provenance.release_of_command(self.folder)
+        for host, found in self._nodes.releases.items():
+            warning = release.mismatch(host, found, expected)
+            if warning and all(event["message"] != warning for event in self.folder.events.rows()):
+                Recorder(self.folder).event("check_warning", newest_step(self.folder), warning, alert=True)
+
     def _take_gpus(self, held: ExitStack) -> None:
         """Claim GPUs of this machine, until `held` closes. Only a detached job waits for free ones."""
         launch = self.config.launch
-        if launch.device != "cuda" or not self._scheduler.runs_here:
+        if launch.device != "cuda" or self._scheduler.allots_gpus:
             return
 
         def keep_waiting() -> bool:
@@ -254,10 +263,10 @@ class Job:
     def _node_to_leave(self, faults: Faults) -> BadNode | None:
         """A node whose faults the ranks have outlived, but for which they should now save and stop.
 
-        With no scheduler there is no other node. Each fault was cured, so the run goes on, and someone is told.
+        There may be no other node. Each fault was cured, so the run goes on, and someone is told.
         """
         node = faults.bad_node()
-        if node is None or node.is_everywhere or not self._scheduler.runs_here:
+        if node is None or node.is_everywhere or self._scheduler.can_replace(self.config.launch, node.host):
             return node
         if node.host not in self._told_of:
             self._told_of.add(node.host)
@@ -303,7 +312,9 @@ class Job:
         """Whether a requeue may mend it: a node is lost or bad, or the job's time is up anyway."""
         if self._scheduler.grace_seconds(self.config.launch) is None:
             return False
-        if isinstance(failure, NodeFailed) and not failure.node.is_everywhere:
+        if isinstance(failure, NodeFailed):
+            if failure.node.is_everywhere or not self._scheduler.can_replace(self.config.launch, failure.node.host):
+                return False
             self._exclude(failure.node)
             return True
         if isinstance(failure, NodeLost) and self._scheduler.may_requeue_after_fault(

@@ -8,6 +8,7 @@ import psutil
 from ...trainer.config import Config, LaunchConfig
 from ...trainer.cost import hardware, memory
 from ...trainer.errors import UserError
+from ..config import feasible
 from ..config.machine import fitted_to_machine
 from ..terminal.output import format_bytes
 from .driver import require_no_unusable_gpu
@@ -35,6 +36,15 @@ def on_this_machine(config: Config) -> Config:
     """With the device, the number of ranks and all that depends on them decided."""
     launch = _with_device(config.launch)
     return fitted_to_machine(config, launch, hardware.installed_card() if launch.device == "cuda" else None)
+
+
+def to_train_here(config: Config) -> Config:
+    """As `on_this_machine`, and refuses a run that this machine plainly cannot finish."""
+    settled = on_this_machine(config)
+    if settled.launch.device == "cpu" and config.launch.device == "auto":
+        feasible.require_time_on_cpus(settled, hardware.cores(), "this machine has no GPU", "Use a machine with GPUs")
+    require_room(settled)
+    return settled
 
 
 def _host_bytes() -> int:

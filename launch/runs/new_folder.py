@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ...trainer.config import Config
+from ...trainer.config import Config, RunConfig
 from ...trainer.data.loading import phases
 from ...trainer.data.tokens.cache import users
 from ...trainer.errors import UserError
@@ -25,9 +25,13 @@ def runs_root(config: Config) -> Path:
 
 def named_folder(config: Config) -> Path | None:
     """The folder that run.dir or run.name gives. None if the run is to be named by the time."""
-    if config.run.dir is not None:
-        return Path(config.run.dir).expanduser().absolute()
-    return None if config.run.name is None else runs_root(config) / config.run.name
+    return folder_named_by(config.run)
+
+
+def folder_named_by(run: RunConfig) -> Path | None:
+    if run.dir is not None:
+        return Path(run.dir).expanduser().absolute()
+    return None if run.name is None else Path(run.root).expanduser().absolute() / run.name
 
 
 def time_as_name() -> str:

@@ -25,7 +25,7 @@ from ..health.history import note_kill
 from ..jobs import scoring
 from ..jobs.control import require_idle
 from ..jobs.placement import dry_run, placed
-from ..jobs.start import run_job
+from ..jobs.start import attended, log_size, run_job
 from ..stored.checkpoints import full_checkpoints, standing_steps
 from ..stored.find import find_run
 from ..stored.run_at_step import changeable_settings
@@ -33,7 +33,7 @@ from ..stored.tokens import corpus_of
 from ..terminal.output import say
 from . import going_back
 from .branch_config import steps_ending_at
-from .train import Summary, join
+from .train import Start, Summary, join
 
 _NOT_NOTED = ("train.stop_after", "launch.detach", "parallel.chosen")
 
@@ -50,11 +50,16 @@ def resume(
     if not files.may_write_in(folder.path):
         raise UserError(f"you may not write in {folder.path}; `widthwise branch` goes on from it in a run of your own")
     require_idle(folder)
+    log_start = log_size(folder)
     with folder.locked():
-        return _resume(folder, asked, from_step, skip)
+        summary = go_on(folder, asked, from_step, skip)
+    return attended(folder, summary, log_start)
 
 
-def _resume(folder: RunFolder, asked: Values, from_step: int | None, skip: str | None) -> Summary:
+def go_on(
+    folder: RunFolder, asked: Values, from_step: int | None = None, skip: str | None = None, start: Start = run_job
+) -> Summary:
+    """As `resume`, for a caller that holds the folder's lock. `start` runs or submits the job."""
     saved, summary = folder.config(), folder.summary()
     if summary.get("averaged"):
         raise UserError(f"{folder.path} is a mean of weights, with no optimizer state; use train model.init_from=")
@@ -98,7 +103,7 @@ def _resume(folder: RunFolder, asked: Values, from_step: int | None, skip: str |
         folder.write_recovery(recovery)
         folder.write_corpus(corpus)
         folder.write_config(config)
-        return run_job(folder)
+        return start(folder)
 
 
 def _step_asked(folder: RunFolder, from_step: int | None) -> int:

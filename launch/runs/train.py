@@ -29,7 +29,7 @@ from ..jobs.schedulers import scheduler_for
 from ..jobs.schedulers.base import JobRejectedError
 from ..jobs.schedulers.local import spawn
 from ..jobs.signals import stop_on_signal
-from ..jobs.start import run_job
+from ..jobs.start import attended, run_job
 from ..stored import half_made, holding
 from ..stored.find import run_holding
 from ..stored.run_at_step import RunAtStep
@@ -49,11 +49,12 @@ from .new_folder import (
 
 Summary = dict[str, Any]
 FolderStep = Callable[[RunFolder], None]
+Start = Callable[[RunFolder], Summary]
 _SHORTEST_CONTEXT = 128
 
 
-def train(request: Request, when_created: FolderStep | None = None) -> Summary:
-    """`when_created` is called once the run's folder is whole, before its job starts."""
+def train(request: Request, when_created: FolderStep | None = None, start: Start = run_job) -> Summary:
+    """`when_created` is called once the run's folder is whole, and then `start`, which runs or submits its job."""
     request = composed(request)
     config = requested(request)
     if config.launch.dry_run:
@@ -70,7 +71,7 @@ def train(request: Request, when_created: FolderStep | None = None) -> Summary:
 
     with _source_held(config, request) as (config, source):
         config, corpus = checked(_at_a_context_that_fits(config, request), source)
-        return launch(config, corpus, source, when_created=link_to_study)
+        return launch(config, corpus, source, when_created=link_to_study, start=start)
 
 
 def train_each(request: Request) -> list[Summary]:
@@ -79,7 +80,9 @@ def train_each(request: Request) -> list[Summary]:
     configs = [config_from(one) for one in requests]
     warn_of_no_effect(requests[0], configs[0])
     if any(config.launch.node_rank for config in configs):
-        raise UserError("-m cannot take launch.node_rank; for several jobs on several nodes, use launch=slurm")
+        raise UserError(
+            "-m cannot take launch.node_rank; for several jobs on several nodes, use launch=slurm or launch.hosts"
+        )
     if any(config.launch.dry_run for config in configs):
         scripts = map(_dry_run, _in_folders_of_their_own(configs))
         return [script | {"overrides": list(one.overrides)} for one, script in zip(requests, scripts, strict=True)]
@@ -133,6 +136,7 @@ def launch(
     source: Checkpoint | None = None,
     prepare_folder: FolderStep | None = None,
     when_created: FolderStep | None = None,
+    start: Start = run_job,
 ) -> Summary:
     """Make the run's folder and start its job. Every new run starts here, from nothing or from a checkpoint.
 
@@ -156,10 +160,11 @@ def launch(
         if when_created:
             when_created(folder)
         try:
-            return run_job(folder)
+            summary = start(folder)
         except JobRejectedError:  # leave nothing, so that the mended command can be typed again
             _remove_all_but(users_files, folder.path)
             raise
+    return attended(folder, summary)
 
 
 def join(folder: RunFolder, launch: LaunchConfig) -> Summary:
@@ -177,6 +182,8 @@ def require_nodes_can_meet(config: Config) -> None:
     launch = config.launch
     if launch.nodes > 1 and scheduler_for(launch).runs_here and not named_folder(config):
         raise UserError("the nodes find each other through the run folder, so name it with run.dir= on each")
+    if launch.node_rank and launch.hosts:
+        raise UserError("launch.hosts starts every node, so leave out launch.node_rank")
     if launch.node_rank >= launch.nodes:
         raise UserError(f"launch.node_rank={launch.node_rank} must be under launch.nodes={launch.nodes}")
 

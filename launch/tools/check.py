@@ -22,6 +22,7 @@ from ..jobs.placement import dry_run, placed
 from ..jobs.record import LOG
 from ..jobs.schedulers import scheduler_for
 from ..jobs.start import run_job
+from ..jobs.state import standing_now
 from ..runs.new_folder import create, fresh_folder, named_folder, runs_root
 from ..runs.train import join, require_nodes_can_meet
 from ..terminal.output import printable, say
@@ -57,7 +58,9 @@ def check_for(config: Config, path: Path | None) -> dict[str, Any]:
         _empty(folder.path)
         files.write_json(folder.path / FILE, VERSION, {"grace": grace})
         create(folder, config, corpus)
-        say(f"Checking {config.launch.ranks} x {config.launch.device}, in {folder.path}")
+        launch = config.launch
+        what = ", ".join(launch.hosts[: launch.nodes]) if launch.hosts else f"{launch.ranks} x {launch.device}"
+        say(f"Checking {what}, in {folder.path}")
         job = run_job(folder)
     if job["status"] == "running":
         _wait_for(folder, job["slurm_id"])
@@ -90,7 +93,7 @@ def _empty(path: Path) -> None:
 
 
 def _wait_for(folder: RunFolder, job: str | None) -> None:
-    say(f"Submitted as job {job}; waiting for it. Ctrl-C takes it back.")
+    say(f"{f'Submitted as job {job}' if job else 'Started'}; waiting for it. Ctrl-C takes it back.")
     try:
         control.logs(folder, out=sys.stderr)
     except KeyboardInterrupt:
@@ -110,7 +113,7 @@ def _result_in(folder: RunFolder) -> dict[str, Any]:
     if checks := files.read_json(folder.path / FILE, VERSION).get("checks"):
         return _result(folder, checks)
     if (folder.path / LOG).exists():
-        cause = folder.summary().get("message") or f"the job ended with no answer; see {folder.path / LOG}"
+        cause = standing_now(folder)["message"] or f"the job ended with no answer; see {folder.path / LOG}"
     else:
         cause = (
             f"the job left no log, so {folder.path.parent} is not shared with its first node, or it was cancelled in "

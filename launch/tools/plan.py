@@ -1,5 +1,6 @@
 """`widthwise plan`: does it fit, and how long will it take? Arithmetic only; no weight is allocated."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from ...trainer.cost import hardware, host_memory, measured, memory, stopping
 from ...trainer.cost.hardware import Card
 from ...trainer.cost.layout import micro_batch, shard_size
 from ...trainer.cost.optimizer_cost import muon_cost, second_moments, stored_bytes
+from ...trainer.cost.step_time import waiting_seconds
 from ...trainer.cost.strategy import (
     context_traffic,
     memory_savers,
@@ -20,20 +22,21 @@ from ...trainer.cost.strategy import (
 )
 from ...trainer.cost.tuning import MICRO_BATCH, with_choices_unset, with_least_memory, with_values
 from ...trainer.errors import UserError
-from ..config import architecture
+from ..config import architecture, feasible
 from ..config.advice import describe_decay
-from ..config.layout_text import describe_optimizer, describe_passes, describe_strategy
+from ..config.layout_text import describe_optimizer, describe_passes, describe_sharding, describe_strategy
 from ..config.machine import fitted_to_machine
 from ..config.request import Request
 from ..config.resolve import requested_with
 from ..config.sections import PlanConfig
 from ..config.warnings import hazards
-from ..jobs.schedulers.slurm.job_script import gpus_a_node, grace_seconds
+from ..jobs.schedulers.slurm.job_script import gets_no_gpu, gpus_a_node, grace_seconds
 from ..stored.find import find_run
 from ..terminal.table import labelled, table
 
 _GPUS_A_NODE = 8
 USUAL_MFU = 0.4
+_BY_CHECK = "measured by `check`"
 _ASSUMED_WRITE_RATE = 1e9  # bytes a second
 # The rates that tuning takes from `check`, with their names and units.
 _MEASURED = {
@@ -52,7 +55,7 @@ class Mfu(NamedTuple):
 def planned_card(settings: PlanConfig) -> Card:
     """The GPU to plan for: plan.card, this machine's, the one that was checked last, or an H100.
 
-    It has the rates that `check` measured. plan.memory_gb and plan.tflops overrule them.
+    It has the rates that `check` measured. The keys of `plan` overrule them.
     """
     checked = measured.last_checked_card()
     name = (
@@ -72,7 +75,8 @@ def planned_card(settings: PlanConfig) -> Card:
         )
     card = card or Card(name, (), 0, 0, (9, 0))
     gib = settings.memory_gb * 1e9 / 2**30 if settings.memory_gb else card.memory_gib
-    return replace(card, memory_gib=gib, tflops=settings.tflops or card.tflops)
+    network = settings.network_gb_per_s * 1e9 if settings.network_gb_per_s else card.network
+    return replace(card, memory_gib=gib, tflops=settings.tflops or card.tflops, network=network, is_settled=True)
 
 
 def _spread_over(launch: LaunchConfig, gpus: int) -> LaunchConfig:
@@ -172,8 +176,21 @@ def _write_rate(settings: PlanConfig, rates: measured.Rates | None) -> tuple[flo
         return settings.write_gb_per_s * 1e9, "stated"
     for one in (rates, *measured.stored()):  # a check on any device has used the same storage
         if one and one.write:
-            return one.write, "measured by `check`"
+            return one.write, _BY_CHECK
     return _ASSUMED_WRITE_RATE, "assumed"
+
+
+def _network_source(settings: PlanConfig, rates: measured.Rates | None) -> str:
+    if settings.network_gb_per_s:
+        return "stated"
+    return _BY_CHECK if rates and rates.network else "assumed"
+
+
+def _launch_warnings(asked: Config) -> Iterator[str]:
+    """A plan is for GPUs, which the same settings might not get."""
+    launch = asked.launch
+    if launch.engine == "slurm" and gets_no_gpu(launch):
+        yield "this plan is for GPUs, but the job asks Slurm for none. Add launch.gpus=N."
 
 
 def plan(request: Request) -> dict[str, Any]:
@@ -198,7 +215,7 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
     mfu, mfu_source = planned_mfu(settings, config)
     checked_mfu = rates.mfu.get(measured.step_key(config)) if rates else None
     if use_checked_mfu and checked_mfu and mfu_source == "assumed":
-        mfu, mfu_source = checked_mfu, "measured by `check`"
+        mfu, mfu_source = checked_mfu, _BY_CHECK
     flops = tokens * shape.flops_per_token
     # A step lasts until the rank with the most matrices to orthogonalize is done.
     orthogonalizing = muon_cost(config).flops * launch.ranks * last_step(config, planned(config))
@@ -206,6 +223,11 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
     if not mfu_source.startswith("measured"):  # a measured MFU has that time in it already
         executed_flops += orthogonalizing
     gpu_hours = executed_flops / (mfu * card.tflops * 1e12) / 3600
+    waiting_hours = 0.0
+    if mfu_source != _BY_CHECK:  # which has timed these very steps, on the real network
+        sequence_seconds = gpu_hours * 3600 / launch.ranks * shape.seq_len / tokens
+        waiting_hours = waiting_seconds(config, card, sequence_seconds) / 3600
+    gpu_hours += waiting_hours * launch.ranks
     step_seconds = gpu_hours * 3600 / launch.ranks * config.largest_batch * shape.seq_len / tokens
 
     # Memory.
@@ -233,6 +255,8 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
         "card_bytes": int(card_bytes),
         "gpus": launch.ranks,
         "shards": shard_size(config),
+        "sharding": "full" if config.parallel.sharding == "auto" else config.parallel.sharding,
+        "layout": describe_sharding(config),
         "precision": config.precision,
         "micro_batch_size": micro_batch_size,
         "largest_micro_batch_size": _largest_micro_batch(config, card_bytes, fits),
@@ -260,6 +284,9 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
         "mfu_source": mfu_source,
         "hours": gpu_hours / launch.ranks,
         "gpu_hours": gpu_hours,
+        "waiting_hours": waiting_hours,
+        "network_bytes_per_s": card.network if launch.nodes > 1 else None,
+        "network_source": _network_source(settings, rates),
         "hidden_lr": config.hidden_lr,
         "hidden_weight_decay": config.hidden_weight_decay,
         "decay_timescale": config.decay_timescale if config.optim.weight_decay else None,
@@ -267,7 +294,7 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
         "optimizer_share": orthogonalizing / flops,
         "optimizer": describe_optimizer(config),
         "schedule": config.schedule.kind,
-        "warnings": hazards(config, card.has_bf16),
+        "warnings": [*_launch_warnings(asked), *feasible.data_warnings(config), *hazards(config, card.has_bf16)],
     }
 
 
@@ -284,6 +311,7 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
         "FLOPs": f"{plan['flops']:.3g} (6ND: {plan['flops_6nd']:.3g})",
         "Time": f"{plan['hours']:,.2f} hours, {plan['gpu_hours']:,.2f} GPU-hours, "
         f"at {plan['mfu']:.0%} MFU ({plan['mfu_source']})",
+        "Sharding": plan["layout"],
         "Batch": f"each GPU takes {passes}",
         "Step": step,
         "Optimizer": plan["optimizer"],
@@ -295,12 +323,16 @@ def _facts(plan: dict[str, Any]) -> dict[str, str]:
         facts = {"Model": plan["architecture"]["summary"], **facts}
     if plan["padding"] >= 0.005:  # less would show as 0%
         facts["Time"] += f" and {plan['padding']:.0%} padding"
+    if plan["waiting_hours"] >= 0.005:
+        facts["Time"] += f"; {plan['waiting_hours']:,.2f} of the hours are spent waiting for traffic"
     if plan["optimizer_share"]:
         facts["Optimizer"] += f"; orthogonalizing adds {plan['optimizer_share']:.1%} to the FLOPs"
     if total := sum(plan["traffic_bytes"].values()):
         kinds = [f"{kind.replace('_', '-')} {_gb(size)}" for kind, size in plan["traffic_bytes"].items() if size]
         facts["Traffic"] = f"{', '.join(kinds)} per step on each GPU, or {_gb(total / plan['step_seconds'])} per second"
 
+    if rate := plan["network_bytes_per_s"]:
+        facts["Network"] = f"{rate / 1e9:.3g} GB/s between nodes ({plan['network_source']}; plan.network_gb_per_s)"
     if rates := [(*_MEASURED[key], rate) for key, rate in plan["measured"].items()]:
         facts["Measured"] = ", ".join(f"{name} {rate / unit:,.3g} {units}" for name, unit, units, rate in rates)
 

@@ -97,7 +97,7 @@ def _cured(first: Result, latest: Result, taken: list[fallback.Fallback]) -> Res
 
 def main() -> None:
     folder, launcher_id, form, grace = sys.argv[1:]
-    process.end_with(int(launcher_id))
+    process.end_with_the_job(int(launcher_id))
     gc.freeze()  # so that no forked process searches what the imports have made, and copies it by doing so
     Checker(RunFolder(Path(folder)), form == "short", float(grace) or None).run()
     os._exit(0)

@@ -196,7 +196,7 @@ class ScheduleConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    sharding: Annotated[Literal["full", "hybrid", "replicated"], Trait.RETUNE]
+    sharding: Annotated[Literal["auto", "full", "hybrid", "replicated"], Trait.RETUNE]
     shard_size: Annotated[Count | None, Trait.RETUNE]
     reshard_after_forward: bool | Literal["auto"]
     activation_checkpointing: bool | Literal["selective"] | None
@@ -293,7 +293,7 @@ class LaunchConfig:
     address: Text = None
     port: Annotated[int, Ge(1), Lt(65535)] | None = None
     node_rank: Whole = 0
-    engine: Literal["local", "slurm"] = "local"
+    engine: Literal["local", "slurm", "ssh"] = "local"
     partition: Text = None
     account: Text = None
     gpus: Annotated[str | None, Trait.RETUNE] = None
@@ -304,7 +304,11 @@ class LaunchConfig:
     options: tuple[str, ...] = ()
     dry_run: bool = False
     memory: Text = None
-    exclude: tuple[Annotated[str, Field(pattern=r"^[\w.,\[\]-]+$")], ...] = ()  # each is a word in a command
+    exclude: tuple[Annotated[str, Field(pattern=r"^[\w.,@:%\[\]-]+$")], ...] = ()  # each is a word in a command
+    hosts: Annotated[tuple[str, ...] | None, Trait.TEXT] = None
+    wrapper: Annotated[str | tuple[str, ...] | None, Trait.TEXT] = None
+    python: Text = None
+    srun_options: Annotated[str | tuple[str, ...], Trait.TEXT] = ()
 
     @property
     def ranks(self) -> int:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+HOST_VARIABLE = "WIDTHWISE_HOST"
+
 
 @dataclass(frozen=True)
 class Card:
@@ -22,6 +24,7 @@ class Card:
     link: float = 20e9  # bytes a second that collectives are assumed to reach within a node; by default over PCIe
     network: float = 25e9  # and between nodes, for each GPU
     matmul_flops: float | None = None  # what a large product reaches, once that has been measured
+    is_settled: bool = False  # its rates are the user's last word, which no measurement replaces
 
     @property
     def has_bf16(self) -> bool:
@@ -102,8 +105,8 @@ def device_name(device_type: str) -> str:
 
 
 def host_name() -> str:
-    """Return this node's name. Under Slurm that is Slurm's, by which the node can be excluded."""
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    """Return this node's name. That is the one in launch.hosts, or Slurm's, by which the node can be excluded."""
+    return os.environ.get(HOST_VARIABLE) or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 class Place(NamedTuple):

@@ -28,7 +28,7 @@ def shard_size(config: Config) -> int:
     """Return the number of ranks that share one copy of the training state."""
     if config.parallel.sharding == "hybrid":
         return config.parallel.shard_size or config.launch.nproc or 1
-    return config.launch.ranks if config.parallel.sharding == "full" else 1
+    return 1 if config.parallel.sharding == "replicated" else config.launch.ranks  # until it is tuned, auto is full
 
 
 def rank_positions(config: Config) -> int:

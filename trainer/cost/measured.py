@@ -43,7 +43,8 @@ def step_key(config: Config) -> str:
     shape = config.model
     sizes = (shape.width, shape.depth, shape.qkv_width, shape.mlp_width, shape.padded_vocab, shape.seq_len)
     how = (config.precision, config.compile, config.optim.is_muon, config.data.mask_documents, config.train.attention)
-    layout = (config.launch.ranks, config.parallel.sharding, config.train.batch_size)
+    sharding = "full" if config.parallel.sharding == "auto" else config.parallel.sharding
+    layout = (config.launch.ranks, sharding, config.train.batch_size)
     of_another_model = (shape.anatomy,) if shape.anatomy else ()
     return hashlib.sha256(repr((sizes, how, layout, *of_another_model)).encode()).hexdigest()[:16]
 
@@ -93,7 +94,7 @@ def as_measured(card: Card) -> Card:
     One that is not in the table has no datasheet here, so its measured products stand in for its peak.
     """
     rates = rates_of(card)
-    if rates is None:
+    if rates is None or card.is_settled:
         return card
     return replace(
         card,

@@ -46,9 +46,7 @@ def _stage_seconds(config: Config, stage: Stage, card: Card) -> float:
     if card.matmul_flops:
         peak_flops = card.matmul_flops / _PRODUCT_SHARE_OF_PEAK
     node_ranks = config.launch.nproc or 1
-    between_nodes = min(card.link, card.network)
-    shard_link = card.link if shard_size(config) <= node_ranks else between_nodes
-    context_link = card.link if node_ranks % config.context_ranks == 0 else between_nodes
+    context_link = card.link if node_ranks % config.context_ranks == 0 else min(card.link, card.network)
     sent = traffic(config, stage.passes)
 
     # A small pass takes as long as the host needs to launch its kernels.
@@ -57,8 +55,34 @@ def _stage_seconds(config: Config, stage: Stage, card: Card) -> float:
     computing = stage.passes * pass_seconds + unpacking
     computing += context_traffic(config, stage) / context_link  # nothing hides context parallelism's exchanges
 
-    sending = (sent.all_gather + sent.reduce_scatter) / shard_link + 2 * sent.all_reduce / card.network
+    sending = _sending_seconds(config, stage, card)
     return max(computing, sending) + _EXPOSED * min(computing, sending)
+
+
+def _sending_seconds(config: Config, stage: Stage, card: Card) -> float:
+    """Return the time of one step's collectives for FSDP2. An all-reduce sends its tensor twice."""
+    sent = traffic(config, stage.passes)
+    slowest_link = card.link if config.launch.nodes == 1 else min(card.link, card.network)
+    shard_link = card.link if shard_size(config) <= (config.launch.nproc or 1) else slowest_link
+    return (sent.all_gather + sent.reduce_scatter) / shard_link + 2 * sent.all_reduce / slowest_link
+
+
+def waiting_seconds(config: Config, card: Card, seconds_per_sequence: float) -> float:
+    """Return how long the whole run waits for its collectives, if it would otherwise take that long for a sequence.
+
+    That time is taken to hold the usual share of traffic that is not hidden, so only a slower network adds to it.
+    """
+    waiting = 0.0
+    for stage, share in zip(stages(config), _stage_shares(config), strict=True):
+        computing = stage.batch_size * seconds_per_sequence
+        steps = share * config.train.steps * config.train.batch_size / stage.batch_size
+        waiting += steps * max(0.0, _sending_seconds(config, stage, card) - (1 - _EXPOSED) * computing)
+    return waiting
+
+
+def _stage_shares(config: Config) -> list[float]:
+    tokens = _stage_tokens(config)
+    return [one / sum(tokens) for one in tokens]
 
 
 def _pass_flops(config: Config, stage: Stage) -> float:

@@ -1,4 +1,4 @@
-"""Chooses the micro-batch, resharding, when to reduce, recomputation and the context's split. Imports no torch.
+"""Chooses the sharding, the micro-batch, when to gather and reduce, and how to save memory. Imports no torch.
 
 For the keys that the user left unset, it lists the combinations, drops those that memory.py says do not fit, and takes
 the one that step_time.py says is the fastest. `parallel.chosen` records which keys it set.
@@ -25,6 +25,7 @@ EACH_PASS = "parallel.reduce_each_micro_batch"
 RECOMPUTE = "parallel.activation_checkpointing"
 BLOCKS = "parallel.checkpointed_blocks"
 CONTEXT = "parallel.context"
+SHARDING = "parallel.sharding"
 
 # Each key that tuning may set, and its value while it is unset.
 UNSET: dict[str, Any] = {
@@ -35,6 +36,7 @@ UNSET: dict[str, Any] = {
     RECOMPUTE: None,
     BLOCKS: None,
     CONTEXT: None,
+    SHARDING: "auto",
 }
 _SWITCHES = (AFTER_FORWARD, AFTER_BACKWARD, EACH_PASS)  # true saves memory, and false saves traffic
 
@@ -121,6 +123,9 @@ def _open_keys(config: Config) -> set[str]:
         keys.discard(RECOMPUTE)
     if config.parallel.chosen:  # an earlier choice not to split has left it unset
         keys.discard(CONTEXT)
+    launch = config.launch
+    if launch.nodes == 1 or launch.device != "cuda" or launch.ranks % (config.parallel.shard_size or 1):
+        keys.discard(SHARDING)
     return keys
 
 
@@ -165,7 +170,11 @@ def _cost(config: Config, card: Card) -> float:
 
 def _choices(config: Config, open_keys: set[str], room: float) -> Iterator[Config]:
     """Yield the config with each combination of values for the open keys that is worth trying in `room` bytes."""
-    if CONTEXT in open_keys:  # it comes first, because the possible micro-batches depend on it
+    if SHARDING in open_keys:
+        for sharding in ("full", "hybrid"):
+            yield from _choices(with_values(config, {SHARDING: sharding}), open_keys - {SHARDING}, room)
+        return
+    if CONTEXT in open_keys:  # it comes next, because the possible micro-batches depend on it
         for degree in tunable_degrees(config):
             split = with_values(config, {CONTEXT: degree if degree > 1 else None})
             yield from _choices(split, open_keys - {CONTEXT}, room)

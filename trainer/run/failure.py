@@ -5,6 +5,8 @@ A file would not do, because the cause may be a full disk.
 
 import json
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 _MARK = b"widthwise-failure "
@@ -45,10 +47,25 @@ def as_list(failure: Failure) -> list[str | bool]:
     return [failure.message, failure.final, *blame]
 
 
-def report_failure(message: str, final: bool, *blame: str) -> None:
+def failure_line(message: str, final: bool, *blame: str) -> str:
     """`blame` is a suspect and a host, if there are any."""
-    os.write(2, b"\n" + _MARK + json.dumps([message[:600], final, *blame]).encode() + b"\n")
+    return _MARK.decode() + json.dumps([message[:600], final, *blame])
+
+
+def report_failure(message: str, final: bool, *blame: str) -> None:
+    os.write(2, f"\n{failure_line(message, final, *blame)}\n".encode())
 
 
 def failure_in(line: bytes) -> Failure | None:
-    return failure_from(*json.loads(line.removeprefix(_MARK))) if line.startswith(_MARK) else None
+    if line.startswith(_MARK):
+        with suppress(ValueError):  # another process's output may have cut into it
+            return failure_from(*json.loads(line.removeprefix(_MARK)))
+    return None
+
+
+def failure_in_log(log: Path, start: int) -> Failure | None:
+    """The first failure that is reported in a log, from that byte on."""
+    with suppress(OSError), log.open("rb") as lines:
+        lines.seek(start)
+        return next(filter(None, (failure_in(line) for line in lines if line.endswith(b"\n"))), None)
+    return None

@@ -13,18 +13,28 @@ from ....trainer.errors import RunError
 from ....trainer.run.failure import Failure, as_list, report_failure
 from ....trainer.run.folder import RunFolder
 from .. import gpus
-from ..network import Meeting
+from ..network import Meeting, patience
 from ..ranks import Ranks
+from ..release import release
 from ..schedulers import scheduler_for
 from .link import Link
-from .protocol import VERSION, notice_of, patience
+from .protocol import VERSION, notice_of
 
 _SEEING_SECONDS = 20  # for a network file system to show a new folder
 
 
-def follow(folder: RunFolder, node: int, timeout: float, stopping: Callable[[], bool]) -> dict[str, Any]:
-    """Be that node until the job ends, and return the run's summary. `timeout` limits the wait for node 0."""
-    link, address = _call_in(folder, node, timeout, stopping)
+def follow(
+    folder: RunFolder,
+    node: int,
+    timeout: float,
+    stopping: Callable[[], bool],
+    has_ended: Callable[[], bool] = lambda: False,
+) -> dict[str, Any]:
+    """Be that node until the job ends, and return the run's summary.
+
+    `timeout` limits the wait for node 0, and so does `has_ended`, since node 0 may end before it ever listens.
+    """
+    link, address = _call_in(folder, node, timeout, lambda: stopping() or has_ended())
     follower = _Follower(folder, node, link, address)
     try:
         while not link.lost and "over" not in link.theirs:
@@ -65,7 +75,7 @@ def _call_in(folder: RunFolder, node: int, timeout: float, stopping: Callable[[]
         try:  # the notice may be absent, or left by a job that was killed
             notice = files.read_json(notice_of(folder), VERSION)
             connection = socket.create_connection((notice["address"], notice["port"]), timeout=5)
-            ours = {"node": node, "job": notice["job"], "host": hardware.host_name()}
+            ours = {"node": node, "job": notice["job"], "host": hardware.host_name(), "release": release()}
             return Link(connection, ours, patience(notice["timeout"])), notice["address"]
         except OSError as error:
             cause = str(error)
@@ -117,11 +127,11 @@ class _Follower:
 
     def _claim_gpus(self, settings: LaunchConfig) -> None:
         """This node cannot wait for free ones, since node 0 holds its own by now."""
-        if settings.device != "cuda" or not scheduler_for(settings).runs_here:
+        if settings.device != "cuda" or scheduler_for(settings).allots_gpus:
             return
         if taken := self._gpu_claim.enter_context(gpus.claimed(gpus.visible(), settings.nproc or 1)):
             self._gpus = ",".join(taken)
-        elif settings.detach:
+        elif settings.detach and scheduler_for(settings).runs_here:
             raise RunError(f"it lacks {settings.nproc} free GPUs; resume when it has them")
 
     def _end_ranks(self) -> None:

@@ -12,16 +12,17 @@ from ....trainer import files
 from ....trainer.config import LaunchConfig
 from ....trainer.cost import hardware
 from ....trainer.errors import UserError
-from ....trainer.run.failure import Failure, failure_from, failure_in, likeliest_cause
+from ....trainer.run.failure import Failure, failure_from, failure_in_log, likeliest_cause
 from ....trainer.run.folder import RunFolder
 from ....trainer.run.phase import Phase
-from ..network import Meeting, free_port, own_address
+from ..network import Meeting, free_port, own_address, patience
 from ..rank_status import RankStatus
 from ..ranks import Ranks
 from ..record import LOG
+from ..release import release
 from ..schedulers import scheduler_for
 from .link import Link
-from .protocol import VERSION, notice_of, patience
+from .protocol import VERSION, notice_of
 
 _ANSWER_SECONDS = 10.0
 _SCHEDULED_JOIN_SECONDS = 600.0  # a scheduler starts all nodes at once
@@ -67,20 +68,16 @@ class NodeGroup:
                     return None
                 if time.monotonic() > deadline:
                     return self._did_not_join(missing[0], wait)
-                if failure := self._reported_in_the_log(log_start):
+                # A node that cannot see the run folder cannot call in. But the scheduler still brings its output here.
+                if failure := failure_in_log(self._log, log_start):
                     return failure
                 with suppress(TimeoutError):
                     callers.append(Link(server.accept()[0], {}, patience(launch.timeout)))
                 for link in [link for link in callers if link.theirs or link.lost]:
                     callers.remove(link)
                     self._admit(link, missing)
-        return None
-
-    def _reported_in_the_log(self, start: int) -> Failure | None:
-        """A node that cannot see the run folder cannot call in. But the scheduler still brings its output here."""
-        with suppress(OSError), self._log.open("rb") as log:
-            log.seek(start)
-            return next(filter(None, (failure_in(line) for line in log if line.endswith(b"\n"))), None)
+                # One that has gone meanwhile may be started again.
+                self._links = {node: link for node, link in self._links.items() if not link.lost}
         return None
 
     def _did_not_join(self, node: int, seconds: float) -> Failure:
@@ -103,6 +100,12 @@ class NodeGroup:
     def hosts(self) -> list[str]:
         """The names of the nodes that have joined, from node 0 on."""
         return [hardware.host_name(), *(self._links[node].theirs.get("host", "") for node in sorted(self._links))]
+
+    @property
+    def releases(self) -> dict[str, str | None]:
+        """The Widthwise on each node that has joined, by the node's name."""
+        theirs = (self._links[node].theirs.get("release") for node in sorted(self._links))
+        return dict(zip(self.hosts, [release(), *theirs], strict=True))
 
     def place(self, gpus: str | None) -> str:
         """A name for these nodes, with node 0's CUDA_VISIBLE_DEVICES."""

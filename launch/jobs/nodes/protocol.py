@@ -6,8 +6,8 @@ there. Over that link, each side then repeats a dictionary:
 - Node 0's orders: `launch`, which counts the launches of the ranks, their `port`, and the `check` that they are
   to make, if any; `question`, which counts the times that it has asked what the ranks are doing; and at the end
   `over`, with the reason.
-- A follower's state: `node`, `job` and `host`; `stopping`, if it has had a signal; `failure`, the launch that failed
-  there and why; and `statuses`, its answer to the question that `answered` numbers.
+- A follower's state: `node`, `job`, `host` and `release`; `stopping`, if it has had a signal; `failure`, the launch
+  that failed there and why; and `statuses`, its answer to the question that `answered` numbers.
 """
 
 from pathlib import Path
@@ -15,13 +15,7 @@ from pathlib import Path
 from ....trainer.run.folder import RunFolder
 
 VERSION = 1  # of the notice
-_LONGEST_SILENCE = 120.0
 
 
 def notice_of(folder: RunFolder) -> Path:
     return folder.path / ".node-0.json"
-
-
-def patience(timeout: float) -> float:
-    """The silence after which a node is lost. It is under launch.timeout, or the ranks' own errors would hide that."""
-    return min(_LONGEST_SILENCE, max(2.0, timeout / 2))

@@ -1,5 +1,6 @@
 """What a scheduler does for a job. The rest of the code knows a scheduler only through this."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,14 @@ from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
 from ..record import JobRecord
 
+USUAL_GRACE = 300  # seconds that a job gets to save and stop
+
 Jobs = Mapping[RunFolder, JobRecord | None]
+
+
+def nodes_for_trial(ranks: int, most_per_node: int) -> int:
+    """The fewest nodes that can share that many ranks equally."""
+    return next(count for count in range(math.ceil(ranks / most_per_node), ranks + 1) if ranks % count == 0)
 
 
 class JobState(NamedTuple):
@@ -24,9 +32,10 @@ class JobRejectedError(UserError):
 
 
 class Scheduler(ABC):
-    # If so, a job runs where its command is typed: it shares that machine's GPUs, and the user starts each other node.
-    # If not, the scheduler finds the nodes and the GPUs, and starts every node itself.
+    # If so, a job runs where its command is typed: it has that machine's GPUs, and the user starts each other node.
+    # If not, the scheduler finds the nodes, and starts every one itself.
     runs_here: ClassVar[bool]
+    allots_gpus: ClassVar[bool] = False  # if not, a job must claim free ones on its nodes
     poll_seconds: ClassVar[float]  # between two questions about a job that is waited for
 
     # Where the command is typed.
@@ -39,6 +48,14 @@ class Scheduler(ABC):
     def launch_of_trial(self, launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:
         """The launch of one of a study's trials, which takes only `ranks` of what `launch` asks for."""
 
+    def trials_at_once(self, launch: LaunchConfig, ranks: int) -> int | None:
+        """How many trials of that many ranks there is room for in `launch`, if only the scheduler can tell."""
+        return None
+
+    def launch_in_slot(self, launch: LaunchConfig, slot: int) -> LaunchConfig:
+        """A trial's launch, as it is when the trial has that place among those that run side by side."""
+        return launch
+
     def launch_of_check(self, launch: LaunchConfig) -> LaunchConfig:
         """The launch of `widthwise check` for a run with that one. It has the same nodes, and is waited for."""
         return replace(launch, detach=False)
@@ -49,6 +66,10 @@ class Scheduler(ABC):
 
     def attaches(self, launch: LaunchConfig) -> bool:
         """Whether the command's own process is the job, in which case nothing is submitted."""
+        return False
+
+    def is_followed(self, launch: LaunchConfig) -> bool:
+        """Whether the command stays to show the job that it has submitted, until that ends."""
         return False
 
     @abstractmethod
@@ -73,6 +94,10 @@ class Scheduler(ABC):
         """Which node this process is on, if it is the scheduler that decides."""
         return None
 
+    def hands_over(self, folder: RunFolder) -> bool:
+        """On node 0, before all else. Whether it has given the run to a new job, so that this one must end."""
+        return False
+
     def begin_job(self, folder: RunFolder, record: JobRecord) -> JobRecord:
         """On node 0, as the job starts there. Returns `record` with the scheduler's own name for the job."""
         return record
@@ -90,6 +115,10 @@ class Scheduler(ABC):
 
     def may_requeue_after_fault(self, folder: RunFolder, step: int) -> bool:
         """Whether a job that has lost a node may ask for new ones. `step` is that of its newest checkpoint."""
+        return False
+
+    def can_replace(self, launch: LaunchConfig, host: str) -> bool:
+        """Whether a job that leaves that node will get another."""
         return False
 
     def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:  # noqa: B027

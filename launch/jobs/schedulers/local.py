@@ -9,11 +9,12 @@ from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
 from ...processes import ENTRY, python_module, start_detached
 from ...stored.find import DAMAGE
+from .. import container
 from ..record import LOG, JobRecord, mark_running, process_lives, write_record
-from ..this_machine import on_this_machine, require_room
+from ..this_machine import to_train_here
 from .base import Jobs, JobState, Scheduler
 
-_NO_SCRIPT = "launch.dry_run prints a Slurm script, so it needs launch=slurm; or see --cfg job"
+_NO_SCRIPT = "launch.dry_run prints a job script, so it needs launch=slurm or launch.hosts; or see --cfg job"
 
 
 class Local(Scheduler):
@@ -23,9 +24,8 @@ class Local(Scheduler):
     def place(self, config: Config) -> Config:
         if config.launch.dry_run:
             raise UserError(_NO_SCRIPT)
-        config = on_this_machine(config)
-        require_room(config)
-        return config
+        container.require_widthwise_inside(config.launch)
+        return to_train_here(config)
 
     def launch_of_trial(self, launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:
         return replace(launch, nproc=ranks, nodes=1, threads=threads, detach=False, address=None, port=None)

@@ -37,11 +37,11 @@ def require_runnable(order: Order) -> None:
     runs_here = scheduler_for(launch).runs_here
     if runs_here and order.budget.gpus and not hardware.gpu_count():
         raise UserError(
-            "this budget is for GPUs, and this machine has none. Add launch=slurm to use a cluster's, or "
+            "this budget is for GPUs, and this machine has none. Add launch=slurm or launch.hosts, or "
             "launch.dry_run=true to see only the plan. On a CPU, give auto.minutes or auto.flops"
         )
     if runs_here and launch.nodes > 1 and (asked.launch or asked.minutes):
-        raise UserError("without Slurm, each node is started by hand, so auto cannot launch or time a run on several")
+        raise UserError("auto can launch or time a run on several nodes only with launch=slurm or launch.hosts")
     if asked.launch:
         placed(order.brief.recipe)
 

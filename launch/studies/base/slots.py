@@ -4,12 +4,18 @@ import itertools
 import queue
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ....trainer.cost import hardware
 from ....trainer.errors import UserError
 from ...jobs import gpus as cards
 
 _QUEUED_AT_ONCE = 16  # trials, in a scheduler's queue
+
+
+class Slot(NamedTuple):
+    number: int
+    gpus: str | None  # its CUDA_VISIBLE_DEVICES, if it has GPUs of this machine
 
 
 class Slots:
@@ -31,18 +37,18 @@ class Slots:
         if not threads and device in ("cpu", "cuda"):
             self.threads = max(1, hardware.cores() // (self.count * ranks))
         self.share_gpus = device == "cuda" and self.count > len(gpu_sets)
-        self._free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        for gpus in itertools.islice(itertools.cycle(gpu_sets), self.count):
-            self._free.put(gpus)
+        self._free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
+        for number, gpus in zip(range(self.count), itertools.cycle(gpu_sets)):
+            self._free.put(Slot(number, gpus))
 
     @contextmanager
-    def take(self) -> Iterator[str | None]:
-        """Waits for a free slot, and yields its CUDA_VISIBLE_DEVICES, if it has GPUs of this machine."""
-        gpus = self._free.get()
+    def take(self) -> Iterator[Slot]:
+        """Waits for a free slot."""
+        slot = self._free.get()
         try:
-            yield gpus
+            yield slot
         finally:
-            self._free.put(gpus)
+            self._free.put(slot)
 
 
 def _gpu_sets(ranks: int) -> list[str]:

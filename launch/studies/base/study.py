@@ -146,12 +146,14 @@ class Study:
     def _trial(self, name: str, config: Config, corpus: Corpus) -> Trial:
         """Train it, unless it has ended already, and read its outcome."""
         folder = RunFolder(self.path / name)
-        with self._slots.take() as gpus:
+        scheduler = scheduler_for(config.launch)
+        with self._slots.take() as slot:
             if folder.summary()["status"] not in _ENDED and not self.stopping():
-                if scheduler_for(config.launch).attaches(config.launch):
-                    self._supervise(folder, config, corpus, gpus)
+                if scheduler.attaches(config.launch):
+                    self._supervise(folder, config, corpus, slot.gpus)
                 else:
-                    self._submit_and_wait(folder, config, corpus)
+                    launch = scheduler.launch_in_slot(config.launch, slot.number)
+                    self._submit_and_wait(folder, replace(config, launch=launch), corpus)
                 _say_outcome(folder)
         summary = folder.summary()
         has_a_loss = summary["status"] == "finished" and summary["val_loss"] is not None
@@ -244,6 +246,7 @@ def open_study(
         if "data.hold_out" not in stored.saved()["identity"]:  # the first release's trials validated on the end
             corpus = corpus.held_out_at_the_end()
 
+        slots = slots or scheduler_for(config.launch).trials_at_once(config.launch, ranks)
         study = Study(path, corpus, ranks, slots, device, config.launch.threads)
         say(f"Study in {path}, {study.slots} trial{'' if study.slots == 1 else 's'} at a time")
         if request:

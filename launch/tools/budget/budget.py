@@ -68,7 +68,7 @@ def _on_gpus(launch: LaunchConfig, plan: PlanConfig) -> LaunchConfig:
             )
         return replace(launch, device="cuda", nproc=per_node, nodes=plan.gpus // per_node)
     launch = planned_launch(launch, plan)
-    if scheduler_for(launch).runs_here:
+    if not scheduler_for(launch).allots_gpus:
         return launch
     return replace(launch, gpus=launch.gpus or str(launch.nproc))
 

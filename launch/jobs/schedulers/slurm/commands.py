@@ -11,7 +11,7 @@ from .....trainer.errors import UserError
 from ..base import JobRejectedError
 
 _OF_SLURM = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_")
-_WHERE_SLURM_IS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+WHERE_SLURM_IS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 # A site's or a user's defaults, which count where the job does not set that option.
 _DEFAULTS = {f"SBATCH_{name.upper()}": name for name in ("account", "partition", "qos", "reservation", "constraint")}
 _DEFAULTS |= {"SBATCH_TIMELIMIT": "time", "SBATCH_WCKEY": "wckey", "SBATCH_EXCLUSIVE": "exclusive"}
@@ -33,10 +33,15 @@ class SilentError(UserError):
 
 def environment(options_set: Collection[str] | None = None) -> dict[str, str]:
     """Slurm's variables beat a script's own lines, and those of an enclosing job would be taken for this one's."""
-    kept = {*_WHERE_SLURM_IS}
+    kept = {*WHERE_SLURM_IS}
     if options_set is not None:
         kept |= {name for name, option in _DEFAULTS.items() if option not in options_set}
     return {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_OF_SLURM)}
+
+
+def inherited_environment() -> dict[str, str]:
+    """For a job that submits its own script again. It has only those of the defaults that counted the first time."""
+    return environment(options_set=())
 
 
 def ask_once(
@@ -58,11 +63,15 @@ def ask_once(
         raise RejectedError(f"there is no {command[0]} here; use a cluster's login node, or launch=local") from None
     except subprocess.TimeoutExpired:
         raise SilentError(f"{command[0]} did not answer") from None
-    if done.returncode < 0 or (done.returncode and _PASSING.search(done.stderr)):
-        raise SilentError(f"Slurm did not answer: {done.stderr.strip()}")
-    if done.returncode:
-        raise RejectedError(f"Slurm refused: {done.stderr.strip()}")
+    require_success(done.returncode, done.stderr)
     return done.stdout
+
+
+def require_success(exit_code: int, said: str) -> None:
+    if exit_code < 0 or (exit_code and _PASSING.search(said)):
+        raise SilentError(f"Slurm did not answer: {said.strip()}")
+    if exit_code:
+        raise RejectedError(f"Slurm refused: {said.strip()}")
 
 
 def ask(*command: str) -> str:

@@ -14,13 +14,20 @@ from .....trainer.errors import UserError
 from .....trainer.run.folder import RunFolder
 from ....processes import ENTRY, python_module
 from ....terminal.output import say
+from ... import container
 from ...record import LOG
-from . import commands
+from ..base import USUAL_GRACE
+from . import commands, relay
 
-_USUAL_GRACE = 300
 _CPUS_PER_GPU = 4
 # The options that the job depends on, so that launch.options may not set them.
 _OURS = ("job-name", "nodes", "ntasks", "ntasks-per-node", "output", "chdir", "signal", "no-requeue", "array", "wrap")
+_OURS_OF_SRUN = re.compile(r"-[Nn].*|--(nodes|ntasks|ntasks-per-node|output|error|wait|kill-on-bad-exit|label)(=.*)?")
+# Pyxis's options, and Slurm's own for containers. Given to sbatch, they would put the script itself inside.
+_OF_A_CONTAINER = re.compile(r"--(no-)?container\b")
+# All that a node's job reads of what Slurm sets.
+_VARIABLES = ("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_NODEID", "SLURM_RESTART_COUNT", "SLURMD_NODENAME")
+_SRUN = 'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --wait=0 --kill-on-bad-exit=0'
 
 
 def seconds_of(limit: str) -> int:
@@ -43,10 +50,37 @@ def gpus_a_node(launch: LaunchConfig) -> int:
     return int(match[1])
 
 
+def asks_for_gpus_by_option(launch: LaunchConfig) -> bool:
+    return any(re.match("--gpus|--gres.*gpu|--tres.*gpu", option) for option in launch.options)
+
+
+def gets_no_gpu(launch: LaunchConfig) -> bool:
+    """Whether it is certain to get none. A job that takes whole nodes gets whatever they have."""
+    takes_whole_nodes = "--exclusive" in launch.options or "SBATCH_EXCLUSIVE" in os.environ
+    return not (gpus_a_node(launch) or asks_for_gpus_by_option(launch) or takes_whole_nodes)
+
+
+def cpus_a_node(launch: LaunchConfig) -> int:
+    return launch.cpus or _CPUS_PER_GPU * gpus_a_node(launch) or (launch.nproc or 1) * (launch.threads or 1)
+
+
+def _srun_options(launch: LaunchConfig) -> list[str]:
+    """Those of launch.srun_options, and any for a container that stand in launch.options."""
+    words = container.words_of("launch.srun_options", launch.srun_options)
+    bare = next((word for word in words if not word.startswith("-")), None)
+    if bare and not isinstance(launch.srun_options, str):
+        raise UserError(f"launch.srun_options has {bare!r}; write --name=value, in quotes if it has a comma")
+    moved = container.words_of("launch.options", list(filter(_OF_A_CONTAINER.match, launch.options)))
+    words = [re.sub(r"^(--[\w-]+) +", r"\1=", word) for word in (*moved, *words)]
+    if ours := next(filter(_OURS_OF_SRUN.fullmatch, words), None):
+        raise UserError(f"launch.srun_options cannot hold {ours}, which the job depends on; see launch.nodes")
+    return words
+
+
 def placed(launch: LaunchConfig) -> LaunchConfig:
     """What can be settled on a login node. The rest is settled where the job starts."""
     gpus = gpus_a_node(launch)
-    by_option = any(re.match("--gpus|--gres.*gpu", option) for option in launch.options)
+    by_option = asks_for_gpus_by_option(launch)
     if by_option and not (gpus or launch.nproc):
         raise UserError("launch.options asks for GPUs, so give launch.nproc, the ranks per node; or use launch.gpus=N")
     if launch.device == "cuda" and not (gpus or by_option):
@@ -57,7 +91,7 @@ def placed(launch: LaunchConfig) -> LaunchConfig:
         raise UserError(f"launch.memory={launch.memory} should be as 200G, or 0 for all of a node's")
     device = "cuda" if gpus and launch.device == "auto" else launch.device
     launch = replace(launch, nproc=launch.nproc or gpus or 1, device=device)
-    _directives(launch, "name", Path())  # to refuse a bad option before anything is made
+    script(launch, Path())  # to refuse a bad option before anything is made
     return launch
 
 
@@ -65,8 +99,8 @@ def grace_seconds(launch: LaunchConfig) -> int:
     """The time from Slurm's warning to the time limit."""
     limit = seconds_of(launch.time) if launch.time else 0
     if not limit:
-        return launch.grace or _USUAL_GRACE
-    grace = launch.grace or min(_USUAL_GRACE, max(1, limit // 4))
+        return launch.grace or USUAL_GRACE
+    grace = launch.grace or min(USUAL_GRACE, max(1, limit // 4))
     if grace >= limit:
         raise UserError(f"launch.grace={grace} seconds leaves nothing of launch.time={launch.time}")
     return grace
@@ -124,7 +158,7 @@ def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
         "nodes": launch.nodes,
         "ntasks-per-node": 1,
         "gpus-per-node": launch.gpus if gpus else None,
-        "cpus-per-task": launch.cpus or _CPUS_PER_GPU * gpus or (launch.nproc or 1) * (launch.threads or 1),
+        "cpus-per-task": cpus_a_node(launch),
         "mem": launch.memory,
         "time": launch.time,
         "signal": f"USR1@{grace_seconds(launch)}",
@@ -134,7 +168,7 @@ def _directives(launch: LaunchConfig, name: str, folder: Path) -> list[str]:
     }
     ours = [f"--{name}={value}" for name, value in values.items() if value is not None]
     lines = [_directive(option, is_the_users=False) for option in (*ours, "--requeue")]
-    lines += [_directive(option, is_the_users=True) for option in launch.options]
+    lines += [_directive(option, is_the_users=True) for option in launch.options if not _OF_A_CONTAINER.match(option)]
     if launch.exclude:  # sbatch takes only the last --exclude, so this one has the user's too
         theirs = [option[len("--exclude=") :] for option in launch.options if re.match("--exclude[= ]", option)]
         lines.append(_directive(f"--exclude={','.join([*theirs[-1:], *launch.exclude])}", is_the_users=False))
@@ -147,7 +181,7 @@ def job_name(folder: Path) -> str:
 
 
 def script(launch: LaunchConfig, folder: Path, name: str | None = None) -> str:
-    node = shlex.join(python_module(ENTRY, str(folder), "--slurm"))
+    is_contained = container.is_asked_for(launch) or _srun_options(launch)
     lines = [
         "#!/bin/bash",
         *_directives(launch, name or job_name(folder), folder),
@@ -159,11 +193,34 @@ def script(launch: LaunchConfig, folder: Path, name: str | None = None) -> str:
         "set +e",
         "",
         "# The job saves on these signals, so the shell must outlive them.",
-        f"trap {shlex.quote(shlex.join(['touch', str(RunFolder(folder).requeue_request)]))} USR1",
+        f"trap {container.touching(RunFolder(folder).requeue_request)} USR1",
         "trap : TERM",
-        f'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --wait=0 --kill-on-bad-exit=0 {node} &',
-        "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done",
-        f'[ "$status" = 0 ] || {node} --after',
+        *(_nodes_in_containers(launch, folder) if is_contained else _nodes(folder)),
         "exit $status",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _nodes(folder: Path) -> list[str]:
+    """The lines that run the job on every node and, if it ends with an error, once more here to clean up."""
+    node = shlex.join(python_module(ENTRY, str(folder), "--slurm"))
+    return [
+        f"{_SRUN} {node} &",
+        "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done",
+        f'[ "$status" = 0 ] || {node} --after',
+    ]
+
+
+def _nodes_in_containers(launch: LaunchConfig, folder: Path) -> list[str]:
+    """As `_nodes`, for a job that may see none of Slurm's commands, on hosts that may have no Python."""
+    srun = " ".join([_SRUN, *map(shlex.quote, _srun_options(launch))])
+    return [
+        "",
+        *container.node_function(launch, folder, (*_VARIABLES, relay.VARIABLE, "CUDA_VISIBLE_DEVICES")),
+        *relay.shell_lines(folder),
+        "",
+        'node="$(declare -f on_node); on_node --slurm"',
+        f'relaying {srun} bash -c "$node"',
+        "status=$?",
+        f'[ "$status" = 0 ] || relaying {srun} --nodes=1 --ntasks=1 --relative=0 bash -c "$node --after"',
+    ]

@@ -2,18 +2,23 @@
 
 import itertools
 import os
+import re
 import time
 
+from .....trainer import files
 from .....trainer.errors import UserError
 from .....trainer.run.folder import RunFolder
 from .....trainer.run.recorder import Recorder
+from ....stored.checkpoints import newest_step
 from ....terminal.output import say
 from ... import notify
-from . import slurm_queue
+from ...record import JobRecord, read_record, write_record
+from . import relay
 from .commands import SilentError
 
 _TRYING_SECONDS, _LONGEST_PAUSE = 1800, 30
 _QUIET_TRIES = 4  # after which someone is told, since the time limit may end the job at any moment
+_MOST_SUDDEN_ENDS = 3  # by default, Slurm holds a job whose first node it has lost five times
 
 
 def _life() -> str:
@@ -21,16 +26,68 @@ def _life() -> str:
     return f"{os.environ['SLURM_JOB_ID']} {os.environ.get('SLURM_RESTART_COUNT', 0)}"
 
 
+def _ended_lives(folder: RunFolder) -> list[str]:
+    """The lives of this job that ended in an orderly way."""
+    try:
+        lives = (folder.path / ".ended").read_text().splitlines()
+    except OSError:
+        return []
+    return [life for life in lives if life.partition(" ")[0] == os.environ["SLURM_JOB_ID"]]
+
+
 def note_end(folder: RunFolder) -> None:
     """By node 0. A run's status may be that of an earlier life of the job, so the other nodes look for this."""
-    (folder.path / ".ended").write_text(_life())
+    files.write_text(folder.path / ".ended", "\n".join([*_ended_lives(folder), _life()]))
 
 
 def has_ended(folder: RunFolder) -> bool:
-    try:
-        return (folder.path / ".ended").read_text() == _life()
-    except OSError:
+    return _life() in _ended_lives(folder)
+
+
+def renewed_before_a_hold(folder: RunFolder) -> bool:
+    """Give the run to a new job, if Slurm has had to requeue this one so often that it may soon hold it instead."""
+    sudden_ends = int(os.environ.get("SLURM_RESTART_COUNT", 0)) - len(_ended_lives(folder))
+    if sudden_ends < _MOST_SUDDEN_ENDS or folder.halt_request.exists():
         return False
+    job = os.environ["SLURM_JOB_ID"]
+    step = newest_step(folder)
+    why = f"job {job} has been cut off {sudden_ends} times, and Slurm may soon hold it"
+    try:
+        answer = relay.ask("renew", folder.path, ",".join(_excluded_nodes(folder)))
+    except UserError as error:
+        message = f"{why}. No new job could take its place ({error}). If it is held, type `scontrol release {job}`."
+        Recorder(folder).event("requeue_failed", step, message, alert=True)
+        say(message)
+        notify.send(folder, "may be held by Slurm", message).wait()
+        return False
+
+    new_job = answer.split()[-1].partition(";")[0]
+    record = read_record(folder)
+    cluster = record.slurm_cluster if record else None
+    name = os.environ["SLURM_JOB_NAME"]
+    write_record(folder, JobRecord(logged=True, slurm_id=new_job, slurm_name=name, slurm_cluster=cluster))
+    message = f"goes on as job {new_job}, since {why}"
+    Recorder(folder).event("requeue", step, message)
+    say(f"step {step}: {message}")
+    return True
+
+
+def _excluded_nodes(folder: RunFolder) -> list[str]:
+    """Those that the job keeps off already, and those of launch.exclude."""
+    listed = re.findall(r"\bExcNodeList=(?!\(null\))(\S+)", relay.ask("show", folder.path))
+    return [*listed[:1], *folder.config().launch.exclude]
+
+
+def _why_requeue(folder: RunFolder, signalled: bool) -> str | None:
+    """Why a job that has just saved and stopped should be requeued. None if it was cancelled."""
+    shown = relay.ask("show", folder.path)
+    facts = dict(reversed(re.findall(r"(?:^|\s)(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
+    if facts["Restarts"] != os.environ.get("SLURM_RESTART_COUNT", "0"):
+        return None  # Slurm has requeued it already
+    if facts.get("PreemptTime", "None") != "None":
+        return "preempted"
+    timed_out = facts["Reason"] == "TimeLimit" or (signalled and facts["JobState"] == "RUNNING")
+    return "at the time limit" if timed_out else None
 
 
 def may_try_again(folder: RunFolder, step: int) -> bool:
@@ -50,21 +107,20 @@ def _tell_not_requeued(folder: RunFolder, step: int, error: UserError) -> None:
 
 def requeue_patiently(folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
     """Requeue this job, unless it was cancelled or Slurm has requeued it already. A silent controller is outwaited."""
-    job = os.environ["SLURM_JOB_ID"]
     began = time.monotonic()
     is_noted = False
     for tries in itertools.count(1):
         try:
-            why = slurm_queue.why_requeue(job, signalled or bool(fault))
+            why = _why_requeue(folder, signalled or bool(fault))
             if not why:
                 return
             if not is_noted:  # first, since the requeue ends this process
                 _note_requeue(folder, step, why, fault)
                 is_noted = True
-            if fault and (excluded := folder.config().launch.exclude):
-                slurm_queue.requeue_without(job, excluded)
+            if fault and folder.config().launch.exclude:
+                relay.ask("exclude", folder.path, ",".join(_excluded_nodes(folder)))
             else:
-                slurm_queue.requeue(job)
+                relay.ask("requeue", folder.path)
             return
         except UserError as error:
             is_last = not isinstance(error, SilentError) or time.monotonic() - began > _TRYING_SECONDS

@@ -1,6 +1,5 @@
 """A job in Slurm's queue, which requeues itself until its run is done."""
 
-import math
 import os
 import re
 import shutil
@@ -11,12 +10,13 @@ from typing import cast
 
 from .....trainer.config import Config, LaunchConfig
 from .....trainer.run.folder import RunFolder
+from ....config import feasible
 from ....config.machine import require_whole_shards
 from ....health.history import History
 from ....stored.find import DAMAGE
 from ...record import JobRecord, mark_running, read_record
 from ...this_machine import on_this_machine
-from ..base import Jobs, JobState, Scheduler
+from ..base import Jobs, JobState, Scheduler, nodes_for_trial
 from ..local import state_of_process
 from . import job_script, requeueing, slurm_queue
 from .slurm_queue import Queue
@@ -27,18 +27,24 @@ _CHECK_MINUTES = 60
 
 class Slurm(Scheduler):
     runs_here = False
+    allots_gpus = True
     poll_seconds = 5.0
 
     def place(self, config: Config) -> Config:
         config = replace(config, launch=job_script.placed(config.launch))
         require_whole_shards(config)
+        launch = config.launch
+        if launch.device == "cuda":
+            feasible.require_room_on_gpus(config)
+        elif launch.device == "auto" and job_script.gets_no_gpu(launch):
+            cores = job_script.cpus_a_node(launch) * launch.nodes
+            feasible.require_time_on_cpus(config, cores, "the job asks Slurm for no GPU", "Add launch.gpus=N")
         return config
 
     def launch_of_trial(self, launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:
         """It asks for only its own GPUs, on as few nodes as can share them equally."""
         gpus_asked = job_script.gpus_a_node(launch)
-        most_per_node = gpus_asked or launch.nproc or ranks
-        nodes = next(count for count in range(math.ceil(ranks / most_per_node), ranks + 1) if ranks % count == 0)
+        nodes = nodes_for_trial(ranks, most_per_node=gpus_asked or launch.nproc or ranks)
         gpus = re.sub(r"\d+$", str(ranks // nodes), launch.gpus or "") if gpus_asked else None
         return replace(launch, nproc=ranks // nodes, nodes=nodes, gpus=gpus, port=None, threads=threads)
 
@@ -72,6 +78,9 @@ class Slurm(Scheduler):
     def node_rank(self) -> int:
         return int(os.environ.get("SLURM_NODEID", 0))
 
+    def hands_over(self, folder: RunFolder) -> bool:
+        return requeueing.renewed_before_a_hold(folder)
+
     def begin_job(self, folder: RunFolder, record: JobRecord) -> JobRecord:
         folder.write_config(on_this_machine(folder.config()))  # the login node could not see the GPUs
         submitted = read_record(folder) or record
@@ -93,6 +102,9 @@ class Slurm(Scheduler):
 
     def may_requeue_after_fault(self, folder: RunFolder, step: int) -> bool:
         return requeueing.may_try_again(folder, step)
+
+    def can_replace(self, launch: LaunchConfig, host: str) -> bool:
+        return True
 
     def requeue(self, folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
         requeueing.requeue_patiently(folder, step, signalled, fault)

@@ -15,7 +15,7 @@ from .....trainer.run.folder import RunFolder
 from ....stored.find import DAMAGE
 from ....terminal.output import say
 from ...record import JobRecord, read_record, write_record
-from . import commands, job_script
+from . import commands, job_script, relay
 from .commands import RejectedError, SilentError
 
 
@@ -36,7 +36,7 @@ def _sbatch(name: str, script_text: str, folder: RunFolder) -> str:
         say(f"Ignoring {', '.join(ignored)}; the job's options come from launch.* and launch.options.")
     for pause in (*commands.PAUSES, 0):
         try:
-            answer = commands.ask_once("sbatch", "--parsable", "logs/job.sh", cwd=folder.path, env=environment)
+            answer = commands.ask_once("sbatch", "--parsable", relay.SCRIPT, cwd=folder.path, env=environment)
             return answer.split()[-1]
         except SilentError:  # the submission may have arrived all the same
             time.sleep(pause)
@@ -49,7 +49,7 @@ def submit(folder: RunFolder, launch: LaunchConfig) -> str:
     """Returns the job's id. The caller holds the folder's lock."""
     name = job_script.job_name(folder.path)
     text = job_script.script(launch, folder.path, name)
-    files.write_text(folder.logs / "job.sh", text)
+    files.write_text(folder.path / relay.SCRIPT, text)
     job, _, cluster = _sbatch(name, text, folder).partition(";")
     write_record(folder, JobRecord(logged=True, slurm_id=job, slurm_name=name, slurm_cluster=cluster or None))
     return job
@@ -104,29 +104,3 @@ def queue_of(folders: Sequence[RunFolder]) -> Queue:
 def cancel_if_waiting(record: JobRecord) -> None:
     name = f"--name={record.slurm_name}"
     commands.ask("scancel", "--state=PENDING", name, *_on(record.slurm_cluster), str(record.slurm_id))
-
-
-def why_requeue(job: str, signalled: bool) -> str | None:
-    """Why a job that has just saved and stopped should be requeued. None if it was cancelled."""
-    shown = commands.ask_once("scontrol", "show", "job", job)
-    facts = dict(reversed(re.findall(r"(?:^|\s)(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
-    if facts["Restarts"] != os.environ.get("SLURM_RESTART_COUNT", "0"):
-        return None  # Slurm has requeued it already
-    if facts.get("PreemptTime", "None") != "None":
-        return "preempted"
-    timed_out = facts["Reason"] == "TimeLimit" or (signalled and facts["JobState"] == "RUNNING")
-    return "at the time limit" if timed_out else None
-
-
-def requeue(job: str) -> None:
-    commands.ask_once("scontrol", "requeue", job)
-
-
-def requeue_without(job: str, hosts: Sequence[str]) -> None:
-    """Requeue the job, and add those to the nodes that it keeps off.
-
-    Slurm takes that only for a waiting job, and the requeue ends this process. So one scontrol sends both at once.
-    """
-    before = re.search(r"\bExcNodeList=(\S+)", commands.ask_once("scontrol", "show", "job", job))
-    nodes = [before[1], *hosts] if before and before[1] != "(null)" else hosts
-    commands.ask_once("scontrol", script=f"requeue {job}\nupdate JobId={job} ExcNodeList={','.join(nodes)}\n")
