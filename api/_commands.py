@@ -5,6 +5,7 @@ from ._src.launch.cli.python import function_for
 auto = function_for("auto")
 train = function_for("train")
 resume = function_for("resume")
+node = function_for("node")
 branch = function_for("branch")
 average = function_for("average")
 clean = function_for("clean")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ...trainer.config import Config
+from ...trainer.config import Config, LaunchConfig
 from ...trainer.cost import hardware, memory
 from ...trainer.data.sources.find import files_of, is_on_hub, list_sources
 from ...trainer.errors import UserError
@@ -19,6 +19,7 @@ _GPU_FLOPS = 5e14  # an H100 at 50% MFU
 _DAY = 86400
 _MOST_CPU_DAYS = 30
 _MANY_GPU_DAYS = 180
+_MOST_GPUS_A_NODE = 16
 _PACKED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip", ".parquet", ".arrow")  # their size says little
 
 
@@ -59,9 +60,15 @@ def require_room_on_gpus(config: Config) -> None:
         )
 
 
-def time_warnings(config: Config) -> Iterator[str]:
+def node_warnings(launch: LaunchConfig) -> Iterator[str]:
+    if launch.device == "cuda" and (launch.nproc or 0) > _MOST_GPUS_A_NODE:
+        yield f"this has {launch.nproc} GPUs in each node. launch.gpus counts one node's, and not all; see launch.nodes."
+
+
+def gpu_warnings(config: Config) -> Iterator[str]:
     """For a run on GPUs of a kind that is not yet known."""
     launch = config.launch
+    yield from node_warnings(launch)
     days = _flops(config) / (launch.ranks * _GPU_FLOPS) / _DAY
     if launch.device == "cuda" and launch.nproc and days > _MANY_GPU_DAYS:
         yield f"on {launch.ranks} x H100 this run would take over {_in_words(days)}; see `widthwise plan`."

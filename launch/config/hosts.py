@@ -40,7 +40,9 @@ def _names(given: Any) -> list[str] | None:
                 "ports and keys go in ~/.ssh/config"
             )
         if name.count(":") == 1:
-            raise UserError(f"launch.hosts has {name!r}; name the host alone, and give any port in ~/.ssh/config")
+            raise UserError(
+                f"launch.hosts has {name!r}; name the host alone, with no count, and give any port in ~/.ssh/config"
+            )
     return names
 
 

@@ -20,7 +20,7 @@ from .sections import Sections
 
 Values = dict[str, Any]
 
-_LIST_KEYS = ("data.train", "data.val", "launch.hosts", "launch.wrapper", "launch.srun_options")
+_LIST_KEYS = ("data.train", "data.val", "launch.options", "launch.hosts", "launch.wrapper", "launch.srun_options")
 _NEEDS_HYDRA = re.compile(r"""['"{\\]|\],\s*\[""")  # a list with quotes, options or several values
 
 

@@ -66,7 +66,7 @@ def banner(config: Config, folder: RunFolder) -> str:
 def warnings_from_afar(config: Config, folder: RunFolder) -> list[str]:
     """Those of the banner's warnings that can be given before the job has its machines."""
     of_data = _data_warnings(config, folder.corpus(), _source_uses(config, folder))
-    return [*of_data, *recipe_warnings(config), *feasible.time_warnings(config)]
+    return [*of_data, *recipe_warnings(config), *feasible.gpu_warnings(config)]
 
 
 def _data_warnings(config: Config, corpus: Corpus, uses: list[_SourceUse]) -> list[str]:

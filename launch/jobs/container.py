@@ -6,7 +6,7 @@ ranks do.
 
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ...trainer.config import LaunchConfig
 from ...trainer.errors import UserError
 from ...trainer.run.failure import failure_line
 from ...trainer.run.folder import RunFolder
-from ..processes import ENTRY, python_module
+from ..processes import ENTRY, deaf_to, python_module
 from ..terminal.output import say
 from . import release
 
@@ -66,6 +66,20 @@ def _probe(command: tuple[str, ...]) -> None:
         say(f"warning: {warning}")
 
 
+def around_ranks(launch: LaunchConfig, folder: Path, command: list[str], variables: Mapping[str, str]) -> list[str]:
+    """The ranks' command under launch.wrapper. Those variables reach it even if the wrapper clears the environment."""
+    unseen = failure_line(f"the ranks cannot see {folder}; have launch.wrapper mount it at that path", final=True)
+    guard = [
+        "sh",
+        "-c",
+        'test -e "$1" && shift && exec "$@"; printf "%s\\n" "$0"; exit 1',
+        unseen,
+        str(folder / "config.yaml"),
+    ]
+    assignments = [f"{name}={value}" for name, value in variables.items()]
+    return [*deaf_to("USR1", "HUP", "TERM"), *wrapper_of(launch), "env", *assignments, *guard, *command]
+
+
 def node_function(launch: LaunchConfig, folder: Path, variables: Sequence[str]) -> list[str]:
     """The lines of the bash function `on_node`, which runs a node's job and passes its own arguments on to it.
 
@@ -77,14 +91,18 @@ def node_function(launch: LaunchConfig, folder: Path, variables: Sequence[str]) 
     if_present = f'"$1" -P -c "import {release.__name__}" && exec "$@"; printf "\\n%s\\n" "$0"; exit 1'
     guard = ["sh", "-c", if_present, failure_line(_NO_WIDTHWISE, final=True)]
     job = python_module(ENTRY, str(folder), python=launch.python)
+    wrapper = wrapper_of(launch)
+    no_wrapper = shlex.quote(failure_line(f"launch.wrapper: a node has no program {''.join(wrapper[:1])}", final=True))
+    finding = [f"  type {shlex.quote(word)} >/dev/null || {{ echo {no_wrapper}; return 1; }}" for word in wrapper[:1]]
     return [
         "on_node() {",
+        *finding,
         "  # A container's runtime may die of a signal or keep it to itself, so it reaches the job as a file too.",
         f"  trap {touching(run.requeue_request)} USR1",
         f"  trap {touching(run.stop_request)} TERM",
         "  (",
         "    trap '' USR1 TERM HUP",
-        f"    exec {shlex.join([*wrapper_of(launch), 'env'])} \\",
+        f"    exec {shlex.join([*wrapper, 'env'])} \\",
         *(f"      {variable} \\" for variable in passed_on),
         f"      {shlex.join(guard)} \\",
         f'      {shlex.join(job)} "$@"',

@@ -96,21 +96,20 @@ def main() -> int:
         say(f"warning: {warning}")  # before the config is read, which may fail for that reason
     try:
         with stop_on_signal(folder) as stopping:
+            if not scheduler.runs_here:
+                require_shared(folder, node)
             if args.after:
                 _after_a_crash(folder, scheduler)
                 return 0
             if node:
-                if not scheduler.runs_here:
-                    require_shared(folder, node)
                 timeout = args.timeout or folder.config().launch.timeout
-                # Node 0 may end before it ever listens.
-                follow(folder, node, timeout, lambda: stopping() or scheduler.has_ended(folder))
+                follow(folder, node, timeout, stopping, lambda: scheduler.has_ended(folder))
                 return 0
             summary = _lead(folder, scheduler, stopping)
     except (UserError, RunError, OSError) as error:
         say(f"error: {error}")
         return 1
-    if not (folder.path / FILE).exists():
+    if not ((folder.path / FILE).exists() or scheduler.is_followed(folder.config().launch)):
         say(describe_summary(summary))
     return 0 if summary["status"] in ("finished", "stopped") else 1
 

@@ -116,7 +116,7 @@ class Keeper:
         try:
             # The others end in good order before node 0 does, which may still have much to send to W&B.
             while sessions[0].exit_code is None and not any(one.exit_code for one in sessions):
-                if self._stopping() and self._signalled():  # node 0 finds a `widthwise stop` by itself
+                if self._stopping():
                     break
                 for session in sessions:
                     session.keep_alive()
@@ -158,7 +158,8 @@ class Keeper:
     def _last_words(self) -> str:
         with self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - 300))
-            return printable(log.read().decode(errors="replace").strip().rpartition("\n")[2])
+            lines = log.read().decode(errors="replace").strip().splitlines()[-3:]
+        return printable("; ".join(dict.fromkeys(line for line in lines if not line.startswith("Nodes  "))))
 
     def fail(self, cause: str) -> None:
         message = f"{cause} (log: {self._log})"

@@ -22,6 +22,6 @@ def placed(config: Config) -> Config:
 def dry_run(config: Config, folder: Path) -> dict[str, str]:
     """The result of launch.dry_run for a run in that folder: the script that would be submitted."""
     config = placed(config)
-    for warning in (*feasible.data_warnings(config), *feasible.time_warnings(config)):
+    for warning in (*feasible.data_warnings(config), *feasible.gpu_warnings(config)):
         say(f"warning: {warning}")
     return {"script": scheduler_for(config.launch).script(config, folder)}

@@ -30,7 +30,7 @@ from .schedulers import scheduler_for
 
 _TRAINING, _CHECKING = "widthwise.trainer.rank", "widthwise._src.trainer.checks.rank"
 _ANSWER_SECONDS = 1.0
-_ALWAYS_PASSED = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_PLACING = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 # The beginnings of the variables that would make our ranks take themselves for those of an enclosing job.
 _OUTER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_", "PMIX_", "OMPI_", "MV2_", "ACCELERATE_")
 
@@ -71,11 +71,9 @@ def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> di
     return environment
 
 
-def _in_the_wrapper(launch: LaunchConfig, command: list[str], environment: dict[str, str]) -> list[str]:
-    """The command under launch.wrapper, with the variables that the job has set, in case the wrapper drops them."""
-    ours = [name for name, value in environment.items() if os.environ.get(name) != value or name in _ALWAYS_PASSED]
-    assignments = [f"{name}={environment[name]}" for name in ours]
-    return [*deaf_to("USR1", "HUP", "TERM"), *container.wrapper_of(launch), "env", *assignments, *command]
+def _set_by_the_job(environment: dict[str, str]) -> dict[str, str]:
+    """Those of the ranks' variables that place them, and are not just the user's."""
+    return {name: value for name, value in environment.items() if os.environ.get(name) != value or name in _PLACING}
 
 
 def _own_id(process: Any) -> int:
@@ -120,7 +118,7 @@ class Ranks:
         if is_wrapped:
             self._lock.enter_context(locks.held(self._reports / "lock", wait=0))
             own[LOCK_VARIABLE] = str(self._reports / "lock")
-            command = _in_the_wrapper(launch, command, environment | own)
+            command = container.around_ranks(launch, folder.path, command, _set_by_the_job(environment | own))
         elif (workers := warm.in_use.get()) and launch.ranks == 1 and not check:
             forked = workers.fork(program, environment, own, needs_transformers=bool(folder.config().model.config))
         self._process = forked or subprocess.Popen(

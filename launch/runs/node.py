@@ -31,7 +31,7 @@ from ..stored.checkpoints import newest_step
 from ..terminal.output import say
 from .new_folder import folder_named_by
 from .node_rank import place_of_this_node
-from .resume import go_on
+from .resume import changed_config, go_on
 from .train import Summary, train
 
 _ASKED = "node.json"  # in the run folder: the settings with which this command last ran there
@@ -176,7 +176,7 @@ def _keep_going(folder: RunFolder, request: ComposedRequest) -> Summary:
 
 def _follow(folder: RunFolder, request: ComposedRequest, rank: int) -> Ending:
     """Be another node. What the folder said before this process began is of an earlier job."""
-    timeout = request.composition["launch"]["timeout"]
+    timeout = _checked_config(folder, request).launch.timeout
     tries = _Tries(folder, request)
     has_ended = _watch_for_the_end(folder, request)
     with stop_on_signal() as signalled:
@@ -190,6 +190,13 @@ def _follow(folder: RunFolder, request: ComposedRequest, rank: int) -> Ending:
             if not tries.has_another():
                 break
     return Ending({"dir": str(folder.path)} | folder.summary(), should_retry=not has_ended())
+
+
+def _checked_config(folder: RunFolder, request: ComposedRequest) -> Config:
+    """Raises for a mistake in the settings, as node 0 will."""
+    if not (folder.path / _ASKED).exists():
+        return requested(request)
+    return changed_config(folder, _changes(folder, request))
 
 
 def _watch_for_the_end(folder: RunFolder, request: ComposedRequest) -> Callable[[], bool]:

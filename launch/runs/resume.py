@@ -45,7 +45,7 @@ def resume(
     folder = find_run(name)
     asked = override_values(overrides)
     if asked.get("launch.node_rank") or asked.get("launch.dry_run"):  # neither changes the folder
-        config = _changed(folder.config(), asked, progress_at(folder, max(standing_steps(folder), default=0)))
+        config = changed_config(folder, asked)
         return dry_run(config, folder.path) if config.launch.dry_run else join(folder, config.launch)
     if not files.may_write_in(folder.path):
         raise UserError(f"you may not write in {folder.path}; `widthwise branch` goes on from it in a run of your own")
@@ -54,6 +54,11 @@ def resume(
     with folder.locked():
         summary = go_on(folder, asked, from_step, skip)
     return attended(folder, summary, log_start)
+
+
+def changed_config(folder: RunFolder, asked: Values) -> Config:
+    """The config that a resume with those changes would have. It writes nothing."""
+    return _changed(folder.config(), asked, progress_at(folder, max(standing_steps(folder), default=0)))
 
 
 def go_on(

@@ -186,9 +186,11 @@ def _network_source(settings: PlanConfig, rates: measured.Rates | None) -> str:
     return _BY_CHECK if rates and rates.network else "assumed"
 
 
-def _launch_warnings(asked: Config) -> Iterator[str]:
+def _launch_warnings(launch: LaunchConfig, settings: PlanConfig) -> Iterator[str]:
     """A plan is for GPUs, which the same settings might not get."""
-    launch = asked.launch
+    yield from feasible.node_warnings(launch)
+    if settings.network_gb_per_s and launch.nodes == 1:
+        yield "plan.network_gb_per_s has no effect on one node."
     if launch.engine == "slurm" and gets_no_gpu(launch):
         yield "this plan is for GPUs, but the job asks Slurm for none. Add launch.gpus=N."
 
@@ -294,7 +296,11 @@ def plan_for(asked: Config, settings: PlanConfig, use_checked_mfu: bool = False)
         "optimizer_share": orthogonalizing / flops,
         "optimizer": describe_optimizer(config),
         "schedule": config.schedule.kind,
-        "warnings": [*_launch_warnings(asked), *feasible.data_warnings(config), *hazards(config, card.has_bf16)],
+        "warnings": [
+            *_launch_warnings(launch, settings),
+            *feasible.data_warnings(config),
+            *hazards(config, card.has_bf16),
+        ],
     }
 
 

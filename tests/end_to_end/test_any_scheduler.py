@@ -55,10 +55,13 @@ def test_the_exit_code_says_whether_to_retry(tmp_path, text):
     assert node("a", *wsd, expect=0)["status"] == node("a", *wsd, expect=0)["status"] == "finished"
     assert len(RunFolder(tmp_path / "a").metrics.rows()) == 20
     assert "model.width is 32 in this run" in node("a", *wsd, "model.width=64", expect=2)["error"]
+    second = ("launch.nodes=2", "launch.node_rank=1")
+    assert "model.width is 32 in this run" in node("a", *wsd, *second, "model.width=64", expect=2)["error"]
+    assert "launch.timeout" in node("new", *second, "launch.timeout=abc", expect=2)["error"]
     (tmp_path / "a" / "node.json").unlink()  # as if `train` had made it
     assert node("a", *wsd, "train.steps=30", expect=0)["step"] == 30
 
-    wild = ("optim.lr=1e12", "optim.weight_decay=0", "health.max_rewinds=0", "health.patience=3")
+    wild = ("optim.lr=1e12", "optim.weight_decay=0", "health.max_rewinds=0", "health.patience=10", "train.steps=80")
     assert node("b", *wild, expect=1)["status"] == node("b", *wild, expect=1)["status"] == "diverged"
 
     alone = ("launch.nodes=2", "launch.node_rank=0", "launch.timeout=0.5", "launch.address=127.0.0.1")

@@ -126,3 +126,11 @@ def test_on_this_machine_every_rank_trial_and_check_is_wrapped(tmp_path, text):
     assert list(map(is_inside, ranks)) == [True, True]
     job.kill()
     assert not psutil.wait_procs(ranks, timeout=20)[1]
+
+
+def test_a_container_that_lacks_the_runs_folder_says_so(tmp_path, text):
+    (runs := tmp_path / "runs").mkdir()
+    found, _ = widthwise(
+        "train", *tiny(f"data.train={text}", f"run.root={runs}", bubblewrap("--tmpfs", runs)), expect=1
+    )
+    assert "have launch.wrapper mount it" in found["message"]

@@ -107,7 +107,12 @@ def test_mistakes_are_named_at_the_terminal_and_leave_nothing(hosts, typed, tmp_
     found = typed("train", *options, "launch.python=/no/such/python", expect=1)
     assert "name that Python with launch.python" in found["message"]
     found = typed("resume", "a", "launch.python=null", "launch.setup=['echo no such module; false']", expect=1)
-    assert "again and again: no such module" in found["message"]
+    assert "no such module" in found["message"] and "launch.setup has failed" in found["message"]
+    found = typed("resume", "a", "launch.setup=[]", "launch.wrapper=apptainerr exec x.sif", expect=1)
+    assert "a node has no program apptainerr" in found["message"]
+    typed("resume", "a", "launch.setup=['sleep 999']", "launch.detach=true")
+    wait_for(lambda: "sleep 999" in hosts.left_behind())
+    assert typed("stop", "a")["state"] == "stopped"
 
     known = hosts.root / "known_hosts"
     known.write_text(known.read_text().replace("10.99.0.2,", ""))

@@ -133,8 +133,9 @@ def test_plan_and_a_dry_run_say_the_same(tmp_path):
     warnings = " ".join(widthwise("plan", *options)[0]["warnings"])
     assert "asks Slurm for none" in warnings and "20,000 times" in warnings
     assert "asks Slurm" not in " ".join(widthwise("plan", *options, "launch.gpus=8")[0]["warnings"])
-    for meant in ("launch.gpus=8", "launch.device=cpu", "launch.options=[--exclusive]"):
+    for meant in ("launch.gpus=8", "launch.device=cpu", "launch.options=[--qos=high,--exclusive]"):
         assert "20,000 times" in widthwise("train", *options, meant, "launch.dry_run=true")[1]
+    assert "64 GPUs in each node" in " ".join(widthwise("plan", *options, "launch.gpus=64")[0]["warnings"])
     endless = widthwise("train", *options, "launch.gpus=1", "train.tokens=20e12", "launch.dry_run=true")[1]
     assert "would take over 9 years" in endless
     assert "of training state" in refusal("train", "model=32b", "launch=slurm", "launch.gpus=1")

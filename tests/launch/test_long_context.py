@@ -111,7 +111,7 @@ def test_a_degree_that_does_not_fit_is_refused_with_those_that_do():
         ("model=7b train.batch_size=1024 plan.gpus=64", 1),
         ("model=7b model.seq_len=32768 train.batch_size=64 plan.gpus=8 parallel.context=1", 1),
         ("model=7b model.seq_len=131072 train.batch_size=1 plan.gpus=8", 8),
-        ("model=7b model.seq_len=65536 train.batch_size=16 plan.gpus=64", 4),
+        ("model=7b model.seq_len=65536 train.batch_size=16 plan.gpus=64 parallel.sharding=full", 4),
         ("model=32b model.seq_len=65536 train.batch_size=8 plan.gpus=64", 8),
     ],
 )

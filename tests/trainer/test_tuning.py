@@ -178,7 +178,7 @@ def test_products_are_not_recomputed_where_recomputing_the_rest_makes_room():
 
 
 def test_a_slow_network_is_spared_at_the_price_of_recomputation():
-    across_nodes = strategy(tuned(64, "model=7b", "train.batch_size=1024"))
+    across_nodes = strategy(tuned(64, "model=7b", "train.batch_size=1024", "parallel.sharding=full"))
     assert across_nodes.recompute == "selective" and not across_nodes.reduce_each_micro_batch
 
 
@@ -228,7 +228,7 @@ def test_a_resume_keeps_the_choice_until_it_is_outdated():
     assert strategy(smaller) == strategy(first) and "train.micro_batch_size" not in smaller.parallel.chosen
     assert micro_batch(resumed(smaller, launch__nodes=4)) == (32, 1)
     full = resumed(first, parallel__sharding="full")
-    assert full == tuned(64, *BIG_RUN[:2]) and strategy(full).recomputed_blocks < 32
+    assert full == tuned(64, *BIG_RUN[:2], "parallel.sharding=full") and strategy(full).recomputed_blocks < 32
     assert strategy(resumed(full, parallel__activation_checkpointing=True))[3:] == (True, 32)
     assert strategy(resumed(full, parallel__checkpointed_blocks=28))[3:] == ("selective", 28)
     assert strategy(resumed(first, parallel__checkpointed_blocks=2))[3:] == (True, 2)
@@ -263,7 +263,8 @@ def test_a_compiled_ramp_grows_its_micro_batch_and_a_short_last_batch_needs_no_n
 
 def test_padding_takes_time_and_is_warned_of():
     full, padded = (
-        planned("model=7b", "train.tokens=60e9", "plan.gpus=64", f"train.batch_size={n}") for n in (1024, 16)
+        planned("model=7b", "train.tokens=60e9", "plan.gpus=64", "plan.network_gb_per_s=100", f"train.batch_size={n}")
+        for n in (1024, 16)
     )
     assert padded["hours"] == pytest.approx(4 * full["hours"], rel=1e-3) and "75% padding" in describe_plan(padded)
     assert not any("padding" in warning for warning in full["warnings"])

@@ -58,7 +58,7 @@ def require_shared(folder: RunFolder, node: int) -> None:
         if time.monotonic() > deadline:
             message = (
                 f"{folder.path} is not shared with node {node} ({hardware.host_name()}), which cannot see it. "
-                "Put run.root on storage that all nodes mount"
+                "Put run.root on storage that all nodes, and any container, mount"
             )
             report_failure(message, final=True)
             raise RunError(message)

@@ -8,7 +8,7 @@ from typing import Any
 from ....trainer import files
 from ....trainer.config import Config, Trait, flatten, keys_with
 from ....trainer.config.parsing import later_keys
-from ....trainer.cost.tuning import RECOMPUTE, with_choices_unset
+from ....trainer.cost.tuning import RECOMPUTE, SHARDING, with_choices_unset
 from ....trainer.errors import UserError
 from ....trainer.run.corpus import Corpus
 from ...stored.study_folder import StudyFolder
@@ -34,6 +34,7 @@ def identity_of(kind: str, config: Config, corpus: Corpus, settings: Mapping[str
     incidental = keys_with(Trait.INCIDENTAL)
     values = {key: value for key, value in flatten(asdict(with_choices_unset(config))).items() if key not in incidental}
     values[RECOMPUTE] = values[RECOMPUTE] or False  # as folders of format 1 have it when it is unset
+    values[SHARDING] = "full" if values[SHARDING] == "auto" else values[SHARDING]  # likewise
     for key in ("data.train", "data.val"):
         if isinstance(values[key], tuple):
             values[key] = [_as_released(source) for source in values[key]]

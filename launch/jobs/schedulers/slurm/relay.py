@@ -21,11 +21,10 @@ _ANSWER_SECONDS = 60
 Verb = Literal["show", "requeue", "exclude", "renew"]
 
 
-def ask(verb: Verb, folder: Path, nodes: str = "") -> str:
-    """Show this job, requeue it, requeue it without `nodes`, or submit it anew to follow this one."""
+def ask(verb: Verb, job: str, nodes: str = "", folder: Path = Path()) -> str:
+    """Show this job, requeue it, requeue it without `nodes`, or submit the script in `folder` to follow it."""
     if question := os.environ.get(VARIABLE):
         return _ask_the_script(Path(question), verb, nodes)
-    job = os.environ["SLURM_JOB_ID"]
     match verb:
         case "show":
             return commands.ask_once("scontrol", "show", "job", job)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import time
 
 from .....trainer import files
@@ -13,7 +12,7 @@ from ....stored.checkpoints import newest_step
 from ....terminal.output import say
 from ... import notify
 from ...record import JobRecord, read_record, write_record
-from . import relay
+from . import slurm_queue
 from .commands import SilentError
 
 _TRYING_SECONDS, _LONGEST_PAUSE = 1800, 30
@@ -53,7 +52,7 @@ def renewed_before_a_hold(folder: RunFolder) -> bool:
     step = newest_step(folder)
     why = f"job {job} has been cut off {sudden_ends} times, and Slurm may soon hold it"
     try:
-        answer = relay.ask("renew", folder.path, ",".join(_excluded_nodes(folder)))
+        new_job = slurm_queue.renew(job, folder, folder.config().launch.exclude)
     except UserError as error:
         message = f"{why}. No new job could take its place ({error}). If it is held, type `scontrol release {job}`."
         Recorder(folder).event("requeue_failed", step, message, alert=True)
@@ -61,7 +60,6 @@ def renewed_before_a_hold(folder: RunFolder) -> bool:
         notify.send(folder, "may be held by Slurm", message).wait()
         return False
 
-    new_job = answer.split()[-1].partition(";")[0]
     record = read_record(folder)
     cluster = record.slurm_cluster if record else None
     name = os.environ["SLURM_JOB_NAME"]
@@ -70,24 +68,6 @@ def renewed_before_a_hold(folder: RunFolder) -> bool:
     Recorder(folder).event("requeue", step, message)
     say(f"step {step}: {message}")
     return True
-
-
-def _excluded_nodes(folder: RunFolder) -> list[str]:
-    """Those that the job keeps off already, and those of launch.exclude."""
-    listed = re.findall(r"\bExcNodeList=(?!\(null\))(\S+)", relay.ask("show", folder.path))
-    return [*listed[:1], *folder.config().launch.exclude]
-
-
-def _why_requeue(folder: RunFolder, signalled: bool) -> str | None:
-    """Why a job that has just saved and stopped should be requeued. None if it was cancelled."""
-    shown = relay.ask("show", folder.path)
-    facts = dict(reversed(re.findall(r"(?:^|\s)(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
-    if facts["Restarts"] != os.environ.get("SLURM_RESTART_COUNT", "0"):
-        return None  # Slurm has requeued it already
-    if facts.get("PreemptTime", "None") != "None":
-        return "preempted"
-    timed_out = facts["Reason"] == "TimeLimit" or (signalled and facts["JobState"] == "RUNNING")
-    return "at the time limit" if timed_out else None
 
 
 def may_try_again(folder: RunFolder, step: int) -> bool:
@@ -107,20 +87,21 @@ def _tell_not_requeued(folder: RunFolder, step: int, error: UserError) -> None:
 
 def requeue_patiently(folder: RunFolder, step: int, signalled: bool, fault: str | None = None) -> None:
     """Requeue this job, unless it was cancelled or Slurm has requeued it already. A silent controller is outwaited."""
+    job = os.environ["SLURM_JOB_ID"]
     began = time.monotonic()
     is_noted = False
     for tries in itertools.count(1):
         try:
-            why = _why_requeue(folder, signalled or bool(fault))
+            why = slurm_queue.why_requeue(job, signalled or bool(fault))
             if not why:
                 return
             if not is_noted:  # first, since the requeue ends this process
                 _note_requeue(folder, step, why, fault)
                 is_noted = True
-            if fault and folder.config().launch.exclude:
-                relay.ask("exclude", folder.path, ",".join(_excluded_nodes(folder)))
+            if fault and (excluded := folder.config().launch.exclude):
+                slurm_queue.requeue_without(job, excluded)
             else:
-                relay.ask("requeue", folder.path)
+                slurm_queue.requeue(job)
             return
         except UserError as error:
             is_last = not isinstance(error, SilentError) or time.monotonic() - began > _TRYING_SECONDS

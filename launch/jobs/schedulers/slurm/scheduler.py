@@ -38,7 +38,9 @@ class Slurm(Scheduler):
             feasible.require_room_on_gpus(config)
         elif launch.device == "auto" and job_script.gets_no_gpu(launch):
             cores = job_script.cpus_a_node(launch) * launch.nodes
-            feasible.require_time_on_cpus(config, cores, "the job asks Slurm for no GPU", "Add launch.gpus=N")
+            feasible.require_time_on_cpus(
+                config, cores, "the job asks Slurm for no GPU", "Add launch.gpus=N, for each node"
+            )
         return config
 
     def launch_of_trial(self, launch: LaunchConfig, ranks: int, threads: int | None) -> LaunchConfig:

@@ -104,3 +104,36 @@ def queue_of(folders: Sequence[RunFolder]) -> Queue:
 def cancel_if_waiting(record: JobRecord) -> None:
     name = f"--name={record.slurm_name}"
     commands.ask("scancel", "--state=PENDING", name, *_on(record.slurm_cluster), str(record.slurm_id))
+
+
+def why_requeue(job: str, signalled: bool) -> str | None:
+    """Why a job that has just saved and stopped should be requeued. None if it was cancelled."""
+    shown = relay.ask("show", job)
+    facts = dict(reversed(re.findall(r"(?:^|\s)(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
+    if facts["Restarts"] != os.environ.get("SLURM_RESTART_COUNT", "0"):
+        return None  # Slurm has requeued it already
+    if facts.get("PreemptTime", "None") != "None":
+        return "preempted"
+    timed_out = facts["Reason"] == "TimeLimit" or (signalled and facts["JobState"] == "RUNNING")
+    return "at the time limit" if timed_out else None
+
+
+def requeue(job: str) -> None:
+    relay.ask("requeue", job)
+
+
+def requeue_without(job: str, hosts: Sequence[str]) -> None:
+    """Requeue the job, and add those to the nodes that it keeps off."""
+    relay.ask("exclude", job, _with_those_excluded(job, hosts))
+
+
+def renew(job: str, folder: RunFolder, hosts: Sequence[str]) -> str:
+    """Submit the job's script again, to start when it ends and to keep off those nodes too. Returns the new id."""
+    answer = relay.ask("renew", job, _with_those_excluded(job, hosts), folder.path)
+    return answer.split()[-1].partition(";")[0]
+
+
+def _with_those_excluded(job: str, hosts: Sequence[str]) -> str:
+    """The hosts as a node list, after any that the job keeps off already."""
+    before = re.findall(r"\bExcNodeList=(?!\(null\))(\S+)", relay.ask("show", job))
+    return ",".join([*before[:1], *hosts])

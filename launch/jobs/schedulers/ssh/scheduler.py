@@ -40,7 +40,8 @@ class Ssh(Local):
         launch = config.launch
         if (count := len(usable_hosts(launch))) < launch.nodes:
             besides = " besides those in launch.exclude" if launch.exclude else ""
-            raise UserError(f"launch.nodes={launch.nodes}, but launch.hosts has {count}{besides}")
+            has = f"launch.hosts has {count}{besides}"
+            raise UserError(f"the run has launch.nodes={launch.nodes}, but {has}; add a host, or lower launch.nodes")
         container.wrapper_of(launch)  # to refuse a bad one before anything is made
         if launch.nproc:
             require_whole_shards(config)
@@ -66,7 +67,9 @@ class Ssh(Local):
     def script(self, config: Config, folder: Path) -> str:
         launch = config.launch
         hosts = usable_hosts(launch)
-        parts = [f"# Spare: {' '.join(hosts[launch.nodes :]) or 'none'}\n"]
+        spares = " ".join(hosts[launch.nodes :]) or "none"
+        variables = " ".join(session.forwarded_variables()) or "none"
+        parts = [f"# Spare hosts: {spares}\n# Forwarded variables: {variables}\n"]
         for node, host in enumerate(hosts[: launch.nodes]):
             ssh = shlex.join(session.command(host, launch))
             parts.append(f"# Node {node}: {ssh}\n{session.script(launch, folder, host, node)}")

@@ -41,19 +41,22 @@ def script(launch: LaunchConfig, folder: Path, host: str, node: int) -> str:
     """What the host's bash reads, but for the forwarded variables."""
     lines = [
         "{",
-        f"export {HOST_VARIABLE}={shlex.quote(host)}",
         f"mark={uuid.uuid4().hex}",
         f"cd {shlex.quote(os.getcwd())} 2>/dev/null",
-        "set -e",
-        *launch.setup,
-        "set +e",
         *container.node_function(launch, folder, (HOST_VARIABLE, _MARK_VARIABLE)),
+        "set_up_and_run() {",
+        f"  export {HOST_VARIABLE}={shlex.quote(host)} {_MARK_VARIABLE}=$mark",
+        "  trap 'echo launch.setup has failed' ERR; set -e",
+        *launch.setup,
+        "  trap - ERR; set +e",
+        f"  on_node --ssh --node={node}",
+        "}",
         "kill_what_is_left() {",
         f'  kill -KILL $(grep -lsxz "{_MARK_VARIABLE}=$mark" /proc/[0-9]*/environ | cut -d/ -f3) -$node',
         "} 2>/dev/null",
         "trap '' PIPE HUP",
         "set -m  # each of the next two is a process group",
-        f"{_MARK_VARIABLE}=$mark on_node --ssh --node={node} </dev/null & node=$!",
+        "set_up_and_run </dev/null & node=$!",
         f"(while read -rt {math.ceil(patience(launch.timeout))}; do :; done",
         f"  kill -TERM -$node; sleep {grace_seconds(launch)}; kill_what_is_left) <&0 &>/dev/null &",
         "set +m",
@@ -63,6 +66,10 @@ def script(launch: LaunchConfig, folder: Path, host: str, node: int) -> str:
         "}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def forwarded_variables() -> list[str]:
+    return sorted(filter(_FORWARDED.fullmatch, os.environ))
 
 
 def grace_seconds(launch: LaunchConfig) -> int:
@@ -104,8 +111,7 @@ class Session:
             self._ssh = subprocess.Popen(
                 command(host, launch), stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0, start_new_session=True
             )
-        forwarded = [name for name in os.environ if _FORWARDED.fullmatch(name)]
-        exports = "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in forwarded)
+        exports = "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in forwarded_variables())
         self._send(exports + script(launch, folder.path, host, node))
 
     def _send(self, text: str) -> None:
