@@ -62,7 +62,7 @@ def require_room_on_gpus(config: Config) -> None:
 
 def node_warnings(launch: LaunchConfig) -> Iterator[str]:
     if launch.device == "cuda" and (launch.nproc or 0) > _MOST_GPUS_A_NODE:
-        yield f"this has {launch.nproc} GPUs in each node. launch.gpus counts one node's, and not all; see launch.nodes."
+        yield f"this has {launch.nproc} GPUs in each node. launch.gpus is for one node; see launch.nodes."
 
 
 def gpu_warnings(config: Config) -> Iterator[str]:
