@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import wait_for
+from support import wait_for, widthwise
 
 
 def run(*command, **options):
@@ -240,6 +240,14 @@ def slurm_cluster(count=2):
                 raise OSError("".join(log.read_text() for log in root.glob("slurm*.log"))) from error
         wait_for(lambda: run(*prefix, "sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D").strip() == str(count), 60)
         yield name, prefix
+
+
+@contextmanager
+def login_node(prefix, cwd):
+    """Yields the command, as typed there. Its jobs are cancelled at the end."""
+    yield lambda *words, **options: widthwise(*words, via=prefix, cwd=cwd, **options)[0]
+    run(*prefix, "scancel", "--me")
+    wait_for(lambda: not run(*prefix, "squeue", "-h"))
 
 
 def kill_node(name, node):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import faults
-from cluster import another_widthwise, bubblewrap, processes, run, slurm_cluster
+from cluster import another_widthwise, bubblewrap, login_node, processes, run, slurm_cluster
 from support import events, identical, ranks_among, refusal, stored, tiny, trains_on, wait_for, widthwise
 from widthwise._src.launch.jobs.record import read_record
 from widthwise._src.trainer.run.folder import RunFolder
@@ -27,9 +27,8 @@ def cluster():
 
 @pytest.fixture
 def slurm(cluster, tmp_path):
-    yield lambda *words, **options: widthwise(*words, via=cluster[1], cwd=tmp_path, **options)[0]
-    run(*cluster[1], "scancel", "--me")
-    wait_for(lambda: not run(*cluster[1], "squeue", "-h"))
+    with login_node(cluster[1], tmp_path) as command:
+        yield command
 
 
 def is_inside(process):

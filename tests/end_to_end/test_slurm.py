@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import faults
-from cluster import boot_node, flaky_commands, kill_node, processes, run, slurm_cluster
+from cluster import boot_node, flaky_commands, kill_node, login_node, processes, run, slurm_cluster
 from support import column, events, identical, ranks_among, stored, tiny, trains_on, wait_for, wandb_history, widthwise
 from widthwise._src.launch.jobs.record import read_record
 from widthwise._src.trainer.run.folder import RunFolder
@@ -36,10 +36,8 @@ def cluster():
 
 @pytest.fixture
 def slurm(cluster, tmp_path):
-    """The command, typed on the login node."""
-    yield lambda *words, **options: widthwise(*words, via=cluster[1], cwd=tmp_path, **options)[0]
-    run(*cluster[1], "scancel", "--me")
-    wait_for(lambda: not run(*cluster[1], "squeue", "-h"))
+    with login_node(cluster[1], tmp_path) as command:
+        yield command
 
 
 def state(prefix, job):
