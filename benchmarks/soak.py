@@ -64,7 +64,8 @@ class Faults:
         found = []
         for process in among or self.processes():
             with suppress(psutil.Error):
-                found += [process] * (word in " ".join(process.cmdline()[:4]))
+                is_a_shell = process.name() in ("bash", "sh", "srun")  # whose script may name the same program
+                found += [process] * (word in " ".join(process.cmdline()[:4]) and not is_a_shell)
         for process in self.rng.sample(found, min(1, len(found))):
             with suppress(psutil.Error):
                 process.send_signal(number)
