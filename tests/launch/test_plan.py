@@ -94,7 +94,7 @@ def test_7b_on_64_fake_ranks_holds_a_64th_of_the_state():
             held_bytes = sum(local(t).numel() * t.element_size() for t in held)
     finally:
         dist.destroy_process_group()
-    found = planned("model=7b", "plan.gpus=64", "train.batch_size=1024")
+    found = planned("model=7b", "plan.gpus=64", "train.batch_size=1024", "parallel.sharding=full")
     assert found["fits"] and held_bytes == found["rank_bytes"]["state"] == found["state_bytes"] // 64
 
 
