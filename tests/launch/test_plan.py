@@ -129,7 +129,7 @@ def test_cards():
 @pytest.mark.process
 def test_out_of_memory_names_the_settings_and_train_warns_as_plan_does(tmp_path, text, monkeypatch):
     monkeypatch.setattr(
-        "widthwise._src.launch.jobs.schedulers.local.require_room", lambda *_: None
+        "widthwise._src.launch.jobs.this_machine.require_room", lambda *_: None
     )  # which would refuse it
     huge = ("model.vocab_size=4000000", "model.width=131072", "model.head_dim=128")
     options = tiny(f"data.train={text}", f"run.dir={tmp_path}", *huge, "optim.clip=0")
