@@ -20,7 +20,7 @@ from ..stored.checkpoints import newest_step
 from ..terminal.output import printable, say
 from . import notify
 from .network import patience
-from .record import HANDOVER_SECONDS, LOG, Heartbeat, mark_running, read_record, write_record
+from .record import HANDOVER_SECONDS, LOG, Heartbeat, log_size, mark_running, read_record, write_record
 from .schedulers.ssh.scheduler import obstacles, usable_hosts
 from .schedulers.ssh.session import Session, grace_seconds
 from .signals import stop_on_signal
@@ -45,7 +45,7 @@ class Keeper:
         tries = 0  # in a row, with no new checkpoint
         while hosts := self._wait_for_hosts():
             step = newest_step(folder)
-            log_start = self._log.stat().st_size
+            log_start = log_size(folder)
             cause = self._one_life(hosts)
 
             summary = folder.summary()
@@ -157,7 +157,7 @@ class Keeper:
 
     def _last_words(self) -> str:
         with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 300))
+            log.seek(max(0, log_size(self._folder) - 300))
             lines = log.read().decode(errors="replace").strip().splitlines()[-3:]
         return printable("; ".join(dict.fromkeys(line for line in lines if not line.startswith("Nodes  "))))
 

@@ -48,6 +48,12 @@ def read_record(folder: RunFolder) -> JobRecord | None:
     return JobRecord(**files.read_json(path, VERSION)) if path.exists() else None
 
 
+def log_size(folder: RunFolder) -> int:
+    """The bytes in the job's log so far, and so the place at which its next line will begin."""
+    log = folder.path / LOG
+    return log.stat().st_size if log.exists() else 0
+
+
 def beat(folder: RunFolder) -> None:
     """Give the sign of life that other machines look for."""
     with suppress(OSError):

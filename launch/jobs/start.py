@@ -8,7 +8,6 @@ from . import provenance
 from .banner import warnings_from_afar
 from .check_job import job_for
 from .control import watch
-from .record import LOG
 from .schedulers import scheduler_for
 from .signals import stop_on_signal
 
@@ -31,11 +30,6 @@ def run_job(folder: RunFolder) -> dict[str, Any]:
             return job_for(folder)(folder, stopping).run()
     record = scheduler.submit(folder)
     return folder.summary() | {"slurm_id": record.slurm_id}
-
-
-def log_size(folder: RunFolder) -> int:
-    log = folder.path / LOG
-    return log.stat().st_size if log.exists() else 0
 
 
 def attended(folder: RunFolder, summary: dict[str, Any], log_start: int = 0) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from ...trainer.run.failure import failure_in_log
 from ...trainer.run.folder import RunFolder
 from ..stored.find import DAMAGE
-from .record import LOG, JobRecord, read_record
+from .record import LOG, JobRecord, log_size, read_record
 from .schedulers import scheduler_of
 from .schedulers.base import JobState, Scheduler
 
@@ -38,18 +38,15 @@ def standing_given(folder: RunFolder, job: JobState | None) -> dict[str, Any]:
     if alive and waiting_for and state in ("running", "stopped"):
         state, message = "queued", f"waiting for {waiting_for}"
     elif state == "running" and not alive:
-        state, message = (
-            "failed",
-            _last_failure(folder) or "its processes are gone; see `widthwise logs`, and resume it",
-        )
+        state = "failed"
+        message = _last_failure(folder) or "its processes are gone; see `widthwise logs`, and resume it"
     facts = {"state": state, "message": message, "alive": alive, "slurm_id": record and record.slurm_id}
     return {**summary, "dir": str(folder.path), **facts}
 
 
 def _last_failure(folder: RunFolder) -> str | None:
     """What the job's log ends by reporting. A job whose Python could not start has no other way to say so."""
-    log = folder.path / LOG
-    failure = failure_in_log(log, max(0, log.stat().st_size - _LAST_BYTES)) if log.exists() else None
+    failure = failure_in_log(folder.path / LOG, max(0, log_size(folder) - _LAST_BYTES))
     return failure.message if failure else None
 
 

@@ -25,7 +25,8 @@ from ..health.history import note_kill
 from ..jobs import scoring
 from ..jobs.control import require_idle
 from ..jobs.placement import dry_run, placed
-from ..jobs.start import attended, log_size, run_job
+from ..jobs.record import log_size
+from ..jobs.start import attended, run_job
 from ..stored.checkpoints import full_checkpoints, standing_steps
 from ..stored.find import find_run
 from ..stored.run_at_step import changeable_settings

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import faults
-from cluster import another_widthwise, bubblewrap, login_node, processes, run, slurm_cluster
+from cluster import another_widthwise, bubblewrap, processes, run
 from support import events, identical, ranks_among, refusal, stored, tiny, trains_on, wait_for, widthwise
 from widthwise._src.launch.jobs.record import read_record
 from widthwise._src.trainer.run.folder import RunFolder
@@ -17,18 +17,6 @@ pytestmark = pytest.mark.process
 NAME = """it's a "run" $(touch gotcha) `x` 5%j"""
 RUN = ("model.depth=1", "train.steps=1000000", "schedule.warmup=20", "checkpoint.every=10")
 CLEARED = ("--clearenv", "--new-session", "--setenv", "PATH", os.environ["PATH"])
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with slurm_cluster() as found:
-        yield found
-
-
-@pytest.fixture
-def slurm(cluster, tmp_path):
-    with login_node(cluster[1], tmp_path) as command:
-        yield command
 
 
 def is_inside(process):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import faults
-from cluster import boot_node, flaky_commands, kill_node, login_node, processes, run, slurm_cluster
+from cluster import boot_node, flaky_commands, kill_node, processes, run
 from support import column, events, identical, ranks_among, stored, tiny, trains_on, wait_for, wandb_history, widthwise
 from widthwise._src.launch.jobs.record import read_record
 from widthwise._src.trainer.run.folder import RunFolder
@@ -26,18 +26,6 @@ if os.environ.get("SLURMD_NODENAME") == "n2":
     if libc.unshare(NEW_MOUNTS) == 0 and libc.mount(b"none", b"/", None, ALL_PRIVATE, None) == 0:
         libc.mount(b"none", {runs!r}.encode(), b"tmpfs", 0, None)
 """
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with slurm_cluster() as found:
-        yield found
-
-
-@pytest.fixture
-def slurm(cluster, tmp_path):
-    with login_node(cluster[1], tmp_path) as command:
-        yield command
 
 
 def state(prefix, job):

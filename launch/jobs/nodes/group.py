@@ -18,7 +18,7 @@ from ....trainer.run.phase import Phase
 from ..network import Meeting, free_port, own_address, patience
 from ..rank_status import RankStatus
 from ..ranks import Ranks
-from ..record import LOG
+from ..record import LOG, log_size
 from ..release import release
 from ..schedulers import scheduler_for
 from .link import Link
@@ -39,7 +39,7 @@ class NodeGroup:
         self._launch = launch
         self._started_by_hand = scheduler_for(launch).runs_here
         self._notice = notice_of(folder)
-        self._log = folder.path / LOG
+        self._folder = folder
         self._job_name = uuid.uuid4().hex  # so that a caller who read an older notice is turned away
         self._links: dict[int, Link] = {}
         self._orders: dict[str, Any] = {"launch": 0}
@@ -58,7 +58,7 @@ class NodeGroup:
         wait = launch.timeout if self._started_by_hand else min(launch.timeout, _SCHEDULED_JOIN_SECONDS)
         deadline = time.monotonic() + wait
         callers = []  # that have not yet said who they are
-        log_start = self._log.stat().st_size if self._log.exists() else 0
+        log_start = log_size(self._folder)
         with server:
             server.settimeout(0.2)
             place = {"address": self._address, "port": server.getsockname()[1]}
@@ -69,7 +69,7 @@ class NodeGroup:
                 if time.monotonic() > deadline:
                     return self._did_not_join(missing[0], wait)
                 # A node that cannot see the run folder cannot call in. But the scheduler still brings its output here.
-                if failure := failure_in_log(self._log, log_start):
+                if failure := failure_in_log(self._folder.path / LOG, log_start):
                     return failure
                 with suppress(TimeoutError):
                     callers.append(Link(server.accept()[0], {}, patience(launch.timeout)))
