@@ -25,6 +25,7 @@ cluster: .venv/.dev
 
 rehearse: $(REHEARSAL)/.installed
 	$(REHEARSAL)/bin/pytest -n 2 tests/rehearsal $(ARGS)
+	$(REHEARSAL)/bin/python tests/rehearsal/stand_in.py host_time.py
 
 lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest tests/lowest $(ARGS)

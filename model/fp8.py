@@ -1,4 +1,4 @@
-"""fp8 for the blocks' projections: E4M3 forward, E5M2 for gradients, one scale a tensor, fp32 accumulation.
+"""fp8 for the blocks' projections: E4M3 forward, E5M2 for gradients, one scale a tensor.
 
 fp8 products are twice as fast, so the casts around them decide the gain. They are written so that the compiler
 fuses each into the kernel that makes its input; `make rehearse` counts the bytes that they move.
@@ -56,11 +56,18 @@ def _transposed(x8: Tensor) -> Tensor:
     return _transposed_copy(x8) if torch.compiler.is_compiling() else x8.T
 
 
-def _matmul(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, emulate: bool) -> Tensor:
-    """Return a [M, K] @ b [N, K].T for two scaled fp8 matrices. The tensor cores want K contiguous in both."""
+def _matmul(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, emulate: bool, fast: bool = False
+) -> Tensor:
+    """Return a [M, K] @ b [N, K].T for two scaled fp8 matrices. The tensor cores want K contiguous in both.
+
+    With `fast`, the sums stay in the tensor cores' narrower accumulator, and are not moved to fp32 along the way. That
+    suits the forward product, which sums over a width. A weight's gradient sums over all tokens, and needs fp32.
+    """
     if emulate:
         return ((a.float() / a_scale) @ (b.float() / b_scale).T).to(dtype)
-    return torch._scaled_mm(a.contiguous(), b.contiguous().T, 1 / a_scale, 1 / b_scale, out_dtype=dtype)
+    b = b.contiguous().T
+    return torch._scaled_mm(a.contiguous(), b, 1 / a_scale, 1 / b_scale, out_dtype=dtype, use_fast_accum=fast)
 
 
 class _Projection(torch.autograd.Function):
@@ -87,7 +94,7 @@ class _Projection(torch.autograd.Function):
 
         # The cast would hide an infinity. This also keeps the compiler from putting off the maximum until backward.
         checked_scale = x_scale.where(maxima[_INPUT].isfinite(), torch.nan)
-        return _matmul(x8, weight8, checked_scale, weight_scale, x.dtype, emulate)
+        return _matmul(x8, weight8, checked_scale, weight_scale, x.dtype, emulate, fast=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:

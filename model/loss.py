@@ -8,9 +8,11 @@ the logits is softmax * (1 + 2 * z_loss * log Z), less 1 at the target. In the s
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .shape import chunk_rows
@@ -42,12 +44,17 @@ def softmax_rows(logits: Tensor, scored: Tensor, z_loss: float) -> tuple[Tensor,
     return top, log_z, d_logits
 
 
+@cache
+def _sums_products_into_fp32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """Add a @ b to the fp32 `total`, in one kernel where there is one. The `first` product overwrites it."""
     beta = 0 if first else 1
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=beta)
-    elif a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):  # it can sum 16-bit products into fp32
+    elif _sums_products_into_fp32(a.device):
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     elif first:
         total.copy_(a @ b)
@@ -81,39 +88,43 @@ class _OutputLoss(torch.autograd.Function):
         weight = head.to(hidden.dtype)
         scored = (targets != IGNORE).float()  # [N]
         target_index = targets.clamp(min=0)[:, None]  # [N, 1]
-        loss = torch.empty_like(scored)
-        log_z = torch.empty_like(scored)
-        top = torch.empty_like(scored)
+        chunk = chunk_rows(len(head), hidden.device.type)
         if training:
             d_hidden = torch.empty_like(hidden)
             d_head = torch.empty_like(head, dtype=torch.float32)
+            d_hidden_chunks = d_hidden.split(chunk)
 
-        chunk = chunk_rows(len(head), hidden.device.type)
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-
+        losses, log_zs, tops = [], [], []
+        chunks = zip(hidden.split(chunk), target_index.split(chunk), scored.split(chunk), strict=True)
+        for number, (x, target, is_scored) in enumerate(chunks):
             # This chunk's cross-entropy. The vocabulary's padding gets no probability.
-            logits = hidden[rows] @ weight.T  # [chunk, padded V]
-            logits[:, vocab:] = -torch.inf
-            top[rows], log_z[rows], d_logits = softmax(logits, scored[rows], z_loss)
-            loss[rows] = log_z[rows] - logits.gather(1, target_index[rows])[:, 0]
+            logits = F.linear(x, weight)  # [chunk, padded V]
+            if vocab < len(weight):
+                logits[:, vocab:] = -torch.inf
+            top, log_z, d_logits = softmax(logits, is_scored, z_loss)
+            log_probability = logits.gather(1, target).squeeze(1) - log_z
             del logits
+            losses.append(-log_probability)
+            log_zs.append(log_z)
+            tops.append(top)
 
             # This chunk's gradients. The target's entry is p - 1, which must be formed in fp32 before it is rounded.
             if training:
-                target_probability = (-loss[rows]).exp()
-                d_target = scored[rows] * (target_probability * (1 + 2 * z_loss * log_z[rows]) - 1)
-                del target_probability
-                d_logits.scatter_(1, target_index[rows], d_target[:, None].to(d_logits.dtype))
-                torch.mm(d_logits, weight, out=d_hidden[rows])
-                _add_product(d_head, d_logits.T, hidden[rows], first=start == 0)
+                probability = log_probability.exp()
+                if z_loss:
+                    probability *= 1 + 2 * z_loss * log_z
+                d_target = is_scored * (probability - 1)
+                d_logits.scatter_(1, target, d_target.unsqueeze(1).to(d_logits.dtype))
+                torch.mm(d_logits, weight, out=d_hidden_chunks[number])
+                _add_product(d_head, d_logits.T, x, first=number == 0)
             del d_logits
 
         if training:
             ctx.save_for_backward(d_hidden, d_head)
             ctx.head_dtype = head.dtype
-        loss = loss * scored
-        top = top * scored
+        loss = torch.cat(losses) * scored
+        top = torch.cat(tops) * scored
+        log_z = torch.cat(log_zs)
         ctx.mark_non_differentiable(loss, top)
         objective = loss.sum() + z_loss * (log_z.square() * scored).sum()
         return objective, loss, top

@@ -4,7 +4,7 @@ import re
 import traceback
 from pathlib import Path
 
-from .fallback import COMPILE, MEMORY, SHARP
+from .fallback import COMPILE, EXPANDABLE, MEMORY, SHARP
 from .run.failure import HARDWARE
 
 ATTENTION = "attention"  # whichever kernel is in force
@@ -14,6 +14,8 @@ _BY_WORDS = {
     MEMORY: r"out of memory|can't allocate memory|ALLOC_FAILED|ALLOCATION_FAILED",
     HARDWARE: r"\bECC\b|\bXid\b|fallen off the bus|uncorrectable|unspecified launch failure|busy or unavailable",
     SHARP: r"\bNVLS\b|nvls\.cc|NVLink SHARP",
+    # The allocator calls the driver itself only to map memory, which a virtual or shared GPU may not allow.
+    EXPANDABLE: r"expandable.?segment|\bcuMem[A-Z]|CUDA driver error: (operation not|invalid argument)",
 }
 _OF_ANOTHER_RANK = r"gloo|NCCL|Connection (closed|reset)"  # wherever it surfaces, its cause is elsewhere
 _OF_ATTENTION = r"cudnn|flash.?att|attention|\bsdpa\b|No available kernel"

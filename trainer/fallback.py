@@ -14,7 +14,7 @@ from .cost.strategy import stages
 from .run.folder import RunFolder
 from .run.recorder import Recorder
 
-COMPILE, MEMORY, SHARP = "compile", "memory", "sharp"
+COMPILE, MEMORY, SHARP, EXPANDABLE = "compile", "memory", "sharp", "expandable_segments"
 IN_WORDS = {
     "cudnn": "cuDNN's attention kernel",
     "flash": "the flash attention kernel",
@@ -25,6 +25,7 @@ IN_WORDS = {
     "plain": "plain attention",
     "fused_adamw": "the fused AdamW kernel",
     SHARP: "NVLink SHARP",
+    EXPANDABLE: "the allocator's expandable segments",
     COMPILE: "torch.compile",
 }
 

@@ -89,7 +89,10 @@ class Trainer(TrainingState):
         # Run forward and backward on each micro-batch.
         batch, measuring_noise = self.batching.measured(batch, step)
         with measuring_noise, self.pace.timing(self.step_began):
-            return accumulate(self.model, batch, self.world, progress.loss_scale, self.seed_of_batch)
+            losses = accumulate(self.model, batch, self.world, progress.loss_scale, self.seed_of_batch)
+        if self.world.device.type == "cuda":
+            self.loader.read_further(progress.cursor, self.batch_size)
+        return losses
 
     def update(self, losses: Losses) -> Outcome:
         """Reduce the step's numbers over the ranks, judge them, and commit the step or skip it."""

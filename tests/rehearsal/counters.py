@@ -67,6 +67,7 @@ class Operations(TorchDispatchMode):
         super().__init__()
         self.calls, self.moved = Counter(), Counter()
         self.batched_flops = 0  # only Muon multiplies stacks of matrices
+        self.fp8_products = self.fast_products = 0  # the second counts those with fast accumulation
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -83,6 +84,11 @@ class Operations(TorchDispatchMode):
             self._note(str(operator), _bytes((arguments, options)) + _bytes(result))
         if operator in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
             self.batched_flops += 2 * result.numel() * arguments[-1].shape[1]
+        if "_scaled_mm" in str(operator):
+            names = [argument.name for argument in operator._schema.arguments]
+            given = dict(zip(names, arguments, strict=False)) | (options or {})
+            self.fp8_products += 1
+            self.fast_products += given.get("use_fast_accum", False)
         return result
 
     @contextmanager

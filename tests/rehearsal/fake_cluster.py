@@ -16,7 +16,7 @@ from widthwise._src.launch.config.request import Request
 from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.runs.new_folder import create
 from widthwise._src.launch.tools.plan import _spread_over
-from widthwise._src.trainer import build
+from widthwise._src.trainer import build, process
 from widthwise._src.trainer.cost import hardware
 from widthwise._src.trainer.data.tokens.prepare import prepare
 from widthwise._src.trainer.health.witness import Witness
@@ -51,9 +51,7 @@ class _Alone(World):
 def trainer_among(ranks, overrides, path, loss=lambda: 5.0):
     config = requested(Request(("wandb.mode=disabled", *overrides)))
     config = fitted_to_machine(config, _spread_over(config.launch, ranks), hardware.installed_card())
-    if config.deterministic:
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True)
+    process.configure_libraries(config)
     if ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         dist.ProcessGroup.set_timeout = lambda *_: None  # torch 2.11's fake groups refuse one

@@ -13,10 +13,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 
 #define MiB (1ul << 20)
 #define CARD_BYTES (81000 * MiB)
-#define ADDRESS_SPACE (1ul << 43)  // never reused, so it is far larger than the card
+#define ADDRESS_SPACE (1ul << 45)  // never reused, so it is far larger than the card
 #define MOST_THREADS 1024
 #define MOST_SHARED_BYTES 232448
 #define MOST_GRID_YZ 65535
@@ -26,7 +27,20 @@
 long stand_in_launches;  // kernels and matrix products
 long stand_in_syncs;     // times that the host waited for the device
 
+// The process's CPU time in nanoseconds: at the last wait, and at the first launch and product since these were zeroed.
+long stand_in_synced_at, stand_in_first_launch_at = -1, stand_in_first_product_at = -1;
+
+static long cpu_time(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
+  return now.tv_sec * 1000000000l + now.tv_nsec;
+}
+
 static void count(long *counter) { __sync_add_and_fetch(counter, 1); }
+
+static void note_if_first(long *moment) {
+  if (!*moment) *moment = cpu_time();
+}
 
 static void *new_handle(void) {
   static long last = 16;
@@ -110,7 +124,8 @@ ANSWER(CUresult, cuDeviceGet, (CUdevice *answer, int index), index)
 ANSWER(CUresult, cuDeviceGetAttribute, (int *answer, CUdevice_attribute which, CUdevice device), attribute(which))
 ANSWER(CUresult, cuCtxGetDevice, (CUdevice *answer), 0)
 ANSWER(CUresult, cuCtxGetCurrent, (CUcontext *answer), (CUcontext)16)
-ANSWER(CUresult, cuGetErrorString, (CUresult error, const char **answer), "the stand-in GPU refused a call")
+ANSWER(CUresult, cuGetErrorString, (CUresult error, const char **answer),
+       error == CUDA_ERROR_NOT_SUPPORTED ? "operation not supported" : "the stand-in GPU refused a call")
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
   *flags = 0;
@@ -165,13 +180,18 @@ static void *reserve(size_t bytes, int access) {
   return mmap(NULL, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
+static void *new_addresses(size_t bytes) {
+  if (!address_space) address_space = reserve(ADDRESS_SPACE, PROT_NONE);
+  void *start = address_space + address_space_used;
+  address_space_used += (bytes / (2 * MiB) + 2) * 2 * MiB;  // with a gap, where a stray access faults
+  if (getenv("STAND_IN_MEMORY")) mprotect(start, bytes, PROT_READ | PROT_WRITE);
+  return start;
+}
+
 cudaError_t cudaMalloc(void **address, size_t bytes) {
   if (card_bytes_used + bytes > CARD_BYTES) return cudaErrorMemoryAllocation;
-  if (!address_space) address_space = reserve(ADDRESS_SPACE, PROT_NONE);
-  *address = address_space + address_space_used;
-  address_space_used += (bytes / (2 * MiB) + 2) * 2 * MiB;  // with a gap, where a stray access faults
+  *address = new_addresses(bytes);
   card_bytes_used += bytes;
-  if (getenv("STAND_IN_MEMORY")) mprotect(*address, bytes, PROT_READ | PROT_WRITE);
   add_range(&allocated, *address, bytes);
   return cudaSuccess;
 }
@@ -183,6 +203,28 @@ cudaError_t cudaFree(void *address) {
     allocated.ranges[i] = allocated.ranges[--allocated.count];
   }
   return cudaSuccess;
+}
+
+// Expandable segments reserve addresses first, and then take the card's memory a page at a time. A page's handle is its
+// size. STAND_IN_NO_MAPPING makes it a virtual GPU, which allows none of this.
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignment, CUdeviceptr near,
+                             unsigned long long flags) {
+  if (getenv("STAND_IN_NO_MAPPING")) return CUDA_ERROR_NOT_SUPPORTED;
+  *address = (CUdeviceptr)new_addresses(bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *page, size_t bytes, const CUmemAllocationProp *kind,
+                     unsigned long long flags) {
+  if (card_bytes_used + bytes > CARD_BYTES) return CUDA_ERROR_OUT_OF_MEMORY;
+  card_bytes_used += bytes;
+  *page = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle page) {
+  card_bytes_used -= page;
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
@@ -222,6 +264,7 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpy
 
 static cudaError_t wait_for_device(void) {
   count(&stand_in_syncs);
+  stand_in_synced_at = cpu_time();
   return cudaSuccess;
 }
 
@@ -258,6 +301,7 @@ static int launch(dim3 grid, dim3 block, size_t shared_bytes) {
     abort();
   }
   count(&stand_in_launches);
+  note_if_first(&stand_in_first_launch_at);
   return 0;
 }
 
@@ -321,10 +365,11 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction k
 
 // ---- cuBLAS. A product counts as one launch, and its arguments are not read.
 
-#define PRODUCT(name)          \
-  int name(void) {             \
-    count(&stand_in_launches); \
-    return 0;                  \
+#define PRODUCT(name)                          \
+  int name(void) {                             \
+    count(&stand_in_launches);                 \
+    note_if_first(&stand_in_first_product_at); \
+    return 0;                                  \
   }
 
 PRODUCT(cublasSgemm_v2)

@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
 # The library and the compile caches, which must stay apart from those of real runs.
 HOME = Path(sys.prefix) / "stand-in"
+NVML = "libnvidia-ml.so.1"
 
 
 def _imported_calls():
@@ -32,6 +33,18 @@ def _imported_calls():
     return sorted(name for name in names if not re.search(r"^cuFile|^cudaGetError|_t$", name))
 
 
+def _succeeding(names):
+    return "".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in names)
+
+
+def _build_nvml(path):
+    """NVIDIA's management library, as far as the allocator asks it about the card. Every answer is empty."""
+    allocator = (PACKAGES / "torch/lib/libc10_cuda.so").read_bytes()
+    names = {name.decode() for name in re.findall(rb"(?<=\0)nvml[A-Z]\w+(?=\0)", allocator)}
+    command = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-xc", "-", "-o", path]
+    subprocess.run(command, input=_succeeding(sorted(names)), text=True, check=True)
+
+
 def _library():
     source = HERE / "stand_in.c"
     key = hashlib.sha256(source.read_bytes() + version("torch").encode()).hexdigest()[:12]
@@ -40,9 +53,8 @@ def _library():
     with FileLock(library.parent / "lock"):
         if not library.exists():
             rest = library.with_name("rest.c")
-            rest.write_text(
-                "".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in _imported_calls())
-            )
+            rest.write_text(_succeeding(_imported_calls()))
+            _build_nvml(library.with_name(NVML))
             folders = [*PACKAGES.glob("nvidia/cu1*/include"), PACKAGES / "triton/backends/nvidia/include"]
             options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{folder}" for folder in folders)]
             subprocess.run(["gcc", *options, source, rest, "-o", library, "-ldl"], check=True)
@@ -52,7 +64,7 @@ def _library():
 def environment():
     library = _library()
     return os.environ | {
-        "LD_PRELOAD": str(library),
+        "LD_PRELOAD": f"{library} {library.with_name(NVML)}",
         "TRITON_LIBCUDA_PATH": str(library.parent),
         "TRITON_HOME": str(HOME),
         "TORCHINDUCTOR_CACHE_DIR": str(HOME / "inductor"),

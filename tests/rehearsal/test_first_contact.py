@@ -44,6 +44,13 @@ def test_a_run_gives_up_cudnn_the_compiler_flex_and_its_layout(tmp_path, text):
     assert not events(folder, "restart") and folder.config().train.batch_size == 256
 
 
+def test_a_run_gives_up_expandable_segments_on_a_gpu_that_cannot_map_memory(tmp_path, text):
+    words = ("train.steps=2", "train.batch_size=2", "compile=false", "eval.tokens=1024")
+    summary = command("train", tmp_path, text, *words, STAND_IN_NO_MAPPING="1")
+    folder = RunFolder(tmp_path / "run")
+    assert summary["status"] == "finished" and folder.config().train.avoid == ("expandable_segments",)
+
+
 def test_all_of_tests_gpu_runs_up_to_its_numbers(tmp_path):
     words = [sys.executable, "-m", "pytest", "-q", "-rsf", "--show-capture=no", f"--basetemp={tmp_path / 'a'}"]
     words.append(stand_in.HERE.parent / "gpu")

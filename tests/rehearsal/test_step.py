@@ -35,6 +35,7 @@ CASES = {
     "128k": (8, "model=7b model.seq_len=131072 train.batch_size=1", "cudnn"),
     "128k-masks": (8, "model=7b model.seq_len=131072 train.batch_size=1 data.mask_documents=true", "flex"),
     "32b": (64, "model=32b model.seq_len=65536 train.batch_size=8", "cudnn"),
+    "small-blocks": (8, "model=124m train.batch_size=512", "cudnn"),
     "one-gpu": (1, "model=124m train.batch_size=128", "cudnn"),
 }
 
@@ -93,6 +94,7 @@ def test_a_step_does_what_was_planned(counted, name):
     assert planned["rank_bytes"]["peak"] == pytest.approx(found["peak_bytes"], rel=0.05)
     assert found["peak_bytes"] < 0.9 * found["card_bytes"]
     assert found["attention"] == [kernel]
+    assert found["expandable"] and found["reserved_bytes"] < 1.1 * found["peak_bytes"] + GB
 
 
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -140,6 +142,12 @@ def test_fp8_casts_add_little_memory_traffic(counted, scaling, most):
     ratio = counted(f"fp8-{scaling}")["bytes_outside_products"] / counted("1b")["bytes_outside_products"]
     print(f"fp8 {scaling}: {ratio:.2f}x")
     assert 1 < ratio < most
+
+
+@pytest.mark.parametrize("scaling", ["delayed", "dynamic"])
+def test_only_the_forward_product_of_fp8_accumulates_fast(counted, scaling):
+    found = counted(f"fp8-{scaling}")
+    assert 3 * found["fast_products"] == found["fp8_products"] == 3 * 2 * 16 * 4  # passes x blocks x projections
 
 
 def test_a_warm_compile_cache_does_not_choose_the_attention_kernel(tmp_path, text):

@@ -103,7 +103,7 @@ class DataConfig:
     control_tokens: Annotated[bool, Trait.EVAL] = False
 
 
-FastPath = Literal["cudnn", "flash", "efficient", "flex", "cpu_attention", "fused_adamw", "sharp"]
+FastPath = Literal["cudnn", "flash", "efficient", "flex", "cpu_attention", "fused_adamw", "sharp", "expandable_segments"]
 
 
 @dataclass(frozen=True)

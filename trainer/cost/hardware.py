@@ -157,6 +157,8 @@ def peak_memory(device_type: str) -> int:
     import torch
 
     if device_type == "cuda":
-        return torch.cuda.max_memory_allocated()
+        # `max_memory_allocated` would first flatten and sort all of the allocator's statistics, on every step.
+        statistics = torch.cuda.memory_stats_as_nested_dict()
+        return statistics["allocated_bytes"]["all"]["peak"] if statistics else 0
     unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -12,6 +12,8 @@ from ..config.batch_sizes import stage_sizes
 _SHORTEST_PART = 4096  # positions of a split sequence; fewer would leave a GPU's matrix products too small
 _FP8_MULTIPLE = 16  # fp8 products need sizes that are multiples of this
 _RESHARD_ABOVE = 2e9  # parameters, from which reshard_after_forward=auto is true
+_UNIT_PARAMETERS = 2**25  # up to which blocks share one of FSDP2's units
+_FEWEST_UNITS = 3  # so that most of the traffic still overlaps with other blocks' work
 
 MOST_PASS_TOKENS = 2**16  # more in one pass gain nothing
 # The default micro-batch has this many tokens x width x depth: about 16 GB of activations on a GPU, and 2 GB on a CPU.
@@ -59,6 +61,17 @@ def reshards(config: Config) -> bool:
     if asked == "auto":
         return config.model.parameters > _RESHARD_ABOVE
     return bool(asked)
+
+
+def blocks_in_a_unit(config: Config) -> int:
+    """Return how many neighbouring blocks are gathered and reduced together.
+
+    Each unit costs the host about two milliseconds in a pass, which a small block's work on a GPU does not hide.
+    """
+    shape = config.model
+    if shape.architecture or reshards(config):  # another model may skip a block, and resharding is there to save memory
+        return 1
+    return max(1, min(_UNIT_PARAMETERS // shape.block_matmul_parameters, shape.depth // _FEWEST_UNITS))
 
 
 def _default_most_rows(config: Config) -> int:

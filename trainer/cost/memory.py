@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...model.shape import SHORT_CONTEXT, chunk_rows
 from ..config import Config, RampConfig
-from .layout import context_degrees, rank_positions, shard_size, value_bytes
+from .layout import blocks_in_a_unit, context_degrees, rank_positions, shard_size, value_bytes
 from .optimizer_cost import muon_cost, stored_bytes
 from .strategy import Stage, memory_savers, stages, strategy
 
@@ -183,13 +183,14 @@ def _weights_with_fsdp(config: Config, several_passes: bool, size: int) -> _Weig
     if not stay_gathered:
         in_last_block -= size * head
 
-    # Backward ends, with one block's gradient or the embedding's being reduced.
-    still_gathered = size * (shape.parameters if stay_gathered else table + block)
+    # Backward ends, with one unit's gradient or the embedding's being reduced.
+    unit = block * blocks_in_a_unit(config)
+    still_gathered = size * (shape.parameters if stay_gathered else table + unit)
     return _Weights(
         working=working,
         at_loss=working + size * head,
         in_last_block=in_last_block,
-        in_first_block=still_gathered + _FP32 * block,
+        in_first_block=still_gathered + _FP32 * unit,
         at_embedding=still_gathered + (size + _FP32) * table,
     )
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,11 +15,17 @@ from torch.distributed.tensor import DTensor
 from ...model.decoder import Decoder
 from ...model.interface import LanguageModel
 from ..config import Config
-from ..cost.layout import shard_size
+from ..cost.layout import blocks_in_a_unit, shard_size
 from ..cost.strategy import Strategy, strategy
 from .world import World
 
-_STRATEGIES: WeakKeyDictionary[nn.Module, Strategy] = WeakKeyDictionary()  # of the models that are sharded
+
+class _Sharding(NamedTuple):
+    plan: Strategy
+    inner_units: list[FSDPModule]  # one module of each unit but the model's own, so that no pass has to search for them
+
+
+_SHARDINGS: WeakKeyDictionary[nn.Module, _Sharding] = WeakKeyDictionary()  # of the models that are sharded
 
 
 class _HeadUnit(nn.Module):
@@ -51,26 +57,30 @@ def _device_mesh(config: Config, world: World) -> DeviceMesh:
 
 
 def shard(model: LanguageModel, config: Config, world: World) -> None:
-    """Shard the model in place. Each block is one FSDP2 unit, our untied head is one, and all the rest is one."""
+    """Shard the model in place. An FSDP2 unit is a block or a few small ones, our untied head, or all the rest."""
     if world.size == 1:
         return
     mesh = _device_mesh(config, world)
     for group in mesh.get_all_groups():
         world.connect(group, with_all_to_all=config.optim.is_muon)
     plan = strategy(config)
-    _STRATEGIES[model] = plan
     policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
-    for block in model.blocks:
+    blocks = list(model.blocks)
+    together = blocks_in_a_unit(config)
+    units: list[Any] = blocks[::together]
+    for first in range(0, len(blocks), together):
         # Backward needs the last block at once, so freeing it would only cost a second gather.
-        reshard = plan.reshard_after_forward and block is not model.blocks[-1]
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        reshard = plan.reshard_after_forward and first + together < len(blocks)
+        fully_shard(blocks[first : first + together], mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     if isinstance(model, Decoder) and model.head is not None:
         # As a unit apart from the embedding, it is gathered during the blocks' forward and reduced in their backward.
         model.head_unit = _HeadUnit(model.head)
         model.head = None  # or the root unit would take it too
         fully_shard(model.head_unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        units.append(model.head_unit)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    _SHARDINGS[model] = _Sharding(plan, units)
     if isinstance(model, Decoder) and isinstance(model.head_unit, _HeadUnit):
         model.head = model.head_unit.weight  # so the parameter keeps its name
 
@@ -79,10 +89,14 @@ def before_micro_batch(model: nn.Module, last: bool) -> None:
     """Set what FSDP2 does after this pass. The last reduces all and frees the weights; others follow the strategy."""
     if not isinstance(model, FSDPModule):
         return
-    if plan := _STRATEGIES.get(model):
-        model.set_reshard_after_backward(last or plan.reshard_after_backward)
-        model.set_requires_gradient_sync(last or plan.reduce_each_micro_batch)
-    model.set_requires_all_reduce(last)
+    if model not in _SHARDINGS:  # the caller has sharded it
+        model.set_requires_all_reduce(last)
+        return
+    plan, inner_units = _SHARDINGS[model]
+    for unit in (model, *inner_units):
+        unit.set_reshard_after_backward(last or plan.reshard_after_backward, recurse=False)
+        unit.set_requires_gradient_sync(last or plan.reduce_each_micro_batch, recurse=False)
+        unit.set_requires_all_reduce(last, recurse=False)
 
 
 def release(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ....trainer import build
+from ....trainer import build, process
 from ....trainer.config import Config
 from ....trainer.cost import hardware
 from ....trainer.cost.layout import micro_batch
@@ -167,6 +167,7 @@ def bench(request: Request) -> dict[str, Any]:
     configs = _configs_of_cases(request, config)
     for case in configs:
         require_room(case, "the benchmark")
+    process.configure_libraries(config)
     world = World(device=torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
     if threads := configs[0].launch.threads:
         torch.set_num_threads(threads)

@@ -219,7 +219,7 @@ class Loader:
         self._order: Order | None = None
         self._mix = Mix([split.share for split in sequences.splits], seed) if len(sequences.splits) > 1 else None
         self._prefetcher = ThreadPoolExecutor(1, "prefetch", initializer=world.claim_device)
-        self._ahead: dict[tuple[int, int], Future[Batch]] = {}  # the prefetched batch, by its cursor and size
+        self._ahead: dict[tuple[int, int], Future[Batch]] = {}  # the prefetched batches, by their cursors and sizes
 
     def follow(self, order: Order | None) -> None:
         """Take samples in this order from now on. A corpus with phases needs a new one whenever samples are skipped."""
@@ -237,11 +237,20 @@ class Loader:
 
     def batch(self, cursor: int, size: int) -> Batch:
         """This rank's share of the batch, on its device. The one after it is read in the background."""
-        future = self._ahead.get((cursor, size)) or self._prefetcher.submit(self._read, cursor, size)
-        batch = future.result().to(self._world.device)
-        next_cursor = cursor + size
-        self._ahead = {(next_cursor, size): self._prefetcher.submit(self._read, next_cursor, size)}
+        batch = self._reading(cursor, size).result().to(self._world.device)
+        self._ahead = {(cursor + size, size): self._reading(cursor + size, size)}
         return batch
+
+    def read_further(self, cursor: int, size: int) -> None:
+        """Start reading the second batch after that at `cursor`, so that the next `batch` has nothing to start.
+
+        Call it where the host is about to wait for a GPU. The reading thread holds Python's lock, and as a step begins
+        it would keep the first kernels from being queued.
+        """
+        self._ahead[cursor + 2 * size, size] = self._reading(cursor + 2 * size, size)
+
+    def _reading(self, cursor: int, size: int) -> Future[Batch]:
+        return self._ahead.get((cursor, size)) or self._prefetcher.submit(self._read, cursor, size)
 
     def _read(self, cursor: int, size: int) -> Batch:
         rows = self._rows(size) if callable(self._rows) else self._rows
