@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import init, rope
+from . import init, rope, unfused
 from .documents import Mask, attend_with_mask, mask_between
 from .interface import LanguageModel
 from .kv_cache import key_value_cache
@@ -45,7 +45,10 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+        gain = self.weight.to(x.dtype)
+        if unfused.applies(x):
+            return unfused.RmsNorm.apply(x, gain, self.eps)
+        return F.rms_norm(x, gain.shape, gain, self.eps)
 
 
 def rope_tables(
@@ -62,6 +65,8 @@ def rope_tables(
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE to x [B, T, H, K]. Channel i is paired with channel i + K/2, as in transformers' Llama."""
+    if unfused.applies(x):
+        return unfused.Rotation.apply(x, cos, sin)
     x1, x2 = x.chunk(2, dim=-1)  # each [B, T, H, K/2]
     y1 = x1 * cos - x2 * sin
     y2 = x2 * cos + x1 * sin
@@ -101,6 +106,13 @@ class Attention(nn.Module):
         return self.out(y)
 
 
+def swiglu(gate_up: Tensor) -> Tensor:  # [B, T, 2M] -> [B, T, M]
+    if unfused.applies(gate_up):
+        return unfused.SwiGlu.apply(gate_up)
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
 class MLP(nn.Module):
     """A SwiGLU feed-forward layer. Its gate and up projections are stored as one matrix."""
 
@@ -110,8 +122,7 @@ class MLP(nn.Module):
         self.down = Linear(shape.mlp_width, shape.width)
 
     def forward(self, x: Tensor) -> Tensor:  # [B, T, D] -> the same
-        gate, up = self.gate_up(x).chunk(2, dim=-1)  # each [B, T, M]
-        return self.down(F.silu(gate) * up)
+        return self.down(swiglu(self.gate_up(x)))
 
 
 class Block(nn.Module):

@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from support import TROUBLED, Troubled, config_of, model_of, new_run, stored, train_here
@@ -53,6 +54,7 @@ def whole(tensor):
 
 def uneven_batches_give_the_mean_over_scored_tokens(*layout):
     options = ("model.seq_len=64", "model.qk_norm=true", "parallel.activation_checkpointing=true")
+    options += tuple(word for word in layout if word.startswith("model."))
     config = config_of(*HERE, *options, *layout)
     model, alone = model_of(config, world), model_of(config_of(*options))
     assert list(model.state_dict()) == list(alone.state_dict()) == list(dict(model.named_parameters()))
@@ -93,6 +95,15 @@ def the_norm_probe_sees_each_part_of_the_batch(*layout):
         found = measure(optimizer, losses, extra=probe.sums())
         readings.append([term for sample in probe.samples(found.extra, found.grad_norm) for term in sample])
     assert readings[0] == pytest.approx(readings[1], rel=1e-3)
+
+
+def small_blocks_share_their_collectives(*layout):
+    layout = ("model.depth=7", *layout)
+    model = model_of(config_of(*HERE, *layout), world)
+    units = [id(fully_shard.state(block)) for block in model.blocks]
+    assert [units.index(unit) for unit in units] == [0, 0, 2, 2, 4, 4, 6]
+    uneven_batches_give_the_mean_over_scored_tokens(*layout)
+    the_norm_probe_sees_each_part_of_the_batch(*layout)
 
 
 def the_optimizer_is_one_optimizer(*layout):
@@ -290,6 +301,7 @@ for layout in LAYOUTS:
     the_optimizer_is_one_optimizer(*layout)
     the_norm_probe_sees_each_part_of_the_batch(*layout)
     muon_orthogonalizes_each_matrix_once_and_is_one_optimizer(*layout)
+small_blocks_share_their_collectives(*(HYBRID if ranks == 4 else EACH_PASS if ranks == 3 else ()))
 validation_is_the_single_rank_answer()
 splitting = split_sequences_give_one_ranks_gradients_noise_and_samples
 if ranks in (2, 4):

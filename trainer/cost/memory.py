@@ -72,7 +72,7 @@ def _block_activations(config: Config, size: int) -> int:
 
     if not config.compile:
         kept += size * shape.mlp_width  # the SiLU, which compiled code recomputes
-        if on_cpu:  # its norm is not one kernel, and keeps two fp32 values
+        if on_cpu and size == 2:  # its norm is not one kernel, and keeps two fp32 values
             normed_width = 2 * shape.width + (query_and_key_width if shape.qk_norm else 0)
             kept += (2 * _FP32 - size) * normed_width
     if config.precision == "fp8" and not config.fp8.emulate:
