@@ -87,7 +87,10 @@ class Nanochat:
     def validate(self):
         sequences = self.trainer.val
         batch = sequences.share(spread_ids(sequences, self.config.eval.tokens), self.trainer.rows, World())
-        losses = [self.model(tokens, targets.clamp(min=-1), loss_reduction="sum") for tokens, targets in zip(*batch, strict=True)]
+        losses = [
+            self.model(tokens, targets.clamp(min=-1), loss_reduction="sum")
+            for tokens, targets in zip(*batch, strict=True)
+        ]
         return float(sum(losses) / (batch.targets >= 0).sum())
 
 
@@ -139,7 +142,10 @@ def main():
             results = race(arguments, seed, Path(scratch))
         _, their_seconds = results["nanochat"]
         for name, (loss, seconds) in results.items():
-            print(f"seed {seed}, {name}: loss {loss:.4f} in {seconds:.1f} s, {their_seconds / seconds:.2f}x less time", flush=True)
+            print(
+                f"seed {seed}, {name}: loss {loss:.4f} in {seconds:.1f} s, {their_seconds / seconds:.2f}x less time",
+                flush=True,
+            )
 
 
 main()

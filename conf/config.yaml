@@ -45,6 +45,7 @@ model:
   base_head_dim: null         # default: head_dim
   init_std: null              # such as 0.02; default: 1 / sqrt(width), with the base width under muP
   scale_residual_init: true   # scale the attention-output and MLP-down init by 1 / sqrt(2 depth)
+  zero_init: false            # start those two at zero instead, so that each block starts as the identity
   input_mult: 1.0
   output_mult: 1.0
   base_depth: null            # set it to transfer hyperparameters across depth as well (CompleteP)
@@ -125,7 +126,8 @@ optim:
   eps: 1.0e-8
   weight_decay: 0.1           # under muP, at the base width; studies choose it by its timescale; see docs/advice.md
   clip: 1.0                   # gradient clipping threshold, on the global norm; null or 0 turns it off
-  muon_momentum: 0.95         # these two are for Muon; see docs/muon.md
+  muon_momentum: 0.95         # these three are for Muon; see docs/muon.md
+  muon_normalize: false       # give every neuron an update of the same size, as NorMuon does
   adamw_lr_mult: 0.5          # the learning rate of the embedding, the head and the gains, as a multiple of lr
 
 schedule:                     # the learning rate schedule

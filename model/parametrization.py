@@ -178,7 +178,9 @@ def _ends_a_branch(name: str, shape: Shape) -> bool:
 def hidden_rule(shape: Shape, muon: bool = False, ends_a_branch: bool = False) -> ParameterScaling:
     """Return the rule for a hidden matrix. With `muon`, it is Muon's."""
     std = base_std(shape) / math.sqrt(_width_ratio(shape, "hidden_init"))
-    if shape.scale_residual_init and ends_a_branch:
+    if shape.zero_init and ends_a_branch:
+        std = 0.0
+    elif shape.scale_residual_init and ends_a_branch:
         # GPT-2's 1 / sqrt(branches). Under CompleteP the branch scale does this job, so the base depth counts.
         std /= math.sqrt(2 * (shape.base_depth or shape.depth))
     # Under either optimizer, lr x weight decay is the same at every width.

@@ -99,6 +99,7 @@ class Shape:
     options: dict[str, Any] | None = field(default=None, hash=False)
     roles: tuple[str, ...] = ()
     anatomy: Text = None
+    zero_init: bool = False
 
     def __post_init__(self) -> None:
         self._check_rope_keys()
@@ -142,6 +143,8 @@ class Shape:
             if self.options or self.anatomy:
                 raise ValueError("model.options and model.anatomy are for model.config or model.module")
             return
+        if self.zero_init:  # another network may put a norm after a branch, where a zero has a huge gradient
+            raise ValueError("model.zero_init is only for our own decoder; add model.zero_init=false")
         if self.base_depth:
             raise ValueError("depth transfer (model.base_depth, sweep.depth) is only for our own decoder")
         found = self.architecture

@@ -156,6 +156,7 @@ def _optimizer_of_kind(model: LanguageModel, config: Config) -> AdamW:
             factors=factors,
             splits=splits,
             momentum_warmup=_MOMENTUM_WARMUP,
+            normalize=optim.muon_normalize,
             dtype=torch.bfloat16 if orthogonalizes_in_bf16(config) else torch.float32,
         )
     kind = _ELEMENTWISE_OPTIMIZERS[optim.algorithm]

@@ -24,7 +24,7 @@ from .open_model import CHOICES, KEY
 from .request import Request, Values
 
 _FREE = ("seq_len", "z_loss", "init_from", "source", "grown_from")  # keys that a model's weights leave open
-_ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init")
+_ONLY_AT_THE_START = ("model.init_std", "model.scale_residual_init", "model.zero_init")
 _PRETRAINED_RATE, _PRETRAINED_MUON_RATE = 1e-4, 3e-4
 _CONTINUING_SHARE = 10  # a run that begins from another's weights takes its learning rate over this
 # The beginnings of the keys that train.branch_from takes from the parent, even if it trains on other data.

@@ -12,7 +12,11 @@ def _needs(config: Config) -> Iterator[tuple[bool, str, str]]:
     """Whether a condition holds, the keys that count only if it does, and the condition in words."""
     model, data, is_mup = config.model, config.data, config.model.parametrization == "mup"
     from_scratch = not (model.init_from or config.train.branch_from)
-    yield from_scratch, "model.init_std model.scale_residual_init", "on weights that are trained already"
+    yield (
+        from_scratch,
+        "model.init_std model.scale_residual_init model.zero_init",
+        "on weights that are trained already",
+    )
     yield is_mup, "model.base_width model.base_head_dim model.without", "without model.parametrization=mup"
     yield data.tokenizer == "bpe", "data.vocab_size", "without data.tokenizer=bpe"
     yield data.tokenizer not in ("bytes", "bpe"), "data.end_token", f"on data.tokenizer={data.tokenizer}"

@@ -58,6 +58,18 @@ def _site_chooses_nccls_interface() -> bool:
     return False
 
 
+# Defaults for ranks that compute on a CPU.
+_FOR_A_CPU = {
+    # OpenMP's threads spin for milliseconds while they wait for each other. Beside any busy process, they then keep the
+    # thread that they wait for off its core. The first is for GNU's library, and the second for LLVM's and Intel's.
+    "GOMP_SPINCOUNT": "2000",
+    "KMP_BLOCKTIME": "0",
+    # glibc would give a step's freed activations back to the system, and the next step would fault each page in again.
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+}
+
+
 def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> dict[str, str]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith(_OUTER_JOB)}
     environment["OMP_NUM_THREADS"] = str(launch.threads or max(1, hardware.cores() // (launch.nproc or 1)))
@@ -68,6 +80,7 @@ def rank_environment(launch: LaunchConfig, meeting: Meeting | None = None) -> di
             environment.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if launch.device == "cpu":
         environment |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        environment = _FOR_A_CPU | environment
     return environment
 
 

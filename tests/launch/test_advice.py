@@ -64,11 +64,21 @@ def test_plan_gives_the_timescale_that_the_optimizer_applies(words):
 
 @pytest.mark.parametrize("hours", [3, 100, 2000, 5000])
 def test_a_first_answer_has_the_published_rate_and_timescale(hours):
-    found, _ = widthwise("plan", f"auto.gpu_hours={hours}", f"plan.gpus={8 if hours < 1000 else 64}")
+    found, _ = widthwise("plan", f"auto.gpu_hours={hours}", f"plan.gpus={8 if hours < 1000 else 64}", "optim=adamw")
     again = requested(Request(tuple(found["overrides"])))
     assert 1.5 < found["hidden_lr"] * again.model.width < 3.5 and 0.09 < found["decay_timescale"] < 0.25
     assert again.decay_timescale == found["decay_timescale"] and not found["warnings"]
     assert again.batch_tokens <= 0.58 * found["tokens"] ** 0.571
+
+
+@pytest.mark.parametrize("hours", [3, 100, 2000])
+def test_a_first_answer_under_muon_is_within_marins_best_runs(hours):
+    found, _ = widthwise("plan", f"auto.gpu_hours={hours}", f"plan.gpus={8 if hours < 1000 else 64}")
+    again = requested(Request(tuple(found["overrides"])))
+    assert again.optim.is_muon and again.optim.muon_normalize and again.model.zero_init
+    # Their best rates lie from 0.004 to 0.016, and fall with the size. None is as large as the last of these models.
+    assert 0.002 < found["hidden_lr"] < 0.016 and 0.06 < found["decay_timescale"] < 0.15
+    assert again.decay_timescale == found["decay_timescale"] and not found["warnings"]
 
 
 def test_what_the_user_sets_is_kept_and_warned_of_if_far_off():

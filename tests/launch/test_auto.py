@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -10,6 +11,7 @@ import pytest
 from support import column, widthwise
 from widthwise._src.launch.config.compose import composed
 from widthwise._src.launch.config.request import Request
+from widthwise._src.launch.config.resolve import requested
 from widthwise._src.launch.dashboard.library import Library
 from widthwise._src.launch.studies.ladder.ladder import epoch_tokens
 from widthwise._src.launch.tools.budget.brief import brief_of
@@ -35,11 +37,11 @@ def reason(found, what):
     return next(choice["reason"] for choice in found["choices"] if choice["what"] == what)
 
 
-def test_the_studies_of_2000_gpu_hours_cost_under_3_percent_and_a_dry_run_makes_nothing(tmp_path):
+def test_the_studies_of_2000_gpu_hours_cost_under_4_percent_and_a_dry_run_makes_nothing(tmp_path):
     found = dry(*LAB, f"run.root={tmp_path}", f"data.train={tmp_path}")
     spending = found["spending"]
     assert spending["budget"] == pytest.approx(2000 * 3600 * 989e12 * 0.4)
-    assert 0 < spending["sweep"] + spending["ladder"] < 0.03 * spending["budget"]
+    assert 0 < spending["sweep"] + spending["ladder"] < 0.04 * spending["budget"]
     assert spending["sweep"] + spending["ladder"] + spending["target"] == pytest.approx(spending["budget"], rel=1e-3)
     assert 20 <= found["target"]["tokens"] / found["target"]["parameters"] < 25
     assert found["target"]["batch_size"] % 64 == 0 and not list(tmp_path.iterdir())
@@ -64,7 +66,7 @@ def test_the_overrides_of_a_budgets_plan_give_a_run_that_fits_and_spends_it(hour
 @pytest.mark.long
 def test_a_budget_too_large_for_the_gpus_memory_gets_a_smaller_model_and_says_so():
     found = widthwise("plan", "auto.gpu_hours=20000", "plan.gpus=1", "plan.card=rtx4090")[0]
-    assert found["fits"] and 16 * found["parameters"] < 24e9 and "memory" in reason(found, "Size")
+    assert found["fits"] and 12 * found["parameters"] < 24e9 and "memory" in reason(found, "Size")
 
 
 @pytest.mark.parametrize("best", [15, 50])
@@ -109,6 +111,37 @@ def test_any_choice_can_be_fixed_and_the_rest_fills_the_budget(word, key, value,
     assert found["target"][key] == value and (not what or reason(found, what) == "You set it.")
     spending = found["spending"]
     assert 0.8 < (spending["sweep"] + spending["ladder"] + spending["target"]) / spending["budget"] < 1.002
+
+
+@pytest.mark.parametrize(("budget", "experiment"), [(LAB, "fast"), (("auto.flops=1e14",), "fast_small")])
+def test_the_recipe_is_that_of_an_experiment_and_is_named(budget, experiment):
+    config = designed(*budget).config
+    same = requested(Request((f"experiment={experiment}",)))
+    assert replace(config.optim, lr=same.optim.lr, weight_decay=same.optim.weight_decay) == same.optim
+    assert config.model.zero_init and config.model.qk_norm and config.schedule.decay_fraction == 0.65
+    values = [choice["value"] for choice in dry(*budget)["choices"]]
+    assert f"Muon, as in experiment={experiment}" in values
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["optim=adamw", "optim.lr=0.003", "optim.weight_decay=0.1", "sweep.lrs=[1e-3,2e-3]", "noise.preconditioned=true"],
+)
+def test_a_setting_that_was_meant_for_adamw_keeps_adamw(word):
+    config = designed(*LAB, word).config
+    assert config.optim.algorithm == "adamw" and not config.model.zero_init and config.schedule.decay_fraction == 0.2
+    assert "You set" in reason(dry(*LAB, word), "Recipe")
+
+
+def test_the_recipe_leaves_what_the_user_has_set():
+    config = designed(*LAB, "optim=muon", "optim.lr=0.01", "model.zero_init=false", "schedule=cosine").config
+    assert config.optim.muon_normalize and config.optim.lr == 0.01 and not config.model.zero_init
+    assert (config.schedule.kind, config.schedule.floor) == ("cosine", 0.1)
+
+
+def test_a_study_of_an_earlier_release_keeps_its_recipe():
+    folder = Path(__file__).parents[1] / "released/studies/runs/auto"
+    assert designed("auto.flops=1e14", f"auto.dir={folder}").config.optim.algorithm == "adamw"
 
 
 def test_a_config_file_fixes_even_a_default_and_a_fixed_learning_rate_needs_no_sweep(tmp_path):

@@ -1,4 +1,4 @@
-"""`host_time.py [RANKS OVERRIDES]`: the CPU time that a step of the real loop costs the host, and where a GPU would wait.
+"""`host_time.py [RANKS OVERRIDES]`: the host's CPU time in a step of the real loop, and where a GPU would wait.
 
 It is a benchmark, and asserts nothing. With no arguments it takes the 124M model on 8 GPUs.
 """
@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import no_cudnn
@@ -53,7 +54,7 @@ def timed_steps(trainer):
         trainer.run()
     except Enough:
         clocks, to_kernel, to_product = zip(*rows[WARM_STEPS:], strict=True)
-    return [later - earlier for earlier, later in zip(clocks, clocks[1:], strict=False)], to_kernel, to_product
+    return [later - earlier for earlier, later in pairwise(clocks)], to_kernel, to_product
 
 
 def main(ranks, *overrides):

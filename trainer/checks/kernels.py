@@ -42,7 +42,7 @@ def _tokens_in_a_pass(config: Config) -> int:
 
 def _one_block_model(config: Config, device: torch.device) -> LanguageModel:
     """Return the run's model with one block and next to no vocabulary, with fp8 scaled dynamically."""
-    shape = replace(config.model, depth=1, vocab_size=64, no_rope_every=None)
+    shape = replace(config.model, depth=1, vocab_size=64, no_rope_every=None, zero_init=False)
     alone = replace(config.launch, nproc=1, nodes=1)
     config = replace(config, model=shape, launch=alone, fp8=replace(config.fp8, scaling="dynamic"))
     model = build.empty_model(config, World(device=device))

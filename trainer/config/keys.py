@@ -103,7 +103,9 @@ class DataConfig:
     control_tokens: Annotated[bool, Trait.EVAL] = False
 
 
-FastPath = Literal["cudnn", "flash", "efficient", "flex", "cpu_attention", "fused_adamw", "sharp", "expandable_segments"]
+FastPath = Literal[
+    "cudnn", "flash", "efficient", "flex", "cpu_attention", "fused_adamw", "sharp", "expandable_segments"
+]
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,9 @@ class RampConfig:
         return bool(self.schedule or self.follow)
 
 
+MUON_KEYS = ("muon_momentum", "adamw_lr_mult", "muon_normalize")  # of `OptimConfig`; no other optimizer reads them
+
+
 @dataclass(frozen=True)
 class OptimConfig:
     algorithm: Annotated[Literal["adamw", "muon", "adam_l2", "momentum", "sgd"], Trait.FIXED]
@@ -156,12 +161,13 @@ class OptimConfig:
     clip: Annotated[NonNegative | None, Trait.RESUME]
     muon_momentum: Beta = 0.95
     adamw_lr_mult: Positive = 0.5
+    muon_normalize: bool = False
 
     def __post_init__(self) -> None:
         product = self.lr * self.largest_lr_mult * self.weight_decay
         if product >= 1:
             raise ValueError(f"optim.lr x optim.weight_decay is {product:g} and must be under 1; lower one")
-        for key in ("muon_momentum", "adamw_lr_mult"):
+        for key in MUON_KEYS:
             is_default = getattr(self, key) == getattr(OptimConfig, key)
             if not self.is_muon and not is_default:
                 raise ValueError(f"optim.{key} has no effect on {self.algorithm}; add optim=muon, or leave it unset")

@@ -10,7 +10,6 @@ For a matrix W with the gradient G:
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from .adamw import AdamW, Factors
 from .clipping import Transform
 from .errors import HyperparameterError, OptimizerError
 from .exchange import Axis, Exchange, Part, axes_of
-from .newton_schulz import POLAR_EXPRESS, Coefficients, orthogonalize
+from .newton_schulz import POLAR_EXPRESS, Coefficients, orthogonalize, with_even_neurons
 from .update import Hyper, Slot, Trace, momentum_stages
 
 _FIRST_MOMENTUM = 0.85  # from which its warm-up starts
@@ -36,6 +35,7 @@ class Muon(AdamW):
     apart. With `splits`, a tensor of more axes is a stack of matrices, such as one for each expert, and all axes but
     its last count as rows. Over the first `momentum_warmup` steps the momentum rises from 0.85, since early gradients
     are soon out of date. `dtype` is that of the orthogonalization: by default bf16 on a GPU, and else the state's.
+    With `normalize`, X is then scaled so that every neuron gets an update of the same size.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Muon(AdamW):
         nesterov: bool = True,
         coefficients: Coefficients = POLAR_EXPRESS,
         dtype: torch.dtype | None = None,
+        normalize: bool = False,
     ) -> None:
         # Check the arguments that AdamW does not know.
         given = checks.by_name(named_parameters)
@@ -77,6 +78,7 @@ class Muon(AdamW):
         self.steps = 0
         self._warmup = momentum_warmup
         self._nesterov = nesterov
+        self._normalize = normalize
         self._coefficients = tuple(coefficients)
 
         for name in given.keys() - matrix_names:
@@ -140,15 +142,19 @@ class Muon(AdamW):
 
     def _orthogonalized(self, fill: Callable[[Part], None], norms: dict[Piece, Tensor]) -> Iterator[Part]:
         """Yield this rank's rows of every X, and put their norms in `norms`. `fill` writes what is orthogonalized."""
-        transform = partial(orthogonalize, coefficients=self._coefficients)
         for exchange in self._exchanges:
-            for parts in exchange.run(fill, transform):
+            for parts in exchange.run(fill, self._direction):
                 if not parts:
                     continue
                 norm_dtype = torch.promote_types(parts[0].values.dtype, torch.float32)
                 part_norms = torch._foreach_norm([part.values for part in parts], dtype=norm_dtype)
                 norms.update(zip([part.piece for part in parts], part_norms, strict=True))
                 yield from parts
+
+    def _direction(self, matrices: Tensor) -> Tensor:
+        """Return X for each whole matrix of a stack [count, rows, columns]."""
+        x = orthogonalize(matrices, self._coefficients)
+        return with_even_neurons(x) if self._normalize else x
 
     def _look_ahead(self, momentum: float) -> float:
         """Return the gradient's weight in X, beside a weight of 1 on M. Only their ratio survives orthogonalizing."""
@@ -215,7 +221,7 @@ class Muon(AdamW):
         return sum((norm.double().square() for norm in norms), start=zero)
 
     def __getstate__(self) -> dict[str, Any]:
-        keys = ("_pieces", "_warmup", "_nesterov", "_coefficients", "_exchanges", "_directions", "_norms")
+        keys = ("_pieces", "_warmup", "_nesterov", "_normalize", "_coefficients", "_exchanges", "_directions", "_norms")
         return super().__getstate__() | {key: getattr(self, key) for key in keys}
 
 

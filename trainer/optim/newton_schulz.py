@@ -37,3 +37,17 @@ def orthogonalize(matrices: Tensor, coefficients: Coefficients = POLAR_EXPRESS) 
         # a x, plus x times that polynomial
         x = torch.baddbmm(x, x, polynomial, beta=a) if is_tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
+
+
+def with_even_neurons(x: Tensor) -> Tensor:
+    """Scale a stack of orthogonalized matrices, in place, so that each row, or each column of a wide one, has one norm.
+
+    Orthogonalizing evens out only the short side, so some of an MLP's neurons would get far larger updates than others.
+    This is NorMuon with each step's own norms in place of a running mean, so it needs no state. The Frobenius norm
+    stays as it is. Were it set to an orthogonal matrix's, an update of low rank would grow with the width.
+    """
+    _, rows, columns = x.shape
+    norm_dtype = torch.promote_types(x.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(x, dim=2 if rows >= columns else 1, keepdim=True, dtype=norm_dtype)
+    wanted = norms.square().mean(dim=(1, 2), keepdim=True).sqrt()
+    return x.mul_(wanted / norms.clamp(min=_SMALLEST_NORM))

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from ....model.parametrization import usual_rate
 from ....trainer.config import Config, OptimConfig
+from ....trainer.config.keys import MUON_KEYS
 from ....trainer.errors import UserError
 from ....trainer.run.folder import RunFolder
 from ...config.request import Request
@@ -24,7 +25,7 @@ from ..kinds import Result
 def _without_muon(config: Config) -> OptimConfig:
     """AdamW, as far from its usual learning rate as Muon was from its own."""
     lr = config.optim.lr * usual_rate(config.model) / usual_rate(config.model, muon=True)
-    unset = {"muon_momentum": OptimConfig.muon_momentum, "adamw_lr_mult": OptimConfig.adamw_lr_mult}
+    unset = {key: getattr(OptimConfig, key) for key in MUON_KEYS}
     return replace(config.optim, algorithm="adamw", lr=lr, **unset)
 
 
@@ -38,7 +39,7 @@ def _variant(config: Config, lever: Lever, sgd_lr_mult: float) -> Config:
         case "no-warmup":
             return replace(config, schedule=replace(config.schedule, warmup=0))
         case "no-depth-init":
-            return replace(config, model=replace(config.model, scale_residual_init=False))
+            return replace(config, model=replace(config.model, scale_residual_init=False, zero_init=False))
         case "no-clipping":
             optim = replace(optim, clip=None)
         case "beta2-0.999":

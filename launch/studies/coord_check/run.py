@@ -47,7 +47,8 @@ def run_coordinate_check(config: Config, settings: CheckConfig) -> Result:
     if config.launch.dry_run:
         return result | {"seeds": settings.seeds, "dry_run": True}
 
-    config = on_this_machine(config)
+    # A branch that starts at zero has no size whose slope could be judged. The other rules do not depend on that.
+    config = on_this_machine(replace(config, model=replace(config.model, zero_init=False)))
     widest = replace(config, model=replace(config.model, width=widths[-1]), launch=replace(config.launch, nproc=1))
     require_room(widest, f"the width {widths[-1]:,}")
     corpus = prepare(config.data, seq_len=config.model.seq_len)

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ....trainer.config import Config, flatten
@@ -13,7 +14,9 @@ from ...config.inherit import require_from_scratch
 from ...config.request import Values
 from ...config.resolve import config_from
 from ...config.sections import AutoConfig, PlanConfig
+from ...stored.study_folder import StudyFolder
 from .budget import Budget, budget_of
+from .recipe import recipe_name, take_recipe, why_adamw
 
 
 class _Preset(NamedTuple):
@@ -50,6 +53,8 @@ class Brief:
     preset: str
     aspect: float  # width over depth
     by_rule: bool = False  # false in a study of an earlier release, which goes on as it began
+    experiment: str | None = None  # the one in conf/experiment whose keys the recipe has taken
+    why_no_experiment: str = "The study began with it."
 
     def fixes(self, *keys: str) -> bool:
         """Whether the user has set any of those keys."""
@@ -121,6 +126,13 @@ def _fixed_keys(request: ComposedRequest, flat_values: Values) -> set[str]:
     return fixed
 
 
+def _began_without_an_experiment(folder: str | None) -> bool:
+    """Whether the folder holds a study that took none. The same command must find the same recipe there."""
+    study = StudyFolder(Path(folder).expanduser()) if folder else None
+    order = study.saved().get("request", {}).get("order") if study and study.exists else None
+    return bool(order and not order["brief"].get("experiment"))
+
+
 def brief_of(request: ComposedRequest, on_gpus: bool = False, most_tokens: float = math.inf) -> tuple[Brief, Budget]:
     """The brief and the budget in a user's request. `most_tokens` is what the corpus allows, once that is known."""
     values = request.values()
@@ -144,6 +156,10 @@ def brief_of(request: ComposedRequest, on_gpus: bool = False, most_tokens: float
     preset = min(_PRESETS, key=lambda preset: abs(math.log(preset.parameters / size)))
     preset_model = default_values(f"model={preset.name}")["model"]
     recipe_values = _with_recipe(values, fixed, preset, preset_model, size)
+    reason = why_adamw(values, fixed)
+    experiment = None if reason or _began_without_an_experiment(asked.dir) else recipe_name(size)
+    if experiment:
+        take_recipe(recipe_values, experiment, fixed)
     if fixed.isdisjoint(("train.steps", "train.tokens")):
         # More than any choice will take, since this says how much of a hub data set is streamed.
         recipe_values["train"]["tokens"] = math.ceil(2.5 * budget.flops / 6 / affordable)
@@ -158,6 +174,8 @@ def brief_of(request: ComposedRequest, on_gpus: bool = False, most_tokens: float
         preset=preset.name,
         aspect=preset_model["width"] / preset_model["depth"],
         by_rule=True,
+        experiment=experiment,
+        why_no_experiment=reason or Brief.why_no_experiment,
     )
     return brief, budget
 

@@ -109,6 +109,14 @@ def choices(brief: Brief, budget: Budget, design: Design, law: Law | None, lr_re
     batch = f"{config.train.batch_size:,} sequences ({config.batch_tokens:,} tokens), for {config.train.steps:,} steps"
     add("Batch size", batch, _batch_reason(brief, design))
 
+    if brief.experiment:
+        reason = (
+            "It reached a loss in the least time in our small runs, and published ones of up to 1.2B gain by Muon too."
+        )
+        add("Recipe", f"Muon, as in experiment={brief.experiment}", f"{reason} optim=adamw leaves it.")
+    else:
+        add("Recipe", optim.algorithm, brief.why_no_experiment)
+
     lr = f"{optim.lr:.3g} under {optim.algorithm}"
     if config.hidden_lr != optim.lr:
         lr += f"; the hidden matrices get {config.hidden_lr:.3g}"
@@ -122,6 +130,8 @@ def choices(brief: Brief, budget: Budget, design: Design, law: Law | None, lr_re
     add("Weight decay", describe_decay(config).removeprefix("weight decay "), reason, "optim.weight_decay")
 
     course = f"{schedule.kind}: {schedule.warmup:g} warm-up steps, ending at {schedule.floor:.0%}"
+    if schedule.kind == "wsd":
+        course += f" after a cooldown over the last {schedule.decay_fraction:.0%}"
     add(
         "Schedule", course, "The ladder's runs end in the same cooldown, and this one can be extended.", "schedule.kind"
     )

@@ -20,10 +20,12 @@ _FOR_AUTO_ONLY = ("dir", "epochs", "launch", "nproc", "parallel")
 def _overrides_for(config: Config, requested: dict[str, Any]) -> list[str]:
     """What to add to the request to train that config. `requested` has the request's values, by dotted key."""
     chosen = flatten(asdict(config))
-    keys = [key for key in chosen if key.startswith(("model.", "schedule.")) and key != "model.vocab_size"]
+    keys = [key for key in chosen if key.startswith(("model.", "optim.", "schedule.")) and key != "model.vocab_size"]
     keys += ["data.tokenizer", "data.vocab_size", "train.steps", "train.batch_size", "parallel.sharding"]
-    keys += ["optim.lr", "optim.weight_decay"]
-    return [f"{key}={str(chosen[key]).lower()}" for key in keys if chosen[key] not in (requested[key], ())]
+    changed = [key for key in keys if chosen[key] not in (requested[key], ())]
+    if "optim.algorithm" in changed:  # which brings other defaults for these two
+        changed += [key for key in ("optim.lr", "optim.weight_decay") if key not in changed]
+    return [f"{key}={str(chosen[key]).lower()}" for key in changed]
 
 
 def plan_within(request: Request) -> dict[str, Any]:
