@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import UserError
@@ -20,6 +22,29 @@ def looks_like_name(name: str) -> bool:
     return not Path(first_part).exists()
 
 
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """The hub's client draws one for each call, even if every file is in its cache already."""
+    from huggingface_hub import utils
+
+    were_off = utils.are_progress_bars_disabled()
+    with warnings.catch_warnings(action="ignore"):  # it warns if the user's own variable overrules this
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not were_off:
+            utils.enable_progress_bars()
+
+
+def _say_if_weights_are_new(name: str, patterns: Sequence[str]) -> None:
+    """A model's weights take a while to come, so they get one line, unless the cache has them."""
+    folder = cached_folder(name, "config.json")
+    are_cached = folder is not None and any(folder.glob("*.safetensors"))
+    if any(pattern.endswith(".safetensors") for pattern in patterns) and not are_cached:
+        _log.warning(f"Downloading the weights of {name} from the hub")
+
+
 def fetched(key: str, name: str, patterns: Sequence[str], choices: str) -> Path:
     """The local folder with those files of the model `name`. The cache is used if the hub cannot be reached.
 
@@ -30,7 +55,9 @@ def fetched(key: str, name: str, patterns: Sequence[str], choices: str) -> Path:
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        with _without_progress_bars():
+            _say_if_weights_are_new(name, patterns)
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # from the hub, its HTTP client or the cache
         if folder := cached_folder(name, patterns[0]):  # it may lack a file that an earlier release did not ask for
             _log.warning(f"The hub did not answer, so {name} is taken as it is in the cache")

@@ -11,6 +11,7 @@ from ...trainer.data.tokens.cache import claims
 from ...trainer.errors import UserError
 from ..config.compose import ComposedRequest, composed
 from ..config.config_file import as_yaml
+from ..config.hydra_calls import all_keys
 from ..config.limits import require_option_within_limit
 from ..config.request import Request
 from ..config.resolve import resolved_values
@@ -33,7 +34,25 @@ def dispatch(args: Namespace, overrides: tuple[str, ...], words: Sequence[str] |
     settings = tuple(word for word in overrides if "=" in word)
     _warn_of_foreign_keys(_reader_of_keys(command, args), replace(request, overrides=settings))
     with on_behalf_of(words), claims.keeping(), _explaining_a_lack_of_memory():
-        return command.handle(args, request)
+        try:
+            return command.handle(args, request)
+        except UserError as error:
+            error.args = (_in_typed_terms(str(error), command, request),)
+            raise
+
+
+def _in_typed_terms(message: str, command: Command, request: Request) -> str:
+    """The message without the key that it begins by blaming, if the user had no way to set that key and did not.
+
+    A command that is given a model, such as `eval NAME`, reads it through the keys of a run that goes on from it.
+    """
+    blamed = re.match(r"(\w+\.\w+): ", message)
+    trains = command.name in ("resume", "branch") or (
+        command.settings is Settings.COMPOSED and command.name != "compare"
+    )
+    if not blamed or trains or request.config_name or blamed[1] not in all_keys() or request.names(blamed[1]):
+        return message
+    return message[blamed.end() :]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Every command, with its arguments. The shell's parser and the Python functions are both made from this."""
 
 import argparse
+import textwrap
 from dataclasses import replace
 
 from ..studies.kinds import KINDS, Kind
@@ -287,6 +288,16 @@ _ANALYSIS = (
 _STUDIES = tuple(_study(kind) for kind in KINDS.values())
 COMMANDS = {command.name: command for command in (*_TRAINING, *_STUDIES, *_WATCHING, *_USING_A_MODEL, *_ANALYSIS)}
 
+# How `widthwise --help` lists them.
+BY_JOB = {
+    "Train": ("train", "resume", "branch", "prepare", "node"),
+    "Plan a big run": ("auto", "plan", "check", "sweep", "ladder", "forecast", "critical-batch"),
+    "Try an idea": ("compare", "mix", "ablate", "coord-check", "transfer", "bench"),
+    "Watch and manage": ("runs", "logs", "stop", "dashboard", "report", "spikes", "clean", "upload", "workspace"),
+    "Use a model": ("eval", "sample", "export", "average"),
+}
+_HELP_WIDTH = 100
+
 # Every command whose settings are composed takes these too.
 COMPOSING = (
     Argument("--cfg", "-c", choices=["job"], help="print the config that would be used, and do nothing"),
@@ -300,17 +311,32 @@ def arguments_of(command: Command) -> tuple[Argument, ...]:
     return (*COMPOSING, *command.arguments) if command.settings is Settings.COMPOSED else command.arguments
 
 
+def _commands_by_job() -> str:
+    indent = " " * (4 + max(map(len, COMMANDS)))
+    lines = []
+    for job, names in BY_JOB.items():
+        lines += ["", f"{job}:"]
+        for name in names:
+            first = f"  {name}".ljust(len(indent))
+            lines += textwrap.wrap(COMMANDS[name].summary, _HELP_WIDTH, initial_indent=first, subsequent_indent=indent)
+    return "\n".join(lines)
+
+
 def build_parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> argparse.ArgumentParser:
     """It leaves the overrides unparsed, for `parse_known_args` to return."""
     parser = kind(
         prog="widthwise",
-        description="Train language models on sharded ranks. Settings are Hydra overrides: KEY=VALUE.",
-        epilog="`widthwise train --cfg job` lists every key.",
+        usage="%(prog)s [--json] COMMAND [ARGUMENTS] [KEY=VALUE ...]",
+        description=f"Train language models on sharded ranks. Settings are Hydra overrides.\n{_commands_by_job()}",
+        epilog="`widthwise COMMAND --help` gives a command's arguments, and `widthwise train --cfg job` every key.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document; progress goes to stderr")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(
+        dest="command", metavar="COMMAND", required=True, prog="widthwise", help="one of those above"
+    )
     for command in COMMANDS.values():
-        own = subparsers.add_parser(command.name, help=command.summary, description=command.summary, allow_abbrev=False)
+        own = subparsers.add_parser(command.name, description=command.summary, allow_abbrev=False)
         own.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document")
         if command.settings is Settings.COMPOSED:
             own.epilog = "Settings follow as Hydra overrides, such as model=124m optim.lr=0.002."

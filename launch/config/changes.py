@@ -5,7 +5,7 @@ from typing import Any
 
 from ...trainer import files
 from ...trainer.config import Config, Trait, flatten, keys_with
-from ...trainer.config.parsing import unknown_key
+from ...trainer.config.unknown_keys import unknown_key
 from ...trainer.cost import tuning
 from ...trainer.errors import UserError
 from . import hosts

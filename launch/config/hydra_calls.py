@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ...trainer.config import Config, keys_of
-from ...trainer.config.parsing import unknown_key
+from ...trainer.config.unknown_keys import unknown_key
 from ...trainer.errors import UserError
 from .request import Request, parse_override, quoted
 from .sections import Sections

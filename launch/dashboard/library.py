@@ -18,13 +18,16 @@ from ..stored.ancestry import parent_of, was_studied
 from ..stored.comparable import measure_of
 from ..stored.find import DAMAGE, walk
 from ..stored.study_folder import StudyFolder, has_finished
-from ..studies.base.figures import study_figure
-from ..studies.base.report import report_of
+from ..studies.base.trial_table import with_what_varies
+from ..studies.base.view import answer_view, details_view, targets_in_words
 from ..studies.control import progress_in_words, study_standing
 from ..studies.kinds import KINDS
 from ..views import charts
 from ..views.series import Series
+from .branch_gain import branch_gain
+from .check_view import check_view, checks_in
 from .run_verdict import responses, verdict
+from .study_progress import Work, progress_facts
 
 View = dict[str, Any]
 MOST_COMPARED = 24
@@ -113,6 +116,11 @@ class Library:
         self._walk()
         return self._by_name(self._studies)
 
+    def _check_paths(self) -> dict[str, Path]:
+        """The checks beside any run, or in a folder that was chosen."""
+        folders = {*self._chosen, *(run.parent for run in self._walk() if run not in self._chosen)}
+        return self._by_name([path for folder in sorted(folders) for path in checks_in(folder)])
+
     def _config(self, folder: RunFolder) -> Config:
         stamp = _stamps(folder.path)[:1]
         if folder.path in self._configs:
@@ -155,11 +163,13 @@ class Library:
 
     def index(self) -> View:
         """The list of all runs and studies."""
-        paths = self._study_paths()
+        checks = self._check_paths()
+        paths = self._study_paths() | checks
         studies = []
         for name in paths:
             try:
-                study = self._study_heading(StudyFolder(_path_of(paths, name)))
+                path = _path_of(paths, name)
+                study = check_view(path) if name in checks else self._study_heading(StudyFolder(path))
                 studies.append({"name": name, **study, "finding": study["finding"][0]})
             except DAMAGE as error:
                 studies.append({"name": name, "kind": "damaged", "state": "damaged", "finding": str(error)})
@@ -198,6 +208,7 @@ class Library:
                 "parameters": config.model.parameters,
             },
             "family": self._family(path, run),
+            "gain": series.lineage and branch_gain(series.lineage, History(folder), run["state"] == "finished"),
             "verdict": verdict(run, series, config, self._studies),
             "charts": charts.of_run(series, config, axis, span),
             "events": events,
@@ -254,17 +265,13 @@ class Library:
             return standing | nothing | {"finding": progress_in_words(standing)}
         if not saved.get("result") or saved["kind"] not in KINDS:  # as a later release's kind is not
             return standing | nothing | {"finding": ["Finished."], "command": None}
-        report = report_of(saved["kind"], saved["result"])
-        return standing | {
-            "finding": report.finding,
-            "table": report.table,
-            "facts": report.facts,
-            "answered": report.answered and not report.is_bad_news,
-            "command": saved["result"].get("command"),
-        }
+        return standing | answer_view(saved["kind"], saved["result"])
 
     def study(self, name: str, narrow: bool = False) -> View:
         """All that the page shows of one study. `narrow` lays its figure out for a small screen."""
+        checks = self._check_paths()
+        if name in checks:
+            return check_view(_path_of(checks, name))
         study = StudyFolder(_path_of(self._study_paths(), name))
         runs = self._run_paths()
         trials = {trial: path for trial, path in runs.items() if path.parent == study.path}
@@ -273,15 +280,29 @@ class Library:
             return RunFolder(_path_of({path.name: path for path in trials.values()}, own_name))
 
         saved = study.saved()
-        figure = None
-        if has_finished(saved) and saved["kind"] in KINDS:
-            figure = study_figure(saved["kind"], saved["result"], trial_called, narrow)
+        view = self._study_heading(study) | {"figure": None}
+        listed = self._overviews(trials)
+        if view["state"] != "finished":
+            work = [self._work_of(run) for run in listed if run["state"] != "damaged"]
+            view["progress"] = progress_facts(view, saved.get("budget") or {}, work)
+        elif has_finished(saved) and saved["kind"] in KINDS:
+            view |= details_view(study, saved["kind"], saved["result"], trial_called, narrow)
         studied = Path(saved.get("result", {}).get("run") or "").name
         namesakes = {run: RunFolder(path) for run, path in runs.items() if path.name == studied}
         targets = study.targets()
-        return self._study_heading(study) | {
-            "figure": json.loads(figure.update_layout(template=None).to_json()) if figure else None,
+        return view | {
             "parent": next((run for run, folder in namesakes.items() if was_studied(folder, study)), None),
             "trained": [run for run, path in runs.items() if RunFolder(path) in targets],
-            "runs": self._overviews(trials),
+            "targets_in_words": targets_in_words(study),
+            "runs": with_what_varies(listed, self._config),
         }
+
+    def _work_of(self, trial: View) -> Work:
+        config = self._config(RunFolder(Path(trial["dir"])))
+        per_token = config.model.flops_per_token
+        return Work(
+            flops=trial["tokens"] * per_token,
+            planned_flops=config.train.steps * config.batch_tokens * per_token,
+            flops_per_s=trial["tokens_per_s"] and trial["tokens_per_s"] * per_token,
+            is_running=trial["state"] == "running",
+        )

@@ -1,26 +1,17 @@
-"""The page's files, and `widthwise report`, which puts them and the views into one."""
+"""`widthwise report`: all of the dashboard's views, in one saved page."""
 
-import json
 import os
-import re
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-import plotly
-
-from ...trainer import files
 from ..stored.destinations import page_path, write_page
 from ..stored.find import DAMAGE
 from ..stored.study_folder import StudyFolder
 from ..views.charts import Axis
+from ..views.saved_page import saved_page
 from .library import MOST_COMPARED, Library, View
-
-PAGE = Path(__file__).with_name("static")
-PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
-_LINKED_FILE = re.compile(r'<script src="(?P<script>.*?)"></script>|<link rel="stylesheet" href="(?P<style>.*?)">')
 
 
 def _or_error(view: Callable[[], View]) -> View:
@@ -46,7 +37,6 @@ def _views(library: Library) -> dict[str, Any]:
     axes = get_args(Axis)
     groups = [runs[start : start + MOST_COMPARED] for start in range(0, len(runs), MOST_COMPARED)]
     return {
-        "made": time.time(),
         "index": index,
         "home": _home(index),
         "run": [[name, {axis: _or_error(partial(library.run, name, axis)) for axis in axes}] for name in runs],
@@ -57,25 +47,11 @@ def _views(library: Library) -> dict[str, Any]:
     }
 
 
-def _inlined(link: re.Match[str]) -> str:
-    text = (PAGE / (link["script"] or link["style"])).read_text("utf-8")
-    return f"<script>{text}</script>" if link["script"] else f"<style>{text}</style>"
-
-
-def _standalone_page(views: dict[str, Any]) -> str:
-    """index.html with its scripts, its styles, Plotly and the views inside."""
-    data = json.dumps(files.finite(views), separators=(",", ":"))
-    data = data.replace("<", "\\u003c")  # or a run's text could close the script tag
-    scripts = f'<script type="application/json" id="views">{data}</script><script>{PLOTLY.read_text("utf-8")}</script>'
-    head, tail = (PAGE / "index.html").read_text("utf-8").split("<!-- views -->")
-    return _LINKED_FILE.sub(_inlined, head) + scripts + _LINKED_FILE.sub(_inlined, tail)
-
-
 def report(chosen: list[Path], out: str) -> dict[str, Any]:
     """Write the dashboard of those runs, studies, or folders of them, as one HTML file."""
     path = page_path(out, "--out")
     common = Path(os.path.commonpath(chosen))
     root = common.parent if StudyFolder(common).exists else common
     views = _views(Library(root, chosen))
-    write_page(path, _standalone_page(views))
+    write_page(path, saved_page(views))
     return {"out": str(path), "runs": len(views["run"]), "studies": len(views["study"]), "bytes": path.stat().st_size}

@@ -16,8 +16,8 @@ from ...trainer import files
 from ...trainer.errors import UserError
 from ..stored.find import DAMAGE
 from ..views.charts import Axis, Span
+from ..views.saved_page import PAGE, PLOTLY
 from .library import Library, NotFoundError, View
-from .page import PAGE, PLOTLY
 
 # Plotly sets inline styles, and draws heat maps and saved pictures as data or blob images.
 _POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"

@@ -101,3 +101,15 @@ def below_band(history: History, config: Config, finished: bool) -> str | None:
     if not pairs or any(row["val/loss"] >= expected.low for row, expected in pairs):
         return None
     return f"It is doing better than its forecast. {_in_words(*pairs[-1])}"
+
+
+def against_forecast(folder: RunFolder, validation: Row) -> str | None:
+    """A sentence that holds one validation against the run's forecast. None if there is none for that point."""
+    expected = expected_at(band_of(folder, folder.config()), validation["tokens"])
+    if not expected:
+        return None
+    loss = validation["val/loss"]
+    gap = f"{abs(loss / expected.loss - 1):.1%} {'above' if loss > expected.loss else 'under'}"
+    place = "inside" if expected.low <= loss <= expected.high else "outside"
+    band = f"{expected.low:.3f} to {expected.high:.3f}"
+    return f"That is {gap} the forecast of {expected.loss:.3f}, and {place} its band of {band}."

@@ -83,6 +83,8 @@ def study_standing(study: StudyFolder) -> Standing:
     kind = KINDS.get(saved["kind"])
     can_be_resumed = "request" in saved and state != "running"
     return standing | {
+        "stage": saved.get("stage"),
+        "answers": saved.get("answers", []),
         "trials_done": len(done),
         "trials_left": max(saved.get("expected", 0), len(planned)) - len(done.intersection(planned)),
         "best": _best_trial(study, trials) if kind and kind.ranks_trials else None,
@@ -95,13 +97,16 @@ def progress_in_words(study: Standing) -> list[str]:
     done = f"{study['trials_done']} trial{'' if study['trials_done'] == 1 else 's'}"
     left = f"at least {study['trials_left']}" if study["trials_left"] else "perhaps more"
     lines = [f"{study['state'].capitalize()}, with {done} done and {left} left."]
+    if study["stage"] and not study["trials_done"] + study["trials_left"]:  # its work is not in trials
+        lines = [f"{study['state'].capitalize()}: {study['stage']}."]
+    lines += study["answers"]
     if study["state"] == "failed" and study["message"]:
         lines.append(f"The cause: {study['message']}")
     if best := study["best"]:
         lines.append(f"The best so far is {best['name']}, at a validation loss of {best['loss']:.4f}.")
     if study["state"] != "running":
         how = "To go on:" if study["command"] else "Type its command again to go on."
-        lines.append(f"Its finished trials are kept. {how}")
+        lines.append(f"Its finished trials are kept. {how}" if study["trials_done"] + study["trials_left"] else how)
     return lines
 
 

@@ -139,6 +139,17 @@ def obstacles_in(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [row for row in result["checks"] if row["status"] == "failed" and not row["fallbacks"]]
 
 
+def summary_of(checks: list[dict[str, Any]]) -> str:
+    """How many checks had each status, and what follows from those that failed."""
+    counts = Counter(row["status"].replace("_", " ") for row in checks)
+    words = ", ".join(f"{count} {status}" for status, count in counts.most_common()) + "."
+    if obstacles_in({"checks": checks}):
+        return f"{words} Mend what failed before you launch."
+    if counts["failed"]:
+        return f"{words} A run gets around what failed by itself, and may be slower for it."
+    return words
+
+
 def describe_check(result: dict[str, Any]) -> str:
     """The result of `check`, for the terminal."""
     if "script" in result:
@@ -157,10 +168,5 @@ def describe_check(result: dict[str, Any]) -> str:
             break_on_hyphens=False,
         )
 
-    counts = Counter(row["status"].replace("_", " ") for row in result["checks"])
-    last = ", ".join(f"{count} {status}" for status, count in counts.most_common()) + "."
-    if obstacles_in(result):
-        last += " Mend what failed before you launch."
-    elif not result["passed"]:
-        last += " A run gets around what failed by itself, and may be slower for it."
+    last = summary_of(result["checks"])
     return printable("\n".join([*lines, "", last, f"The ranks' output is in {result['dir']}/logs"]))

@@ -30,7 +30,8 @@ from .keys import (
     Whole,
     strictly,
 )
-from .parsing import flatten, keys_of, keys_with, later_keys, parse, unknown_key
+from .parsing import flatten, keys_of, keys_with, later_keys, parse
+from .unknown_keys import unknown_key
 
 __all__ = [
     "Beta",

@@ -1,7 +1,6 @@
 """Plain values into config dataclasses, and what those dataclasses say about their keys."""
 
-import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
@@ -11,18 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 from ...model.shape import Trait
 from ..errors import UserError
 from .keys import Config
+from .unknown_keys import unknown_key
 
 T = TypeVar("T")
 _NO_TRAITS = Trait(0)
-# Names that other trainers use, and our key that is nearest in meaning.
-_ELSEWHERE_CALLED = {
-    "learning_rate": "lr",
-    "hidden_size": "width",
-    "layers": "depth",
-    "context": "seq_len",
-    "heads": "head_dim",
-    "kv_heads": "kv_group",
-}
 
 
 # Building one takes 20 ms, and the dashboard reads hundreds of configs.
@@ -75,17 +66,6 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + key] = value
     return flat
-
-
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    """Return the message for a key that does not exist, with the nearest ones that do."""
-    known = list(known)
-    leaf = key.rpartition(".")[2]
-    leaf = _ELSEWHERE_CALLED.get(leaf, leaf)
-    same_leaf = [other for other in known if other.rpartition(".")[2] == leaf]
-    nearest = same_leaf or difflib.get_close_matches(key, known, n=1)
-    hint = f"did you mean {' or '.join(nearest)}?" if nearest else "`widthwise train --cfg job` lists the keys"
-    return f"there is no config key {key}; {hint}"
 
 
 def parse(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:

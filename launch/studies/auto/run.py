@@ -36,14 +36,15 @@ from ..base.report import as_text
 from ..base.stored_request import ResumedRequest, request_of
 from ..base.study import Study, device_of, open_study
 from ..base.target import train_target, write_target
+from ..base.view import save_page
 from ..kinds import Result
 from ..ladder.ladder import Ladder, checked_plan, epoch_tokens, train_ladder
 from ..sweep.run import size_of
 from ..sweep.tuning import Tuning, tune
 from .draft import Draft, draft_of
 from .order import Order, order_identity, require_none_of_autos_own, require_runnable
-from .page import write_page
 
+_PAGE = "auto.html"
 _TIMED_STEPS = 30
 _POWERS = ("tokens_exponent", "batch_exponent", "width_exponent")
 
@@ -111,18 +112,23 @@ def run_auto(order: Order, announced: Result | None = None) -> Result:
             say("\n".join(["With the corpus and the machine known:", *draft.spending["lines"]]))
         result = {"spending": draft.spending, **_run_studies(order, study, draft, most_tokens)}
         if "config" in result:
-            result["page"] = write_page(study.path, result)
+            result["page"] = str(study.path / _PAGE)
+            save_page(study.folder, "auto", result, _PAGE)
         result = study.conclude(result)
     if asked.launch and not result["message"]:
         say(as_text("auto", result))
         earlier = RunFolder(Path(result["target"]["dir"]))
         result["run"] = train_target(study.folder, Path(result["config"]).stem, earlier)
+        save_page(study.folder, "auto", result, _PAGE)  # now with the target's loss
     return result
 
 
 def _run_studies(order: Order, study: Study, draft: Draft, most_tokens: float) -> Result:
     """The sweep, then the ladder at the sweep's learning rate, and then the target that the ladder's law chooses."""
     study.trials_to_follow = draft.spending["ladder_trials"]
+    budget = order.budget
+    study.budget(draft.spending["sweep"] + draft.spending["ladder"], budget.flops, budget.in_words(budget.flops))
+    study.enter("1 of 2: the sweep, which tunes the learning rate")
     tuning = tune(study, draft.proxy, order.sweep) if draft.proxy else None
     study.trials_to_follow = 0
     if tuning and tuning.why_no_winner:
@@ -133,9 +139,13 @@ def _run_studies(order: Order, study: Study, draft: Draft, most_tokens: float) -
         config = with_depth_transfer(config, order.sweep)
         return tuning.carried_to(config) if tuning else config
 
-    ladder = train_ladder(study, checked_plan(tuned(draft.target.config), order.ladder, draft.proxy))
+    plan = checked_plan(tuned(draft.target.config), order.ladder, draft.proxy)
+    if tuning:
+        study.found(f"The best learning rate is {tuning.curve.best_lr:.3g}, at width {tuning.proxy.model.width}.")
+    study.budget(study.flops_spent + plan.flops, budget.flops, budget.in_words(budget.flops))
+    study.enter("2 of 2: the ladder, which chooses the size")
+    ladder = train_ladder(study, plan)
 
-    budget = order.budget
     spent = study.flops_spent
     chosen, law, size_notes = _chosen_size(order, ladder, budget.flops - spent, most_tokens)
     target = ladder.with_expected_curve(tuned(chosen.config))
@@ -233,6 +243,7 @@ def _check_the_machines(order: Order, study: Study, target: Config) -> None:
     if target.launch.nodes > 1 and scheduler_for(target.launch).runs_here:
         say("warning: the target's nodes are started by hand, so they are not checked; see `widthwise check`")
         return
+    study.enter("checking the machines")
     result = check_for(target, study.path / ".check")
     say(describe_check(result))
     if obstacles := obstacles_in(result):
@@ -254,6 +265,7 @@ def _with_measured_speed(order: Order, study: Study, target: Config) -> Order:
         eval=replace(target.eval, every=None),
         log=replace(target.log, every=1),
     )
+    study.enter("measuring this machine's speed")
     if alone.run({"speed": short})["speed"].status != "finished":
         raise RunError(f"the run that measures this machine's speed did not finish; see {study.path / 'speed'}")
     rows = RunFolder(study.path / "speed").metrics.rows()

@@ -59,7 +59,7 @@ def take_charge(study: StudyFolder) -> None:
 def running(study: StudyFolder) -> Iterator[Callable[[], bool]]:
     """Keeps the study's status true, and yields whether it has been asked to stop. The caller holds the lock."""
     take_charge(study)
-    study.update(status="running", message=None, planned=[], expected=0)
+    study.update(status="running", message=None, planned=[], expected=0, stage=None, answers=[])
     heartbeat = Heartbeat(study.job)
     with stop_on_signal() as signalled:
 

@@ -1,4 +1,4 @@
-"""A study's result: into study.json, into its plot, and into a summary run in its W&B group.
+"""A study's result: into study.json, into its page, and into a summary run in its W&B group.
 
 Run as a module, this is the process that talks to W&B.
 """
@@ -15,15 +15,16 @@ from ...views.wandb import client as wandb_client
 from ..kinds import Result
 from . import figures
 from .report import as_text, report_of
+from .view import save_page
 
 
 def conclude(path: Path, kind: str, result: Result, plot: str | None, wandb: WandbConfig) -> Result:
-    """`plot` is the file name to draw it under. Returns the result with its folder and its plot's path."""
+    """`plot` is the file name of its page. Returns the result with its folder and its page's path."""
     study = StudyFolder(path)
     result = {"dir": str(path), **result}
-    figure = figures.of_study(path, kind, result) if plot else None
-    if plot and figure:
-        result["plot"] = figures.save(figure, path / plot)
+    if plot and figures.of_study(path, kind, result):
+        result["plot"] = str(path / plot)
+        save_page(study, kind, result, plot)
     saved = study.saved() if study.exists else {}
     study.update(
         kind=saved.get("kind", kind),

@@ -111,6 +111,18 @@ class Study:
         """Tell those who watch the study the fewest trials that it will take."""
         self.folder.update(expected=count + self.trials_to_follow)
 
+    def enter(self, stage: str) -> None:
+        """Tell those who watch the study what it is now doing."""
+        self.folder.update(stage=stage)
+
+    def found(self, answer: str) -> None:
+        """Tell them of an answer on the way, in a sentence."""
+        self.folder.update(answers=[*self.folder.saved().get("answers", ()), answer])
+
+    def budget(self, planned: float, whole: float | None = None, whole_in_words: str | None = None) -> None:
+        """Tell them the FLOPs that all its trials should take, and the user's `whole` budget if there is one."""
+        self.folder.update(budget={"planned": planned, "whole": whole, "whole_in_words": whole_in_words})
+
     def earlier(self) -> dict[str, Config]:
         """The trials that have ended in its folder, under this command or another."""
         trials = (run for run in runs_under(self.path) if run.path.parent == self.path)

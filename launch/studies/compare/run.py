@@ -145,6 +145,7 @@ def run_comparison(configs: Mapping[str, Config], settings: CompareConfig, is_ty
         by_width = {}
         for width in widths:
             sized = arms.at_width(ready, width, settings.equal)
+            study.enter(f"the arms at width {width}")
             by_width[width] = Contest(study, field, sized, f"w{width}-", settings.tune).rows(seeds, questions)
 
         baseline = by_width[widths[-1]][0]

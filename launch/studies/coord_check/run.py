@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from ....trainer.config import Config
 from ....trainer.data.tokens.prepare import prepare, require_enough
-from ....trainer.errors import UserError
+from ....trainer.errors import RunError, UserError
 from ....trainer.run.corpus import Corpus
 from ....trainer.run.folder import RunFolder
 from ...config.inherit import require_from_scratch
@@ -23,7 +24,7 @@ from ...runs.new_folder import fresh_folder
 from ...stored.destinations import require_writable
 from ...stored.study_folder import StudyFolder
 from ...terminal.output import say
-from ..base import record
+from ..base import process, record
 from ..kinds import Result
 from .activations import activation_sizes
 from .limits import KINDS, passes
@@ -54,7 +55,8 @@ def run_coordinate_check(config: Config, settings: CheckConfig) -> Result:
     corpus = prepare(config.data, seq_len=config.model.seq_len)
     require_enough(corpus, config.model.seq_len, config.train.batch_size)
     path = Path(settings.dir).expanduser().absolute() if settings.dir else fresh_folder(config.run.root, "coord-check-")
-    if StudyFolder(path).exists:
+    study = StudyFolder(path)
+    if study.exists and (study.saved()["kind"] != "coord-check" or "result" in study.saved()):
         raise UserError(f"{path} already holds a study; name a new coord_check.dir")
     if RunFolder(path).holds_run:
         raise UserError(f"{path} holds a run; name a new coord_check.dir")
@@ -65,13 +67,23 @@ def run_coordinate_check(config: Config, settings: CheckConfig) -> Result:
     if config.launch.detach:
         say("warning: the coordinate check is short and runs in this process, so it is not detached.")
 
-    layers = {
-        name: {kind: _judged(kind, widths, sizes[:, index]) for index, kind in enumerate(KINDS)}
-        for name, sizes in _mean_sizes(config, corpus, widths, settings).items()
-    }
-    passed = all(judgement["passed"] for layer in layers.values() for judgement in layer.values())
-    result |= {"layers": layers, "passed": passed, "next_step": _next_step(config, passed)}
-    return record.conclude(path, "coord-check", result, _PLOT, config.wandb)
+    with study.job.locked():
+        study.update(kind="coord-check", identity={})
+        with process.running(study) as stopping:
+
+            def begin(width: int) -> None:
+                if stopping():
+                    raise RunError("stopped; the same command starts it again")
+                say(f"width {width}")
+                study.update(stage=f"width {width}, of {widths[0]} to {widths[-1]}")
+
+            layers = {
+                name: {kind: _judged(kind, widths, sizes[:, index]) for index, kind in enumerate(KINDS)}
+                for name, sizes in _mean_sizes(config, corpus, widths, settings, begin).items()
+            }
+            passed = all(judgement["passed"] for layer in layers.values() for judgement in layer.values())
+            result |= {"layers": layers, "passed": passed, "next_step": _next_step(config, passed)}
+            return record.conclude(path, "coord-check", result, _PLOT, config.wandb)
 
 
 def _widths(config: Config, settings: CheckConfig) -> list[int]:
@@ -84,15 +96,17 @@ def _widths(config: Config, settings: CheckConfig) -> list[int]:
     return widths
 
 
-def _mean_sizes(config: Config, corpus: Corpus, widths: list[int], settings: CheckConfig) -> dict[str, np.ndarray]:
-    """Each layer's sizes as [widths, KINDS], averaged over the seeds."""
+def _mean_sizes(
+    config: Config, corpus: Corpus, widths: list[int], settings: CheckConfig, begin: Callable[[int], None]
+) -> dict[str, np.ndarray]:
+    """Each layer's sizes as [widths, KINDS], averaged over the seeds. `begin` is called before each width."""
     seeds = range(config.seed, config.seed + settings.seeds)
     by_width = []
     threads = torch.get_num_threads()
     torch.set_num_threads(config.launch.threads or threads)
     try:
         for width in widths:
-            say(f"width {width}")
+            begin(width)
             sized = replace(config, model=replace(config.model, width=width))
             by_width.append([activation_sizes(replace(sized, seed=seed), corpus, settings.steps) for seed in seeds])
     finally:

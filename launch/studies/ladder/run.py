@@ -66,6 +66,7 @@ def run_ladder(target: Config, settings: LadderConfig) -> Result:
     with open_study(
         "ladder", target, settings.dir, identity, settings.nproc, settings.parallel, request=request
     ) as study:
+        study.budget(plan.flops)
         ladder = train_ladder(study, plan)
         result |= {"rungs": ladder.rungs, "notes": ladder.notes(target), "forecast": None, "message": None}
         why_no_forecast = ladder.why_no_law

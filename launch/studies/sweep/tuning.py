@@ -88,6 +88,8 @@ def tune(study: Study, proxy: Config, settings: SweepConfig) -> Tuning:
     settings = _with_earlier_seeds(study, proxy, settings)
     curve = _search_rates(study, proxy, settings)
     curves = {f"width {proxy.model.width}": curve}
+    if settings.knobs and curve.best_lr:
+        study.found(f"Before any other knob is tuned, the best learning rate is {curve.best_lr:.3g}.")
     knob_trials = _knob_trials(study, proxy, settings, curve) if curve.best_lr else []
     knobs = knob_trials[0]["knobs"] if knob_trials else {}
     if knobs:

@@ -19,6 +19,7 @@ function fill(node, ...children) {
   node.replaceChildren(...fresh.childNodes);
 }
 
+const [USUAL_DIGITS, ALL_DIGITS] = [4, 17];
 const known = (form) => (value) => (typeof value === "number" ? form(value) : "–");
 const show = {
   whole: known((value) => Math.round(value).toLocaleString("en")),
@@ -31,11 +32,24 @@ const show = {
   }),
   rate: known((value) => String(Number(value.toPrecision(3)))),
   date: (seconds) => (seconds ? new Date(1000 * seconds).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hour12: false }) : "–"),
-  setting: (value) => (typeof value === "string" ? value : JSON.stringify(value ?? null)),
+  setting: (value, digits = USUAL_DIGITS) => typeof value === "string" ? value
+    : JSON.stringify(value ?? null, (_, part) => typeof part === "number" && !Number.isInteger(part) ? Number(part.toPrecision(digits)) : part),
 };
 
+// Those settings as text, with the fewest digits that keep the different ones apart.
+function distinctly(values) {
+  const kinds = (digits) => new Set(values.map((value) => show.setting(value, digits))).size;
+  let digits = USUAL_DIGITS;
+  while (kinds(digits) < kinds(ALL_DIGITS)) digits++;
+  return values.map((value) => show.setting(value, digits));
+}
+
+// Messages are written for a terminal too, where a command stands in backticks.
+const prose = (text) => text?.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
+const paragraphs = (texts) => texts.map((text) => el("p", {}, prose(text)));
+
 const badge = (kind) => el("span", { class: `badge ${kind}` }, kind.replaceAll("_", " "));
-const healthOf = (run) => el("span", { class: `health ${run.verdict?.tone}`, title: run.verdict?.headline }, run.health.replaceAll("_", " "));
+const healthOf = (run) => el("span", { class: `health ${run.verdict?.tone}`, title: run.verdict?.headline.replaceAll("`", "") }, run.health.replaceAll("_", " "));
 
 // All that decides a view is after the #, so an address can be shared, and works in a report too.
 const address = {

@@ -40,11 +40,44 @@ function smoothed(values, memory) {
   return values.map((value) => (sum = memory * sum + value) / (weight = memory * weight + 1));
 }
 
+// The traces that are shown, each with only its points within that span of the x axis.
+function inSight(data, span) {
+  const isInside = (x) => !span || (x >= span[0] && x <= span[1]);
+  return data.filter((trace) => trace.visible !== "legendonly" && trace.type === "scatter")
+    .map((trace) => ({ ...trace, y: trace.y.filter((y, index) => Number.isFinite(y) && isInside(trace.x[index])) }));
+}
+
+// The range that holds all of those traces' points, or null if they have fewer than two different ones.
+function rangeOf(traces, isLog) {
+  const all = traces.flatMap((trace) => trace.y).filter((y) => !isLog || y > 0);
+  const [low, high] = [Math.min, Math.max].map((pick) => all.reduce((a, b) => pick(a, b), all[0]));
+  if (!(low < high)) return null;
+  return isLog ? [low / (high / low) ** 0.05, high * (high / low) ** 0.05] : [low - 0.05 * (high - low), high + 0.05 * (high - low)];
+}
+
+// Round values for a log axis, few enough not to touch. Plotly's own labels crowd towards each power of ten.
+function logTicks([low, high], most = 6) {
+  if (high < 4 * low) return {};
+  const powers = [];
+  for (let power = Math.floor(Math.log10(low)); power <= Math.log10(high); power++) powers.push(power);
+  const within = (digits, every) => powers.filter((power) => power % every === 0)
+    .flatMap((power) => digits.map((digit) => Number(`${digit}e${power}`))).filter((y) => y >= low && y <= high);
+  const choices = [[[1, 2, 5], 1], [[1, 3], 1], [[1], 1], [[1], 2], [[1], 4], [[1], 16]].map((choice) => within(...choice));
+  const tickvals = choices.find((ticks) => ticks.length <= most) ?? choices.at(-1);
+  return { tickvals, ticktext: tickvals.map((y) => (y >= 1e-3 && y < 1e12 ? show.short(y) : y.toExponential())) };
+}
+
 // One huge loss would flatten all the others. Returns a range that leaves the far outliers off the top, if there are any.
-function usefulRange(data) {
-  const lines = data.filter((trace) => trace.visible !== "legendonly" && trace.mode !== "markers" && trace.name !== "abandoned");
-  const sorted = (values) => values.filter(Number.isFinite).sort((a, b) => a - b);
-  const all = sorted(data.filter((trace) => trace.visible !== "legendonly").flatMap((trace) => trace.y));
+// A run whose name is among the `dead` does not set the top at all, unless no other is shown.
+function usefulRange(data, dead) {
+  const [whole, living] = [rangeOf(data), rangeOf(data.filter((trace) => !dead.includes(trace.meta?.run)))];
+  if (living && whole[1] > living[1] + 0.25 * (living[1] - living[0])) {
+    const kept = data.filter((trace) => !dead.includes(trace.meta?.run));
+    return usefulRange(kept, []) ?? living;
+  }
+  const lines = data.filter((trace) => trace.mode !== "markers" && trace.name !== "abandoned");
+  const sorted = (values) => [...values].sort((a, b) => a - b);
+  const all = sorted(data.flatMap((trace) => trace.y));
   // Of the lowest curve, so that a run that diverged does not set the scale for those beside it.
   const usual = Math.min(...lines.map((trace) => sorted(trace.y)).filter((y) => y.length).map((y) => y[y.length >> 1]));
   const limit = Math.max(12, 4 * usual); // above any untrained model's loss
@@ -60,7 +93,7 @@ function toggleRun(name) {
   address.change({ hide: hidden.includes(name) ? hidden.filter((other) => other !== name) : [...hidden, name] });
 }
 
-function drawChart(card, chart, query) {
+function drawChart(card, chart, query, dead) {
   const [, node, note] = card.children;
   const memory = Math.min(0.99, Math.max(0, Number(query.get("smooth") ?? USUAL_SMOOTHING) || 0));
   const data = structuredClone(chart.figure.data);
@@ -69,7 +102,8 @@ function drawChart(card, chart, query) {
   node.hidden = !(note.hidden = data.length > 0);
   if (node.hidden) return;
   const layout = structuredClone(chart.figure.layout);
-  if (query.has("from")) layout.xaxis.range = [Number(query.get("from")), Number(query.get("to"))];
+  const span = query.has("from") ? [Number(query.get("from")), Number(query.get("to"))] : null;
+  if (span) layout.xaxis.range = span;
   if (query.has("log")) layout.yaxis.type ??= "log";
   if (query.has("logx")) {
     layout.xaxis.type = "log";
@@ -77,15 +111,19 @@ function drawChart(card, chart, query) {
   }
   const isLog = layout.yaxis.type === "log";
   const zoomed = query.get(`y.${chart.id}`)?.split("~").map(Number);
-  const useful = !zoomed && !isLog && chart.id.endsWith("loss") && !query.has("all") && usefulRange(data);
-  const range = zoomed ?? useful;
+  const seen = inSight(data, span);
+  const useful = !zoomed && !isLog && chart.id.endsWith("loss") && !query.has("all") && usefulRange(seen, dead);
+  // Plotly would fit the y axis to the whole of each curve, and not to the part that is zoomed in on.
+  const fitted = span && layout.yaxis.rangemode !== "tozero" && rangeOf(seen, isLog);
+  const range = zoomed || useful || fitted;
   if (range) layout.yaxis.range = isLog ? range.map((end) => Math.log10(Math.max(end, range[1] * 1e-6))) : range;
   // An event's mark stays in sight, at the edge.
   for (const trace of data) if (range && trace.customdata) trace.y = trace.y.map((y) => Math.min(y, range[1] - 0.04 * (range[1] - range[0])));
   fill(card.firstChild, chart.title, useful && el("span", { class: "soft" }, " · higher values are off the chart ",
     el("a", { href: address.to(address.page, [...query, ["all", 1]]) }, "Show all")));
   layout.yaxis.fixedrange = narrow.matches || chart.id === "layers";
-  if (layout.yaxis.type === "log") layout.yaxis.nticks = 4;
+  const extent = isLog && (range || rangeOf(seen, true));
+  if (extent) Object.assign(layout.yaxis, { nticks: 4 }, logTicks([Math.max(extent[0], extent[1] * 1e-60), extent[1]]));
   // Room for the usual labels: a chart that has to widen a margin is drawn twice.
   layout.margin = { l: 48, r: 8, t: layout.showlegend ? 44 : 8, b: 48 };
   if (chart.id === "layers" && !narrow.matches) Object.assign(layout.margin, { l: 132, r: 96 });
@@ -118,7 +156,7 @@ function drawChart(card, chart, query) {
 const zoomKeys = (query) => [...query.keys()].filter((key) => ["from", "to", "all"].includes(key) || key.startsWith("y."));
 const resetZoom = () => address.change(Object.fromEntries(zoomKeys(address.query).map((key) => [key, null])));
 
-function drawCharts(grid, charts, query) {
+function drawCharts(grid, charts, query, dead = []) {
   const cardOf = (chart) => el("section", { class: "card", "data-id": chart.id },
     el("h2", {}, chart.title), el("div", { class: "plot" }), el("div", { class: "note" }, chart.note));
   if (grid.children.length !== charts.length) grid.replaceChildren(...charts.map(cardOf));
@@ -126,7 +164,7 @@ function drawCharts(grid, charts, query) {
   const drawFrom = (index) => {
     if (index >= charts.length || !grid.isConnected) return;
     grid.next = setTimeout(drawFrom, 0, index + 1);
-    drawChart(grid.children[index], charts[index], query);
+    drawChart(grid.children[index], charts[index], query, dead);
   };
   clearTimeout(grid.next);
   drawFrom(0);

@@ -71,8 +71,8 @@ async function render(again = false) {
     const failed = () => fill(fresh, el("section", { class: "card verdict bad" }, el("h2", {}, query.get("name") ?? "Nothing to show"), el("p", {}, data.error)));
     shown = { subject, update: data.error ? failed : view(fresh) };
     document.title = [query.get("name"), "Widthwise"].filter(Boolean).join(" · ");
-    document.getElementById("to-runs").setAttribute("aria-current", !page.startsWith("stud"));
-    document.getElementById("to-studies").setAttribute("aria-current", page.startsWith("stud"));
+    document.getElementById("to-runs")?.setAttribute("aria-current", !page.startsWith("stud"));
+    document.getElementById("to-studies")?.setAttribute("aria-current", page.startsWith("stud"));
     scrollTo(0, 0);
   }
   shown.update((shown.data = data), query);
@@ -107,6 +107,10 @@ document.getElementById("theme").onclick = ({ target }) => {
   setTheme(target.textContent.toLowerCase());
   render();
 };
+if (report?.is_one_page) {
+  document.querySelector("nav").remove();
+  document.querySelector(".brand").removeAttribute("href");
+}
 if (report?.home) address.home = address.to(report.home[0], { name: report.home[1] });
 addEventListener("hashchange", () => render());
 narrow.onchange = () => render();
