@@ -2,7 +2,7 @@
 
 python benchmarks/context.py extend|start FOLDER
 
-It prints the figures of docs/long-context.md and docs/models.md. The text is Python's standard library.
+It prints the figures of docs/evidence.md. The text is Python's standard library.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Real trouble in a real run, guarded and not. It prints the figures of docs/health.md, and is not a test.
+"""Real trouble in a real run, guarded and not. It prints the figures of docs/evidence.md, and is not a test.
 
 python benchmarks/drills.py RANKS DRILL[,DRILL...] [overrides]
 """

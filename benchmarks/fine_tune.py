@@ -1,4 +1,4 @@
-"""SmolLM2-135M learns to turn a sentence into a record. It prints the figures of docs/fine-tuning.md.
+"""SmolLM2-135M learns to turn a sentence into a record. It prints the figures of docs/evidence.md.
 
 python benchmarks/fine_tune.py FOLDER
 

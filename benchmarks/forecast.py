@@ -1,4 +1,4 @@
-"""Fit a table's small models, and forecast its large ones. It prints the figures of docs/forecast.md.
+"""Fit a table's small models, and forecast its large ones. It prints the figures of docs/evidence.md.
 
 python benchmarks/forecast.py TABLE FIT_UNDER [FORECAST_OVER]
 """

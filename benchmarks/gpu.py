@@ -81,7 +81,7 @@ def main():
     check = part("check", 0.40, *WIDTHWISE, "check", *SMALL, f"run.root={RESULTS}", *COMMON)
     small = part("124m", 0.56, *WIDTHWISE, "bench", *SMALL, *BRIEFLY, "bench.fp8_steps=0", *COMMON)
     large = part("1b", 0.8, *WIDTHWISE, "bench", *LARGE, *BRIEFLY, "bench.fp8_steps=0", *COMMON)
-    only_fp8 = ("bench.fp8_steps=100", "bench.compiled_baseline=false")
+    only_fp8 = ("bench.fp8_steps=100", "bench.compiled_baseline=false", "fp8.scaling=delayed")
     fp8 = part("fp8", 1.0, *WIDTHWISE, "bench", *LARGE, *BRIEFLY, *only_fp8, *COMMON)
 
     rows = [

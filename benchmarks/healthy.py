@@ -1,4 +1,4 @@
-"""Healthy runs on awkward data, with the guard and without. It prints the figures of docs/health.md.
+"""Healthy runs on awkward data, with the guard and without. It prints the figures of docs/evidence.md.
 
 python benchmarks/healthy.py PROSE_FILE FOLDER [overrides]
 

@@ -1,4 +1,4 @@
-"""What a cooldown, an anneal and a mean of checkpoints gain. It prints the figures of docs/branches.md.
+"""What a cooldown, an anneal and a mean of checkpoints gain. It prints the figures of docs/evidence.md.
 
 python benchmarks/life.py cooldown|anneal|average GENERAL_TEXT TARGET_TEXT FOLDER
 

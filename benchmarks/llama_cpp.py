@@ -2,7 +2,7 @@
 
 python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE LLAMA_CPP_PROGRAMS EXPORT [PRE_TOKENIZER]
 
-The converter needs sentencepiece. PRE_TOKENIZER is for one that it does not recognize; see docs/models.md.
+The converter needs sentencepiece. PRE_TOKENIZER is for one that it does not recognize; see docs/reference/models.md.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Tokens and time that Muon needs for AdamW's loss, with both tuned by `sweep`. It prints the figures of docs/muon.md.
+"""Tokens and time that Muon needs for AdamW's loss, with both tuned by `sweep`, for docs/evidence.md.
 
 python benchmarks/muon.py FOLDER [OVERRIDES]
 

@@ -1,4 +1,4 @@
-"""Widthwise against nanochat: the loss that each reaches, and its time. It prints the figures of docs/recipe.md.
+"""Widthwise against nanochat: the loss that each reaches, and its time. It prints the figures of docs/evidence.md.
 
 python benchmarks/race.py NANOCHAT_CHECKOUT [--rates R] [--steps N,N] [--seeds S,S] [OVERRIDES]
 

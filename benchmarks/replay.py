@@ -1,4 +1,4 @@
-"""What the product's rules would have lost on a table of runs. It prints the figures of docs/advice.md.
+"""What the product's rules would have lost on a table of runs. It prints the figures of docs/evidence.md.
 
     python benchmarks/replay.py TABLE.csv [--muon] [--each]
 

@@ -1,4 +1,4 @@
-"""The verdicts that another trainer's run would have had as it went. docs/advice.md has them for a published one.
+"""The verdicts that another trainer's run would have had as it went. docs/evidence.md has them for a published one.
 
     python benchmarks/verdicts.py CURVE.csv UNIGRAM_LOSS OVERRIDES...
 

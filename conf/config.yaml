@@ -8,7 +8,7 @@ defaults:
   - launch: local
   - experiment: null
 
-seed: 0
+seed: 0                       # the initial weights and the order of the data follow from it
 precision: auto               # auto, fp32, bf16, fp16 or fp8; auto is bf16 where the hardware has it
 compile: auto                 # auto, true or false; auto compiles on a GPU
 deterministic: false          # GPU kernels that repeat bit for bit, at some cost in speed
@@ -19,8 +19,8 @@ run:
   dir: null                   # default: <root>/<name>
 
 model:
-  width: 128
-  depth: 4
+  width: 128                  # the size of the residual stream
+  depth: 4                    # the number of blocks
   head_dim: 32                # heads = width x attention_ratio / head_dim
   seq_len: 128                # context length, in tokens
   kv_group: 1                 # query heads that share one key-value head
@@ -29,37 +29,37 @@ model:
   attention_ratio: 1.0        # the heads' total size over the width
   qkv_bias: false             # biases on queries, keys and values, as in Qwen2
   no_rope_every: null         # every such block has no RoPE, as in SmolLM3
-  rope_base: 10000.0
-  rope_scaling: null          # yarn, llama3 or linear; see docs/long-context.md
+  rope_base: 10000.0          # the base of RoPE's wavelengths
+  rope_scaling: null          # yarn, llama3 or linear; see docs/reference/long-context.md
   rope_factor: null           # how far it stretches; when extending a model, seq_len / rope_original_len
   rope_original_len: null     # the context before stretching; when extending a model, that model's
   rope_turns: null            # turns in that context between which a wavelength is partly stretched; default: the usual
   rope_gain: null             # yarn's factor on queries and keys; default: 1 + 0.1 ln(rope_factor)
   max_len: null               # the context that an export declares, if over seq_len; default: that of init_from
-  norm_eps: 1.0e-5
-  qk_norm: false
-  tie_embeddings: false
+  norm_eps: 1.0e-5            # added to the mean square in each RMSNorm
+  qk_norm: false              # an RMSNorm on queries and keys, as in Qwen3
+  tie_embeddings: false       # one matrix serves as the embedding and as the head
   z_loss: 0.0                 # weight of the z-loss, log^2 Z; 1e-4 is usual
   parametrization: mup        # mup or standard
   base_width: 128             # the width at which muP equals standard parametrization
   base_head_dim: null         # default: head_dim
   init_std: null              # such as 0.02; default: 1 / sqrt(width), with the base width under muP
   scale_residual_init: true   # scale the attention-output and MLP-down init by 1 / sqrt(2 depth)
-  zero_init: false            # start those two at zero instead, so that each block starts as the identity
-  input_mult: 1.0
-  output_mult: 1.0
+  zero_init: false            # start those two matrices at zero instead, so that each block starts as the identity
+  input_mult: 1.0             # multiplies the embedding's output
+  output_mult: 1.0            # multiplies the logits
   base_depth: null            # set it to transfer hyperparameters across depth as well (CompleteP)
-  without: []                 # muP rules to leave out, to see what each does; see docs/transfer.md
+  without: []                 # muP rules to leave out, to see what each does; see docs/reference/transfer.md
   init_from: null             # a run, or an open model in a folder or on the hub; sets the shape and tokenizer
   source: null                # filled in by init_from: the open model's name, token ids and generation settings
   grown_from: null            # filled in by init_from: the source's vocab_size, if the tokenizer has added tokens
-  config: null                # another architecture: a folder or hub name with a config.json; see docs/architectures.md
+  config: null                # another architecture: a folder or hub name with a config.json; see docs/reference/architectures.md
   module: null                # or your own class, as package.module:Class
   options: null               # that config's fields or that class's arguments, as in +model.options.NAME=VALUE
   roles: []                   # corrections to the roles that `plan` prints, as NAME:ROLE, where NAME may have a *
   anatomy: null               # filled in: what was measured of that architecture
 
-data:                         # see docs/data.md
+data:                         # see docs/reference/data.md
   train: null                 # a file, folder, glob, URL or hub data set, or a list; default: Python's own modules
   weights: null               # each source's weight in the mixture; default: their sizes
   phases: null                # later mixtures, as [[0.8,[1,3]]]: pairs of fraction of the run (or tokens) and weights
@@ -70,11 +70,11 @@ data:                         # see docs/data.md
   vocab_size: 8192            # vocabulary size of a tokenizer trained with bpe
   end_token: null             # the token that ends a document; default: the tokenizer's own
   start_token: null           # a token to begin each document with; default: none, or that of model.init_from
-  chat_template: null         # a Jinja file, for rows of messages; default: the tokenizer's; see docs/fine-tuning.md
+  chat_template: null         # a Jinja file, for rows of messages; default: the tokenizer's; see docs/reference/fine-tuning.md
   control_tokens: false       # true: <|im_start|> and the like in plain text become the tokenizer's special tokens
   mask_documents: false       # true: no attention across document boundaries
   format: null                # text, jsonl, json, csv, tsv, parquet, arrow or tokens; default: by extension
-  encoding: utf-8
+  encoding: utf-8             # of text files and tables
   bad_characters: refuse      # replace: a NUL, a lone surrogate or an undecodable byte becomes U+FFFD, and is counted
   text_column: null           # default: "text", or "input_ids", or the only column of text
   document_separator: null    # splits a text file into documents, as <|endoftext|> or \n\n
@@ -85,27 +85,27 @@ data:                         # see docs/data.md
   quoted: true                # false: a " in CSV or TSV is an ordinary character
   skip_lines: 0               # lines to skip above a CSV's header, or at the top of a JSON Lines file
   config: null                # of a hub data set
-  split: train                # these two choose from a hub data set, a DatasetDict or a folder of splits
-  val_split: validation
+  split: train                # the part of a hub data set, a DatasetDict or a folder of splits to train on
+  val_split: validation       # the same, for validation
   max_tokens: null            # most tokens streamed from each hub data set; default: its share of the run
   cache: null                 # the folder for token shards; default: ~/.cache/widthwise
 
 train:
-  steps: 800
+  steps: 800                  # the run's length
   tokens: null                # the run's length in tokens, in place of steps
   epochs: null                # or in passes over the source that is read most often
   batch_size: 16              # global batch size: sequences per step, over all ranks
   micro_batch_size: null      # most sequences per rank at once; sets gradient accumulation; default: see parallel.tune
   stop_after: null            # this launch saves a checkpoint and stops at that step
   attention: auto             # GPU kernel: cudnn, flash, efficient or math; auto: the one that PyTorch prefers
-  avoid: []                   # fast paths to do without; the run adds any that fails; see docs/check.md
+  avoid: []                   # fast paths to do without; the run adds any that fails; see docs/reference/check.md
   branch_from: null           # a checkpoint's folder: go on from it, counting steps from 0; see also `widthwise branch`
   branch_v_scale: 1.0         # multiplies that checkpoint's second moments, which depend on the batch size
   until_loss: null            # stop early, once three validation losses in a row are at or under this
   earlier_batches: null       # filled in by a branch that changes the batch size: pairs of first step and batch size
 
-noise:                        # the gradient noise scale; see docs/batch.md
-  enabled: true
+noise:                        # the gradient noise scale; see docs/reference/batch.md
+  enabled: true               # measure it as the run trains
   preconditioned: false       # also measure it as Adam sees it; the ramp and the warning then use that
   every: 8                    # steps between preconditioned readings, and between splits of a lone micro-batch
   window: null                # steps to average over; default: 5% of the run, from 50 to 500
@@ -121,14 +121,14 @@ optim:
   algorithm: adamw            # or muon, which optim=muon sets; or, for comparison, adam_l2, momentum or sgd
   lr: 3.0e-3                  # the peak learning rate; under muP, at the base width
   embedding_lr_mult: 1.0      # multiplies the embedding's learning rate
-  beta1: 0.9
-  beta2: 0.95
-  eps: 1.0e-8
-  weight_decay: 0.1           # under muP, at the base width; studies choose it by its timescale; see docs/advice.md
+  beta1: 0.9                  # the decay of Adam's first moment
+  beta2: 0.95                 # the decay of Adam's second moment
+  eps: 1.0e-8                 # added to the root of the second moment; under muP, at the base width
+  weight_decay: 0.1           # under muP, at the base width; studies choose it by its timescale; see docs/reference/advice.md
   clip: 1.0                   # gradient clipping threshold, on the global norm; null or 0 turns it off
-  muon_momentum: 0.95         # these three are for Muon; see docs/muon.md
-  muon_normalize: false       # give every neuron an update of the same size, as NorMuon does
-  adamw_lr_mult: 0.5          # the learning rate of the embedding, the head and the gains, as a multiple of lr
+  muon_momentum: 0.95         # Muon's momentum; see docs/reference/muon.md
+  muon_normalize: false       # under Muon, give every neuron an update of the same size, as NorMuon does
+  adamw_lr_mult: 0.5          # under Muon, the learning rate of the embedding, the head and the gains, over lr
 
 schedule:                     # the learning rate schedule
   kind: cosine                # cosine (annealing) or wsd (warm-up, stable, decay)
@@ -138,10 +138,10 @@ schedule:                     # the learning rate schedule
   decay: linear               # wsd: the cooldown's shape, linear or sqrt (1 - sqrt)
   rewarmup: null              # filled in by a branch with a warm-up: its first and last step, and the fraction it starts at
 
-parallel:                     # see docs/gpus.md
+parallel:                     # see docs/reference/gpus.md
   sharding: auto              # full, hybrid or replicated; auto: full, or on several GPU nodes hybrid if that is faster
   shard_size: null            # hybrid: ranks that share one copy of the model; default: the ranks of one machine
-  context: null               # ranks that split each sequence between them; see docs/long-context.md
+  context: null               # ranks that split each sequence between them; see docs/reference/long-context.md
   reshard_after_forward: auto # free gathered weights between the forward and backward passes
   reshard_after_backward: null  # free them between a step's micro-batches
   reduce_each_micro_batch: null      # false: reduce gradients once per step, and hold them unsharded until then
@@ -168,7 +168,7 @@ checkpoint:
   keep_every: null            # milestones: every such step is saved and kept for good
   keep_as: full               # what a milestone holds: full, to branch from; or weights, a third of the size
 
-health:                       # loss spikes and divergence; see docs/health.md
+health:                       # loss spikes and divergence; see docs/reference/health.md
   enabled: true               # false: only non-finite steps are skipped
   patience: 50                # steps that the loss may stay high before it counts as a divergence
   max_rewinds: 4              # for one recurring divergence; then the run stops as diverged
@@ -178,7 +178,7 @@ health:                       # loss spikes and divergence; see docs/health.md
   clip_factor: 1.0            # multiplies the gradient clipping threshold at each recurrence
   lower_beta2: false          # double 1 - beta2 at each recurrence
 
-check:                        # of the machines and kernels; see docs/check.md
+check:                        # of the machines and kernels; see docs/reference/check.md
   enabled: auto               # the short check before a launch and after a crash; auto: on GPUs; false: never
   deadline: null              # seconds for each check; default: 120, or 900 for one that compiles
 
@@ -188,12 +188,12 @@ log:
 
 wandb:
   mode: auto                  # auto, online, offline or disabled; auto is online when logged in
-  project: widthwise
-  entity: null
-  group: null
+  project: widthwise          # the W&B project
+  entity: null                # the W&B team; default: your own
+  group: null                 # default: none, or a trial's study
   checkpoints: none           # none, last or all: which checkpoints to log as artifacts
 
-launch:                       # see docs/jobs.md
+launch:                       # see docs/reference/jobs.md
   device: auto                # auto, cpu or cuda
   nproc: null                 # ranks per node; default: every GPU, or two CPU ranks
   threads: null               # CPU threads per rank; default: the cores, divided among the ranks
@@ -208,8 +208,8 @@ launch:                       # see docs/jobs.md
   wrapper: null               # a command that the job's Python runs under, such as "apptainer exec --nv IMAGE"
   python: null                # the job's Python, on the nodes or in the container; default: this command's
   engine: local               # local, ssh or slurm; the keys below are Slurm's, but ssh has grace, setup and exclude
-  partition: null
-  account: null
+  partition: null             # default: the cluster's
+  account: null               # default: your own
   gpus: null                  # GPUs per node, as 8 or h100:8; default: none
   cpus: null                  # CPUs per node; default: 4 per GPU, or one per CPU rank
   memory: null                # per node, as 200G, or 0 for all of it; default: what `plan` says that it needs
@@ -222,7 +222,7 @@ launch:                       # see docs/jobs.md
   dry_run: false              # print the job script, or what a sweep, a ladder, coord-check or auto would do, and do nothing
 
 fp8:                          # with precision=fp8
-  scaling: dynamic            # dynamic or delayed
+  scaling: dynamic            # dynamic; or delayed, which moves less memory and is the one to use for speed
   history: 16                 # delayed: how many steps' maxima a scale is taken from
   emulate: false              # fp8's rounding without its speed, on any device
 
@@ -235,8 +235,8 @@ forecast:                     # filled in by `auto` and `ladder`; the run warns 
 
 # The sections below belong to the commands of those names, and are not saved with a run.
 
-auto:                         # see docs/auto.md; `plan` takes these budgets too
-  dir: null
+auto:                         # see docs/reference/auto.md; `plan` takes these budgets too
+  dir: null                   # default: a folder under run.root, named by the settings
   gpu_hours: null             # the budget, studies included, on plan.gpus GPUs of the type plan.card
   flops: null                 # or in FLOPs
   minutes: null               # or in minutes of this machine, whose speed is measured
@@ -244,13 +244,13 @@ auto:                         # see docs/auto.md; `plan` takes these budgets too
   epochs: 4                   # the most times that the target may read any source
   launch: false               # train the target straight away
   nproc: 1                    # ranks per trial
-  parallel: null
+  parallel: null              # trials at a time, as in `sweep`
 
 plan:
   card: null                  # the GPU type: h100, a100, ...; default: this machine's, the last checked, or an H100
   gpus: null                  # default: launch.nproc x launch.nodes, or this machine's, or 1
-  memory_gb: null             # these two describe a GPU type that Widthwise does not know
-  tflops: null
+  memory_gb: null             # of a GPU type that Widthwise does not know: its memory
+  tflops: null                # and its dense 16-bit TFLOP/s
   mfu: null                   # the model FLOPs utilization to assume; default: as `check` measured, or 0.4
   run: null                   # a run whose measured MFU to use
   network_gb_per_s: null      # what collectives reach between nodes; default: as `check` measured, or 25
@@ -258,8 +258,8 @@ plan:
 
 bench:
   rounds: 15                  # timed rounds for each implementation, after warm-up
-  warmup: 3
-  compiled_baseline: true
+  warmup: 3                   # rounds before those
+  compiled_baseline: true     # also time transformers' model compiled
   fp8_steps: 300              # on a GPU with fp8: steps of the loss comparison; 0 leaves fp8 out
   optimizer_parameters: 32000000  # size of the optimizer comparison; 0 leaves it out
 
@@ -273,46 +273,46 @@ sweep:
   points: 5                   # learning rates in that grid
   factor: 2.0                 # the ratio between neighbours in that grid
   widen: 8                    # most learning rates added while the best is at an edge of the grid
-  seeds: 1
+  seeds: 1                    # to average each learning rate over
   knobs: []                   # also tune: init_std, embedding_lr, adamw_lr, input_mult, output_mult, weight_decay, warmup
-  knob_trials: 16
+  knob_trials: 16             # settings of those knobs to try
   nproc: 1                    # ranks per trial
   parallel: null              # trials at a time; default: one for each idle GPU, or each core
   correct: true               # correct the learning rate for batch size, run length and standard parametrization
-  tokens_exponent: null       # that correction's powers, if `transfer` has measured your own; see docs/transfer.md
-  batch_exponent: null
-  width_exponent: null
+  tokens_exponent: null       # that correction's powers, if `transfer` has measured your own; see docs/reference/transfer.md
+  batch_exponent: null        # the power of the batch size
+  width_exponent: null        # the power of the width
   choose_decay: true          # by its timescale, in the trials and the target, unless you set optim.weight_decay
   start_by_rule: true         # centre the grid on the published rule's learning rate, unless you set optim.lr
   launch: false               # train the target straight away
 
-ladder:                       # see docs/forecast.md
-  dir: null
+ladder:                       # see docs/reference/forecast.md
+  dir: null                   # default: a folder under run.root, named by the settings
   shapes: null                # pairs of width and depth; default: four, up to 8% of the target's parameters
   tokens_per_parameter: null  # the lengths of each size; default: half the target's, the same, and twice
   tokens_exponent: null       # as in `sweep`, to give each size its learning rate
-  batch_exponent: null
-  width_exponent: null
+  batch_exponent: null        # as in `sweep`
+  width_exponent: null        # as in `sweep`
   choose_decay: true          # by its timescale, in the small runs and the target, unless you set optim.weight_decay
   nproc: 1                    # ranks per trial
-  parallel: null
+  parallel: null              # trials at a time, as in `sweep`
 
 coord_check:
-  dir: null
+  dir: null                   # default: a new folder under run.root
   widths: null                # default: five, doubling from 64
-  steps: 3
-  seeds: 2
+  steps: 3                    # at each width
+  seeds: 2                    # to average over
 
 transfer:
-  dir: null
-  widths: [64, 128, 256, 512]
+  dir: null                   # default: a folder under run.root, named by the settings
+  widths: [64, 128, 256, 512] # the first is the proxy
   depths: [2, 8]              # at the first width; [] leaves depth out
   standard: true              # also try standard parametrization at each width
   targets: []                 # longer runs, as [[30,1],[30,4,4]]: multiples of the tokens, the batch and the width
   decay_exponents: [0]        # their weight decay falls as steps to this power; 1 holds its timescale
   points: 5                   # learning rates to start with at each size
-  seeds: 1
-  parallel: null
+  seeds: 1                    # to average each learning rate over
+  parallel: null              # trials at a time, as in `sweep`
 
 critical_batch:
   dir: null                   # default: a folder beside the run
@@ -321,31 +321,31 @@ critical_batch:
   steps: null                 # steps to the target loss at the run's batch size; default: steps so far, 100 to 1,000
   lr_exponent: 0.5            # a branch's learning rate scales as its batch size to this power
   nproc: null                 # ranks per branch; default: the run's on GPUs, 1 on a CPU
-  parallel: null
+  parallel: null              # trials at a time, as in `sweep`
 
 ablate:
-  dir: null
-  levers: null                # the variants to train; default: all; see docs/health.md
+  dir: null                   # default: a folder under run.root, named by the settings
+  levers: null                # the variants to train; default: all; see docs/reference/health.md
   sgd_lr_mult: 100.0          # SGD's learning rate as a multiple of optim.lr; momentum gets 1 - beta1 of that
-  parallel: null
+  parallel: null              # trials at a time, as in `sweep`
   seeds: 1                    # with 3, each variant gets an interval and a verdict
 
-compare:                      # see docs/compare.md
-  dir: null
+compare:                      # see docs/reference/compare.md
+  dir: null                   # default: a folder under run.root, named by the settings
   arms: []                    # the overrides of each arm, as one text; --arm adds one
-  seeds: 3
+  seeds: 3                    # of each arm
   tune: true                  # give each arm its own best learning rate
   equal: compute              # or tokens: what every arm gets as much of as the baseline
   widths: null                # two or more, to see whether a difference grows or fades with size
   nproc: 1                    # ranks of a trial
-  parallel: null
+  parallel: null              # trials at a time, as in `sweep`
 
-mix:                          # see docs/compare.md
-  dir: null
+mix:                          # see docs/reference/compare.md
+  dir: null                   # default: a folder under run.root, named by the settings
   runs: null                  # small runs; default: 4 for each source, and at least 16
   width: null                 # theirs; default: a sweep's, and at most half the target's. The check has twice that
   steps: null                 # default: a sweep's
   epochs: 4.0                 # how often the target may read any source
   seeds: 3                    # of the check
-  nproc: 1
-  parallel: null
+  nproc: 1                    # ranks per trial
+  parallel: null              # trials at a time, as in `sweep`

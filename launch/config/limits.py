@@ -1,4 +1,4 @@
-"""The largest value that a user may ask for in each numeric key, far above any real run. docs/limits.md lists them.
+"""The largest value that a user may ask for in each numeric key, far above any real run.
 
 They hold for what is typed or composed, and not for what is stored, so that every run of an earlier release opens.
 """

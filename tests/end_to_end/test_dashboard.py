@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -240,3 +242,45 @@ def test_a_saved_plot_can_be_downloaded_and_offers_no_upload(page, root):
     page.goto(saved.as_uri())
     expect(page.locator(".modebar-btn[data-title*=Download]")).to_have_count(1)
     expect(page.locator(".modebar-btn[data-title*=Share]")).to_have_count(0)
+
+
+def test_a_studys_saved_page_is_the_dashboards_on_a_phone_and_in_the_dark(page, tmp_path, text):
+    options = ("sweep.lrs=[0.0005,0.002,0.01]", "sweep.widen=0", "sweep.steps=30", f"sweep.dir={tmp_path / 'sweep'}")
+    result = sweep(Request(tiny(*options, f"data.train={text}")))
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.emulate_media(color_scheme="dark")
+    page.goto(Path(result["plot"]).as_uri())
+    expect(page.locator("td.varied")).to_have_text(["0.0005", "0.002", "0.01"])  # as numbers, and not as their names
+    expect(page.locator("tr", has=page.locator(".best")).locator("td.varied")).to_have_text("0.01")
+    page.get_by_role("button", name="optim.").click()
+    expect(page.locator("td.varied")).to_have_text(["0.01", "0.002", "0.0005"])
+    assert page.evaluate("document.documentElement.dataset.theme") == "dark"
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_zooming_fits_the_loss_axis_and_no_labels_overlap(page, home):
+    page.goto(f"{home}#/run?name=troubled&from=130&to=150")
+    training = traces(page)["training"]
+    inside = [y for x, y in zip(training["x"], training["y"], strict=True) if x >= 130]
+    low, high = y_range(page)
+    assert low < min(inside) and max(inside) < high < low + 1
+    page.goto(f"{home}#/run?name=troubled")
+    traces(page, "gradient")
+    boxes = [tick.bounding_box() for tick in page.locator('[data-id="gradient"] .ytick text').all()]
+    boxes.sort(key=lambda box: box["y"])
+    assert len(boxes) > 1 and all(upper["y"] + upper["height"] <= lower["y"] for upper, lower in pairwise(boxes))
+
+
+def test_settings_get_few_digits_and_commands_no_backticks(page, home):
+    page.goto(home)
+    assert page.evaluate("distinctly([0.1 + 0.2, 0.0031622776601683794, 7])") == ["0.3", "0.003162", "7"]
+    assert page.evaluate("distinctly([0.100001, 0.100002])") == ["0.100001", "0.100002"]
+    drawn = page.evaluate("el('p', {}, prose('Run `widthwise <sweep>` now')).innerHTML")
+    assert drawn == "Run <code>widthwise &lt;sweep&gt;</code> now"
+
+
+def test_a_dead_run_does_not_flatten_the_others(page, home):
+    page.goto(home)
+    lines = "[['a', [2.2, 2.0]], ['b', [2.3, 2.1]], ['dead', [5, 9]]].map(([run, y]) => ({ y, meta: { run } }))"
+    low, high = page.evaluate(f"usefulRange({lines}, ['dead'])")
+    assert 1.9 < low < 2.0 and 2.3 < high < 2.4

@@ -227,7 +227,9 @@ def test_a_study_that_was_cut_off_repeats_nothing_and_trains_its_target_once(tmp
     assert math.isclose(widthwise("forecast", study)[0]["loss"], loss, abs_tol=1e-4)
 
     page, view = Path(result["page"]).read_text(), Library(tmp_path).study("<b>")
-    assert f"forecast at {loss:.3f}" in page and "name: &lt;b&gt;-target" in page and "<title>&lt;b&gt;" in page
+    assert f"forecast at {loss:.3f}" in page and "name: \\u003cb>-target" in page and "<b>-target" not in page
+    gap = result["run"]["val_loss"] / loss - 1
+    assert f"{abs(gap):.1%} {'above' if gap > 0 else 'under'} the forecast of {loss:.3f}" in view["targets_in_words"][0]
     assert [row[0] for row in view["table"][1:]] == [choice["what"] for choice in result["choices"]]
     assert "forecast" in json.dumps(Library(tmp_path).run(target.path.name)["charts"][0])
 

@@ -107,7 +107,7 @@ def test_a_node_knows_its_place_from_the_usual_variables(monkeypatch, variables,
 def test_the_manuals_kubernetes_job_fits_the_apis_schema():
     from kubernetes_validate import ValidationError, validate
 
-    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "clusters.md").read_text()
     job = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     for minor in range(31, 38):
         validate(job, f"1.{minor}", strict=True)

@@ -1,4 +1,4 @@
-"""What published runs say that a run of some size and length wants. docs/advice.md has the evidence.
+"""What published runs say that a run of some size and length wants. docs/evidence.md has the evidence.
 
 The rules take plain numbers, so that benchmarks/replay.py can hold them against any table of runs.
 """

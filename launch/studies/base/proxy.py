@@ -105,7 +105,7 @@ def resized(config: Config, steps: int, batch_size: int) -> Config:
 
 
 def corrections(proxy: Config, target: Config, sweep: OwnPowers | None = None) -> list[Correction]:
-    """The corrections for what muP does not cover, without those that are 1. docs/advice.md has the evidence."""
+    """The corrections for what muP does not cover, without those that are 1. docs/evidence.md has the evidence."""
     return corrections_between(proxy.size, target.size, target.model.parametrization == "standard", sweep)
 
 

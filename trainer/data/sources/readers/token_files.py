@@ -1,4 +1,4 @@
-"""Where the ids lie in other trainers' token files. Only headers are read. docs/tokens.md has the layouts."""
+"""Where the ids lie in other trainers' token files. Only headers are read. docs/reference/tokens.md has the layouts."""
 
 import io
 import struct

@@ -1,4 +1,4 @@
-"""Token shards: flat little-endian files of ids, and a manifest that is written last. See docs/formats.md."""
+"""Token shards: flat little-endian files of ids, and a manifest that is written last. See docs/reference/formats.md."""
 
 import bisect
 import itertools
