@@ -39,10 +39,12 @@ def draw_differences(figure: go.Figure, baseline: Result, arms: list[Result], un
             x=[arm["difference"]], y=[index], error_x=_bars([arm]), marker={"color": colour, "size": 11}, **common
         )
     figure.add_vline(0, line={"color": "grey", "dash": "dash", "width": 1}, exclude_empty_subplots=False, **place)
-    labels = [f"{_label(arm['name'])}<br><b>{arm['verdict']}</b>" for arm in arms]
-    figure.update_yaxes(
-        tickvals=list(range(len(arms))), ticktext=labels, range=[len(arms) - 0.4, -0.6], zeroline=False, **place
-    )
+    # The names stand inside the panel, since beside it they would take most of a phone's width.
+    for index, arm in enumerate(arms):
+        above_its_line = {"x": 0, "xref": "x domain", "xanchor": "left", "y": index - 0.15, "yanchor": "bottom"}
+        text = f"{_label(arm['name'])}: <b>{arm['verdict']}</b>"
+        figure.add_annotation(text=text, showarrow=False, **above_its_line, exclude_empty_subplots=False, **place)
+    figure.update_yaxes(visible=False, range=[len(arms) - 0.4, -0.6], **place)
     figure.update_xaxes(title=f"{unit}; lower is better", **place)
 
 
@@ -51,7 +53,7 @@ def figure(result: Result, trial: TrialFinder, columns: int) -> go.Figure | None
     if result["message"]:
         return None
     has_sizes = len(result["widths"]) > 1
-    second = "The difference, by width" if has_sizes else "Training loss of the first seed, in each arm's own tokens"
+    second = "The difference, by width" if has_sizes else "The first seed's training loss"
     drawn, (left, right) = panelled(
         ["Difference from the baseline", second], "Each arm, with a 90% interval", min(2, columns)
     )
@@ -77,4 +79,5 @@ def figure(result: Result, trial: TrialFinder, columns: int) -> go.Figure | None
                 x=100 * x / row["steps"], y=y, mode="lines", name=_label(row["name"]), line_color=colour, **right
             )
     drawn.update_xaxes(title="% of the run", **right)
+    drawn.update_yaxes(title="in each arm's own tokens", **right)
     return drawn

@@ -40,7 +40,7 @@ def _draw_law(drawn: go.Figure, law: Result, parameters: int, tokens: Sequence[i
 
 
 def _draw_target(drawn: go.Figure, forecast: Result) -> None:
-    name = f"target, {forecast['parameters']:,} parameters (90% interval)"
+    name = f"target of {forecast['parameters']:,}, with a 90% interval"
     loss = forecast["loss"]
     interval = {"array": [forecast["high"] - loss], "arrayminus": [loss - forecast["low"]]}
     star = {"mode": "markers", "marker": {"symbol": "star", "size": 14, "color": "#777"}, "error_y": interval}

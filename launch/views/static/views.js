@@ -118,7 +118,7 @@ function eventLine(event) {
     el("h3", {}, "The gradients that grew most"), el("p", {}, (event.layers ?? []).map(growth).join(", ")));
 }
 
-const settingsTable = (header, rows) => el("div", { class: "scroll" }, el("table", { class: "settings" },
+const settingsTable = (header, rows, kind = "") => el("div", { class: "scroll" }, el("table", { class: `settings ${kind}` },
   header && el("thead", {}, el("tr", {}, header.map((cell) => el("th", {}, cell)))),
   el("tbody", {}, rows.map(([key, ...values]) => el("tr", {}, el("td", { class: "soft" }, key), distinctly(values).map((text) => el("td", {}, text)))))));
 
@@ -198,7 +198,7 @@ function outcomes(runs, configs, measures, hidden) {
 function compareView(main) {
   const [title, controls, grid] = [el("div"), chartControls(), el("div", { class: "charts pairs" })];
   const [results, differences] = [el("section", { class: "card" }), el("section", { class: "card" })];
-  main.append(title, results, differences, controls, grid);
+  main.append(title, results, controls, grid, differences);
   return ({ charts, configs, measures, damaged, runs }, query) => {
     const names = query.getAll("run").filter((name) => Object.hasOwn(configs, name));
     const listed = names.flatMap((name) => runs.filter((run) => run.name === name));
@@ -230,7 +230,7 @@ function studyView(main) {
     fill(targets, view.targets_in_words?.length > 0 && el("section", { class: "card gain" }, paragraphs(view.targets_in_words)));
     fill(progress, factList(view.progress ?? {}));
     fill(numbers, rows && el("section", { class: "card" },
-      view.has_reasons ? reasonsTable(rows.slice(1), kind) : settingsTable(rows[0], rows.slice(1))));
+      view.has_reasons ? reasonsTable(rows.slice(1), kind) : settingsTable(rows[0], rows.slice(1), "results")));
     const labelled = Object.entries(view.facts);
     fill(details, labelled.length > 0 && el("section", { class: "card" }, settingsTable(null, labelled)));
     fill(file, view.target_file && el("details", { class: "card" },
