@@ -7,6 +7,7 @@ import numpy as np
 
 from ...trainer.config import Config
 from ...trainer.config.batch_sizes import planned
+from ...trainer.config.rules import REAL_SIZE
 from ...trainer.run.corpus import Corpus
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.lines import Row
@@ -92,6 +93,8 @@ def above_band(history: History, config: Config, finished: bool) -> Finding | No
     if not pairs or any(row["val/loss"] <= expected.high for row, expected in pairs):
         return None
     advice = "Check the learning rate, which may be too high or too low, and any other change since the forecast."
+    if config.model.active_parameters < REAL_SIZE:
+        advice += " The run may also be sound: for so small a model, the forecast itself is often too low."
     return Finding("off_forecast", "warn", "The loss is above its forecast", f"{_in_words(*pairs[-1])} {advice}")
 
 
