@@ -52,9 +52,10 @@ def _target_file(study: StudyFolder, result: Result) -> View | None:
 def details_view(study: StudyFolder, kind: str, result: Result, trial: TrialFinder, narrow: bool) -> View:
     """The study's figures and its target's config. `narrow` lays the figures out for a small screen."""
     curves = files.finite(result.get("sweep") or {}).get("curves")  # of the sweep within an `auto`
+    sweep = curves and loss_against_rate({"The sweep, on the proxy": curves}).update_layout(showlegend=not narrow)
     return {
         "figure": _as_json(study_figure(kind, result, trial, narrow)),
-        "sweep_figure": _as_json(curves and loss_against_rate({"The sweep, on the proxy": curves})),
+        "sweep_figure": _as_json(sweep),
         "target_file": _target_file(study, result),
     }
 
