@@ -77,7 +77,7 @@ SMALLER_FILES = {
     }
 }
 IN_PLACE_OF = {
-    "HuggingFaceTB/SmolLM2-135M": "cooled",
+    "HuggingFaceTB/SmolLM2-135M": "longer",
     "400": "20",
     "450:520": "25:30",
     "train.steps=900": "train.steps=50",

@@ -95,6 +95,8 @@ def _explanation(error: Exception) -> str:
         near = difflib.get_close_matches(name, error.options, 1)
         hint = f" did you mean {group}={near[0]}?" if near else ""
         return f"there is no {group}={name};{hint} The choices are {', '.join(error.options)}"
+    if missing := re.match(r"Cannot find primary config '([^']+)'", str(error)):
+        return f"--config-dir has no {missing[1]}.yaml. If it is a study's folder, that study has given no answer yet"
     if refused := re.match(r"Could not override '([^']+)'", str(error)):
         groups = [path.name for path in CONF.iterdir() if any(path.glob("*.yaml"))]
         known = [*all_keys(), *groups]

@@ -15,9 +15,11 @@ from ..config.compose import RECIPE_GROUPS, group_keys
 from ..config.hydra_calls import errors_explained
 from ..config.inherit import require_same_optimizer
 from ..config.request import Request, Values, override_values
+from ..terminal.output import say
 
 _FOR_ONE_LAUNCH = {"train.stop_after": None, "launch.detach": False, "run.name": None, "run.dir": None}
 _SET_BY_A_COOLDOWN = {"train.steps", "train.tokens", "schedule.kind", "schedule.decay_fraction", "schedule.warmup"}
+_COOLED = 0.1  # the share of the peak learning rate, from which on a run has cooled down
 _COOLDOWN = 0.25  # of the steps so far, which makes it a fifth of the whole
 
 
@@ -52,6 +54,11 @@ def _cooldown(config: Config, progress: Progress, steps: int | None, asked: Valu
     batch_size = progress.sizes(config).at(progress.step + 1)
     length = max(1, round(steps * batch_size / config.train.batch_size if steps else _COOLDOWN * start))
     share = rate_share(config.schedule, progress.position(config), config.train.steps)
+    if share <= _COOLED:
+        say(
+            f"warning: at step {progress.step:,} the learning rate has already fallen to {share:.0%} of its peak, so a "
+            "cooldown gains little. --step names an earlier checkpoint, and `widthwise resume` extends a run."
+        )
     return {
         "train.steps": start + length,
         "optim.lr": config.optim.lr * share,

@@ -24,6 +24,7 @@ def test_the_help_lists_every_command_once_under_a_job():
     [
         ("model.widht", "model.width"),
         ("model.n_layers", "model.depth"),
+        ("model.n_layer", "model.depth"),
         ("train.batch", "train.batch_size"),
         ("train.batchsize", "train.batch_size"),
         ("schedule.warmup_steps", "schedule.warmup"),
@@ -46,6 +47,7 @@ def test_a_key_that_only_shares_letters_with_ours_gets_no_guess(typed):
     [
         ("model.lora_rank", "model.init_from"),
         ("+peft.r", "model.init_from"),
+        ("gradient_accumulation_steps", "train.batch_size"),
         ("train.dpo_beta", "trl"),
         ("parallel.tensor", "parallel.sharding"),
         ("model.tensor_parallel_size", "parallel.sharding"),

@@ -50,3 +50,14 @@ def test_the_first_steps_zero_gradients_disturb_nothing(tmp_path, text, words):
 def test_the_recipe_passes_the_coordinate_check(tmp_path, text):
     words = (f"data.train={text}", f"run.root={tmp_path}", "coord_check.widths=[64,128,192,256]", "wandb.mode=disabled")
     assert widthwise("coord-check", "experiment=fast", *words)[0]["passed"]
+
+
+@pytest.mark.parametrize("experiment", ["fast", "fast_small"])
+def test_adamw_takes_the_place_of_the_recipes_optimizer(experiment):
+    assert config_of(f"experiment={experiment}", "optim=adamw").optim == config_of().optim
+
+
+def test_a_cooldown_of_a_run_that_has_cooled_says_so(tmp_path, text, in_process):
+    run = train_here(tmp_path / "run", text, "experiment=fast", "checkpoint.every=5").folder.path
+    assert "already fallen" in widthwise("branch", run, "--cooldown")[1]
+    assert "already fallen" not in widthwise("branch", run, "--cooldown", "--step", 15)[1]

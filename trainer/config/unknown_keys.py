@@ -11,6 +11,7 @@ _ELSEWHERE_CALLED = {
     "d_model": "width",
     "n_embd": "width",
     "layers": "depth",
+    "layer": "depth",
     "num_hidden_layers": "depth",
     "context": "seq_len",
     "block_size": "seq_len",
@@ -23,10 +24,10 @@ _ELSEWHERE_CALLED = {
     "wd": "weight_decay",
     "max_steps": "steps",
     "max_grad_norm": "clip",
-    "gradient_accumulation_steps": "micro_batch_size",
+    "per_device_train_batch_size": "micro_batch_size",
     "gradient_checkpointing": "activation_checkpointing",
 }
-# What Widthwise does not do, by the words that a key for it would have, with what to use.
+# What Widthwise does not do or has no key for, by the words that a key for it would have, with what to use.
 _NOT_OFFERED = {
     r"q?lora|dora|peft|adapters?|freeze|frozen": "Widthwise trains every weight, and has no LoRA or other adapters. "
     "Fine-tune the whole model with model.init_from=, or `widthwise export` it and use the library peft",
@@ -40,6 +41,8 @@ _NOT_OFFERED = {
     "precision=fp8; to serve a small model, quantize what `widthwise export` writes",
     r"(\w+ )?dropout|moe|experts|sliding window|activation function": "Our own decoder has no such part. Take an "
     "architecture that has it with model.config=, and set its field with +model.options.NAME=VALUE",
+    r"accum\w*": "Gradient accumulation follows from train.batch_size, the sequences in a step over all ranks, and "
+    "train.micro_batch_size, the most that one rank takes at once",
     r"ema": "Widthwise keeps no moving average of the weights. `widthwise average` takes the mean of checkpoints",
     r"tensorboard|mlflow": "Widthwise logs to its own dashboard, to W&B and to the run's metrics.jsonl",
 }

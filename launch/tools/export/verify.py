@@ -2,7 +2,6 @@
 
 import gc
 import importlib.util
-import logging
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from ....model.adopted import of_transformers
 from ....model.llama import Rows
 from ....model.shape import Shape
 from ....trainer.build import meta_model
@@ -86,22 +86,13 @@ def why_not_comparable(shape: Shape) -> str | None:
 @contextmanager
 def _transformers() -> Iterator[Any]:
     """The library, with no progress bars or notes of its own. Whatever it raises fails the check."""
-    import transformers
-
-    had_bars = transformers.logging.is_progress_bar_enabled()
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity(logging.ERROR)
-    try:
-        yield transformers
-    except (RunError, UserError):
-        raise
-    except Exception as error:
-        raise _failure(f"transformers cannot load it ({type(error).__name__}: {error})") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers.logging.enable_progress_bar()
+    with of_transformers.library() as transformers:
+        try:
+            yield transformers
+        except (RunError, UserError):
+            raise
+        except Exception as error:
+            raise _failure(f"transformers cannot load it ({type(error).__name__}: {error})") from None
 
 
 def _failure(cause: str) -> RunError:
