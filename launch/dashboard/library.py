@@ -280,13 +280,14 @@ class Library:
             return RunFolder(_path_of({path.name: path for path in trials.values()}, own_name))
 
         saved = study.saved()
-        view = self._study_heading(study) | {"figure": None}
+        view: View = {"figure": None}
+        if has_finished(saved) and saved["kind"] in KINDS:
+            view = details_view(study, saved["kind"], saved["result"], trial_called, narrow)
+        view |= self._study_heading(study)
         listed = self._overviews(trials)
         if view["state"] != "finished":
             work = [self._work_of(run) for run in listed if run["state"] != "damaged"]
             view["progress"] = progress_facts(view, saved.get("budget") or {}, work)
-        elif has_finished(saved) and saved["kind"] in KINDS:
-            view |= details_view(study, saved["kind"], saved["result"], trial_called, narrow)
         studied = Path(saved.get("result", {}).get("run") or "").name
         namesakes = {run: RunFolder(path) for run, path in runs.items() if path.name == studied}
         targets = study.targets()
