@@ -113,7 +113,7 @@ def shrunk(words):
         for word in words
     ]
     if "launch.dry_run=true" in words:
-        return words
+        return [*words, "launch=slurm"] if "target" in words else words  # the smaller file has no scheduler
     goes_on = words[0] == "train" and ("target" in words or any(word.startswith("model.init_from") for word in words))
     smaller = HERE if goes_on else SMALLER.get(words[0], {})
     kept = [word for word in words if word.partition("=")[0] not in smaller]

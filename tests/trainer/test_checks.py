@@ -45,6 +45,22 @@ def test_healthy_kernels_pass(checked, precision):
     assert {result.status for result in results} == {"passed"}, results
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("length", "head"), [(32, 16), (16, 8), (8, 32), (64, 16)])
+def test_a_healthy_kernel_passes_on_short_sequences(checked, precision, length, head):
+    shape = (f"model.seq_len={length}", f"model.head_dim={head}", "train.batch_size=16")
+    assert checked("attention", f"precision={precision}", *shape)[0].status == "passed"
+
+
+def test_a_kernel_that_masks_with_a_finite_score_is_caught(checked, monkeypatch):
+    def attend(q, k, v, scale, mask):
+        future = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).triu(1)
+        return (q @ k.mT * scale).masked_fill(future, -250).softmax(dim=-1) @ v
+
+    monkeypatch.setattr(attention, "attend_with_mask", attend)
+    assert "with very negative logits" in checked("attention")[0].message
+
+
 @pytest.mark.parametrize(
     ("fault", "name", "words"),
     [

@@ -37,11 +37,15 @@ def _inputs(bench: Bench) -> dict[str, Tensors]:
 
     q, k, v = draw(shape.heads), draw(shape.kv_heads), draw(shape.kv_heads)
     larger = (_LARGE_LOGITS / (scale * shape.head_dim**0.5)) ** 0.5
-    offset = (-_NEGATIVE_LOGITS / (scale * shape.head_dim)) ** 0.5
+    # One channel lowers all logits alike. Were they spread out as well, one key could take all of a short sequence's
+    # attention, and its gradients would be nothing but rounding.
+    offset = (-_NEGATIVE_LOGITS / scale) ** 0.5
+    low_q, high_k = q.clone(), k.clone()
+    low_q[..., 0], high_k[..., 0] = -offset, offset
     return {
         "with usual logits": {"q": q, "k": k, "v": v},
         "with large logits": {"q": q * larger, "k": k * larger, "v": v},
-        "with very negative logits": {"q": q - offset, "k": k + offset, "v": v},
+        "with very negative logits": {"q": low_q, "k": high_k, "v": v},
     }
 
 

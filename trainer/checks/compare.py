@@ -19,6 +19,7 @@ _YARDSTICKS = 3  # that a fast path may err; FlashAttention's own tests allow tw
 _ROUNDING_STEPS = 0.5  # of its dtype, that are allowed besides
 _LEAST_TOLERANCE = 5e-3  # in fp32, a sound fused kernel errs by 4e-4 at extreme logits, twenty times the yardstick
 _GAIN_TOLERANCE = 0.01  # rounding has no direction, so a wrong factor shows even under much of it
+_SWAMPED = 0.1  # but not under this much, where a few entries decide the factor
 
 
 class Case(NamedTuple):
@@ -79,7 +80,7 @@ def judged(
             usual, usual_gain = _errors(case.yardstick[name], reference) if case.yardstick else (0.0, 0.0)
             tolerance = _YARDSTICKS * usual + max(_LEAST_TOLERANCE, _ROUNDING_STEPS * torch.finfo(found.dtype).eps)
             gain_tolerance = _YARDSTICKS * usual_gain + usual / 4 + _GAIN_TOLERANCE
-            if error > tolerance or gain > gain_tolerance:
+            if error > tolerance or (gain > gain_tolerance and usual < _SWAMPED):
                 off = f"{what} is {error:.1%} off in the {name}, {case.inputs}, where rounding explains {usual:.2%}"
                 status = bench.past_a_threshold
                 return bench.result(status, off + fix, suspect if status == "failed" or peer else None)
