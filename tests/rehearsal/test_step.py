@@ -94,7 +94,7 @@ def test_a_step_does_what_was_planned(counted, name):
     assert planned["rank_bytes"]["peak"] == pytest.approx(found["peak_bytes"], rel=0.05)
     assert found["peak_bytes"] < 0.9 * found["card_bytes"]
     assert found["attention"] == [kernel]
-    assert found["expandable"] and found["reserved_bytes"] < 1.1 * found["peak_bytes"] + GB
+    assert found["expandable"] and found["reserved_bytes"] < 1.06 * planned["rank_bytes"]["reserved"] + GB
 
 
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 16, "num_key_value_heads": 8}

@@ -34,6 +34,7 @@ class Memory:
     loss: int
     peak: int  # less than their sum, where they do not all exist at once
     whole_gradients: int = 0  # beyond this rank's own part, where they are reduced once a step
+    reserved: int = 0  # the peak, with what the allocator keeps for one of FSDP2's streams and cannot lend to others
 
 
 def _attention_weights(config: Config) -> int:
@@ -250,13 +251,18 @@ def _stage_memory(config: Config, stage: Stage) -> Memory:
     in_first_block = gradients + weights.in_first_block + activations.in_first_block + scratch
     at_embedding = gradients + weights.at_embedding
     in_optimizer = own_gradients + muon_cost(config).scratch
+    peak = stored + max(at_loss, in_last_block, in_first_block, at_embedding, in_optimizer)
+
+    # FSDP2 makes the gradients on a stream of their own, which keeps their memory even while there are none.
+    idle = own_gradients if has_fsdp and not several_passes and config.launch.device == "cuda" else 0
     return Memory(
         state=stored + own_gradients,
         working_weights=weights.working,
         activations=activations.at_loss,
         loss=loss,
-        peak=stored + max(at_loss, in_last_block, in_first_block, at_embedding, in_optimizer),
+        peak=peak,
         whole_gradients=whole_gradients,
+        reserved=max(peak, stored + idle + max(at_loss, in_last_block)),
     )
 
 
@@ -268,6 +274,11 @@ def rank_memory(config: Config) -> Memory:
 def fits(config: Config, card_bytes: float) -> bool:
     """Whether a rank's peak fits in the usable share of a card of that size."""
     return rank_memory(config).peak <= USABLE_SHARE * card_bytes
+
+
+def fits_with_its_cache(config: Config, card_bytes: float) -> bool:
+    """Whether it fits, and so does all that the allocator keeps. If not, each step waits while that is given back."""
+    return fits(config, card_bytes) and rank_memory(config).reserved <= card_bytes
 
 
 def with_micro_batch(config: Config, rows: int) -> Config:

@@ -150,9 +150,9 @@ def _fastest(config: Config, open_keys: set[str], card: Card) -> Config:
         config = with_values(config, {RECOMPUTE: False})
         open_keys = open_keys - {RECOMPUTE}
 
-    for room in (card_bytes / _MEMORY_ERROR, card_bytes):
+    for room, fits in ((card_bytes / _MEMORY_ERROR, memory.fits_with_its_cache), (card_bytes, memory.fits)):
         choices = list(_choices(config, open_keys, room))
-        fitting = [choice for choice in choices if memory.fits(choice, room)]
+        fitting = [choice for choice in choices if fits(choice, room)]
         if fitting:
             return min(fitting, key=lambda choice: _cost(choice, card))
     return min(choices, key=lambda choice: memory.rank_memory(choice).peak)
@@ -207,7 +207,7 @@ def _recomputation_choices(config: Config, room: float) -> Iterator[Config]:
     """Yield the config with no recomputation and, if that does not fit, with each kind of it."""
     plain = with_values(config, {RECOMPUTE: False})
     yield plain
-    if not memory.fits(plain, room):
+    if not memory.fits_with_its_cache(plain, room):
         yield _on_fewest_blocks(config, "selective", room)
         yield _on_fewest_blocks(config, True, room)
 
@@ -219,5 +219,7 @@ def _on_fewest_blocks(config: Config, kind: bool | str, room: float) -> Config:
     def on_blocks(count: int) -> Config:
         return with_values(config, {RECOMPUTE: kind, BLOCKS: count if count < depth else None})
 
-    fewest = bisect.bisect_left(range(depth), True, lo=1, key=lambda count: memory.fits(on_blocks(count), room))
-    return on_blocks(fewest)
+    def is_enough(count: int) -> bool:
+        return memory.fits_with_its_cache(on_blocks(count), room)
+
+    return on_blocks(bisect.bisect_left(range(depth), True, lo=1, key=is_enough))
