@@ -373,7 +373,8 @@ def _state_table(plan: dict[str, Any]) -> str:
 
 
 def _rank_table(plan: dict[str, Any]) -> str:
-    rows = [[name.replace("_", " "), _gb(size)] for name, size in plan["rank_bytes"].items() if size]
+    tensors = {name: size for name, size in plan["rank_bytes"].items() if size and name != "reserved"}
+    rows = [[name.replace("_", " "), _gb(size)] for name, size in tensors.items()]
     rows.sort(key=lambda row: row[0] == "peak")  # which goes last
     rows.append(["usable", _gb(memory.USABLE_SHARE * plan["card_bytes"])])
     return table([f"One rank ({plan['precision']}, micro-batch {plan['micro_batch_size']})", ""], rows)
