@@ -15,9 +15,17 @@ from ...stored.find import DAMAGE
 
 Overview = dict[str, Any]
 Settings = dict[str, Any]
-_NEVER_SHOWN = ("eval.", "checkpoint.", "train.branch_", "train.tokens", "schedule.rewarmup", "model.anatomy")
+_NEVER_SHOWN = (
+    "eval.",
+    "checkpoint.",
+    "train.branch_",
+    "train.tokens",
+    "train.until_loss",
+    "schedule.rewarmup",
+    "model.anatomy",
+)
 # A study often works these out from the others. Each is shown only if it tells trials apart that the rest do not.
-_OFTEN_DERIVED = ("train.batch_size", "train.steps", "optim.weight_decay", "schedule.", "model.vocab_size", "data.max")
+_OFTEN_DERIVED = ("train.steps", "optim.weight_decay", "schedule.", "model.vocab_size", "data.max")
 
 
 def _settings(config: Config) -> Settings:

@@ -61,8 +61,11 @@ function runTable() {
     const [key, sign] = [sort.replace("-", ""), sort.startsWith("-") ? -1 : 1];
     const words = (query.get("q") ?? "").toLowerCase().split(/\s+/);
     const shown = runs.filter((run) => words.every((word) => `${run.name} ${run.state} ${run.health}`.toLowerCase().includes(word)));
-    const areNumbers = (a, b) => typeof a === "number" && typeof b === "number";
-    const order = (a, b) => (areNumbers(a, b) ? a - b : show.setting(a).localeCompare(show.setting(b), "en", { numeric: true }));
+    const order = (a, b) => {
+      if (typeof a === "number" && typeof b === "number") return a - b;
+      if (Array.isArray(a) && Array.isArray(b)) return a.reduce((decided, part, index) => decided || order(part, b[index]), 0);
+      return show.setting(a).localeCompare(show.setting(b), "en", { numeric: true });
+    };
     // Jobs at work would swap places at every refresh.
     const value = (run, key) => (key === "updated" && run.state === "running" ? Number.MAX_VALUE : run.varied?.[key] ?? run[key]);
     const by = (key, sign = 1) => (a, b) => (value(a, key) == null) - (value(b, key) == null) || sign * order(value(a, key), value(b, key));
