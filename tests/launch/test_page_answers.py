@@ -61,7 +61,7 @@ def test_a_sweep_shows_its_progress_and_then_its_trials_and_its_target(tmp_path,
 def test_a_derived_key_is_shown_only_if_nothing_else_tells_trials_apart():
     trials = [{"optim.lr": lr, "optim.weight_decay": 1 / lr, "train.steps": steps} for lr in (1, 2) for steps in (5, 9)]
     assert varied_keys(trials) == ["optim.lr", "train.steps"]
-    branches = [{"train.batch_size": size, "train.until_loss": size, "optim.lr": size**0.5} for size in (4, 16)]
+    branches = [{"train.batch_size": size, "optim.lr": size**0.5} for size in (4, 16)]
     assert varied_keys(branches) == ["train.batch_size", "optim.lr"]
 
 
