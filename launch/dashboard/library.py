@@ -116,9 +116,9 @@ class Library:
         self._walk()
         return self._by_name(self._studies)
 
-    def _check_paths(self) -> dict[str, Path]:
-        """The checks beside any run, or in a folder that was chosen."""
-        folders = {*self._chosen, *(run.parent for run in self._walk() if run not in self._chosen)}
+    def _check_paths(self, runs: dict[str, Path]) -> dict[str, Path]:
+        """The checks beside any of those runs, or in a folder that was chosen."""
+        folders = {*self._chosen, *(run.parent for run in runs.values() if run not in self._chosen)}
         return self._by_name([path for folder in sorted(folders) for path in checks_in(folder)])
 
     def _config(self, folder: RunFolder) -> Config:
@@ -163,7 +163,8 @@ class Library:
 
     def index(self) -> View:
         """The list of all runs and studies."""
-        checks = self._check_paths()
+        runs = self._run_paths()
+        checks = self._check_paths(runs)
         paths = self._study_paths() | checks
         studies = []
         for name in paths:
@@ -173,7 +174,7 @@ class Library:
                 studies.append({"name": name, **study, "finding": study["finding"][0]})
             except DAMAGE as error:
                 studies.append({"name": name, "kind": "damaged", "state": "damaged", "finding": str(error)})
-        return {"root": str(self.root), "runs": self._overviews(self._run_paths()), "studies": studies}
+        return {"root": str(self.root), "runs": self._overviews(runs), "studies": studies}
 
     def version(self, names: list[str]) -> str:
         """A string that changes whenever a view of those runs would."""
@@ -269,11 +270,11 @@ class Library:
 
     def study(self, name: str, narrow: bool = False) -> View:
         """All that the page shows of one study. `narrow` lays its figure out for a small screen."""
-        checks = self._check_paths()
+        runs = self._run_paths()
+        checks = self._check_paths(runs)
         if name in checks:
             return check_view(_path_of(checks, name))
         study = StudyFolder(_path_of(self._study_paths(), name))
-        runs = self._run_paths()
         trials = {trial: path for trial, path in runs.items() if path.parent == study.path}
 
         def trial_called(own_name: str) -> RunFolder:
